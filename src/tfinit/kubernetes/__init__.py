@@ -1,0 +1,1 @@
+"""What is specific to pods: preStop, the termination message and the manifest check."""

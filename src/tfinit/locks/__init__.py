@@ -1,0 +1,1 @@
+"""Locks: reading them, judging whose they are, and releasing ours."""

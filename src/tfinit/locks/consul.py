@@ -1,0 +1,80 @@
+"""The consul backend, spoken to directly.
+
+The engines' ``force-unlock`` deletes the lock whoever holds it, and fails outside the default
+workspace. A lock's ID is its holder's session, and destroying that can touch nobody else.
+"""
+
+import base64
+import json
+import shlex
+from urllib.parse import quote, urlencode
+
+from tfinit.files import read_small
+from tfinit.locks import holder, web
+from tfinit.locks.backends import address_of
+from tfinit.locks.client import Client, problem_in
+from tfinit.locks.holder import Holder, Reading
+from tfinit.process.tasks import Task
+
+
+class ConsulClient(Client):
+    def read(self) -> Task[Reading]:
+        result = yield from self.perform(self._probe, self.access.environ)
+        status, _, rest = result.output.partition(" ")
+        if status != "200":
+            return problem_in(result)
+        session, _, info = rest.partition(" ")
+        if not session:
+            return Reading()
+        found = holder.from_json(info)
+        # The description is written after the lock is taken, and may be the last holder's.
+        return Reading(found if found and found.id == session else Holder(session))
+
+    def release(self, lock_id: str) -> Task[None]:
+        path = f"session/destroy/{lock_id}"
+        yield from self.perform(lambda: str(self._send("PUT", path)), self.access.environ)
+
+    def manual(self, lock_id: str) -> str:
+        url = address_of("http", {"address": self._server()}).settings["address"]
+        request = shlex.quote(f"{url}/v1/session/destroy/{lock_id}")
+        return f'curl -f -X PUT -H "X-Consul-Token: $CONSUL_HTTP_TOKEN" {request}'
+
+    def _probe(self) -> str:
+        path, workspace = self.access.get("path"), self.run.workspace
+        path = (path if workspace == "default" else f"{path}-env:{workspace}").strip("/")
+        status, body = self._send("GET", f"kv/{quote(path)}/.lock", recurse="")
+        if status not in (200, 404):
+            return f"{status} {body}"
+        entries = {it["Key"]: it for it in json.loads(body if status == 200 else "[]")}
+        session = entries.get(f"{path}/.lock", {}).get("Session", "")
+        info = base64.b64decode(entries.get(f"{path}/.lockinfo", {}).get("Value") or "")
+        return f"200 {session} {info.decode(errors='replace')}"
+
+    def _server(self) -> str:
+        get = self.access.get
+        address: str = get("address", "CONSUL_HTTP_ADDR") or "127.0.0.1:8500"
+        secure = get("CONSUL_HTTP_SSL").lower() in ("1", "t", "true")
+        scheme = get("scheme") or ("https" if secure else "http")
+        return address if "://" in address else f"{scheme}://{address}"
+
+    def _send(self, method: str, path: str, **query: str) -> tuple[int, str]:
+        get = self.access.get
+
+        def text_of(*names: str) -> str:
+            return read_small(get(*names)).decode() if get(*names) else ""
+
+        scope = {"dc": "datacenter", "ns": "CONSUL_NAMESPACE", "partition": "CONSUL_PARTITION"}
+        query |= {key: get(name) for key, name in scope.items() if get(name)}
+        login = get("http_auth", "CONSUL_HTTP_AUTH")
+        headers = web.basic(login) if login else {}
+        token = get("access_token", "CONSUL_HTTP_TOKEN") or text_of("CONSUL_HTTP_TOKEN_FILE")
+        if token:
+            headers["X-Consul-Token"] = token.strip()
+        trust = web.Trust(
+            get("CONSUL_HTTP_SSL_VERIFY").lower() in ("0", "f", "false"),
+            text_of("ca_file", "CONSUL_CACERT"),
+            text_of("cert_file", "CONSUL_CLIENT_CERT"),
+            text_of("key_file", "CONSUL_CLIENT_KEY"),
+        )
+        url = f"{self._server()}/v1/{path}?{urlencode({**query, 'consistent': ''})}"
+        return web.request(method, url, headers, trust)

@@ -1,0 +1,64 @@
+"""A lock's description of its holder, as engines print it and servers send it. Pure."""
+
+import json
+import re
+from datetime import datetime
+from typing import NamedTuple
+
+_ID = re.compile(r"\w[\w./-]{0,254}", re.ASCII)  # it becomes an argument, so never an option
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:?\d\d)")
+
+
+class Holder(NamedTuple):
+    id: str
+    who: str = ""
+    operation: str = ""
+    version: str = ""
+    created: float | None = None
+    # The server keeps only the ID and its own time of granting the lock, as GitLab does.
+    stamped_by_server: bool = False
+
+
+class Reading(NamedTuple):
+    """The lock is free if there is neither a holder nor a problem."""
+
+    holder: Holder | None = None
+    problem: str | None = None
+
+
+def is_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))
+
+
+def from_output(output: str) -> Holder | None:
+    """The first ``Lock Info:`` block in an engine's output."""
+    fields: dict[str, str] = {}
+    block = output.partition("Lock Info:")[2]
+    for name, value in re.findall(r"(?m)^[│ ]+(\w+):[ \t]*(.*?)\r?$", block):
+        fields.setdefault(name, value)  # `Info` is free text, and comes last
+    return _holder(fields)
+
+
+def from_json(text: str) -> Holder | None:
+    try:
+        fields = json.loads(text)
+        return _holder({name: it for name, it in fields.items() if isinstance(it, str)})
+    except (ValueError, AttributeError, RecursionError):
+        return None
+
+
+def _holder(fields: dict[str, str]) -> Holder | None:
+    lock_id, who, operation, version, created = (
+        fields.get(name, "")[:255] for name in ("ID", "Who", "Operation", "Version", "Created")
+    )
+    return Holder(lock_id, who, operation, version, _time(created)) if is_id(lock_id) else None
+
+
+def _time(text: str) -> float | None:
+    if not (match := _TIME.match(text)):
+        return None
+    try:
+        stamp = datetime.fromisoformat(f"{match[1]}T{match[2]}{match[3].replace('UTC', 'Z')}")
+        return stamp.timestamp() if 1970 < stamp.year < 3000 else None
+    except ValueError:
+        return None

@@ -1,0 +1,83 @@
+"""The http backend, spoken to directly.
+
+Terraform's ``force-unlock`` sends no ID there, so a strict server refuses it and a lenient one
+unlocks anybody; and before 1.15 it does not show the holder.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import shlex
+import time
+import uuid
+from collections.abc import Callable
+
+from tfinit.locks import holder, web
+from tfinit.locks.client import Access, Client, problem_in
+from tfinit.locks.holder import Reading
+from tfinit.process.tasks import Task
+from tfinit.runs.run import Run
+
+PROBE = "tfinit-probe"
+HELD = (409, 423)
+
+
+class HttpClient(Client):
+    takes_lock = True
+
+    def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
+        super().__init__(run, access, deadline)
+        self._probe_id = str(uuid.uuid4())  # one for all attempts, so that we know a stray one
+
+    def read(self) -> Task[Reading]:
+        result = yield from self.perform(self._probe, self.access.environ, takes_lock=True)
+        status, _, body = result.output.partition(" ")
+        if status == "200":
+            return Reading()
+        if status not in map(str, HELD):
+            return problem_in(result)
+        if not (found := holder.from_json(body)):
+            return Reading(problem="it is held, but the server does not say by whom")
+        # A server that kept nothing but the ID fills the rest in from our own request.
+        return Reading(found._replace(stamped_by_server=self._probe_id in body))
+
+    def release(self, lock_id: str) -> Task[None]:
+        yield from self.perform(lambda: str(self._send("unlock", lock_id)), self.access.environ)
+
+    def manual(self, lock_id: str) -> str:
+        settings = self.run.backend.settings if self.run.backend else {}
+        url = settings.get("unlock_address") or settings.get("TF_HTTP_UNLOCK_ADDRESS") or ""
+        request = ["-X", self._setting("unlock_method") or "UNLOCK", url]
+        request += ["-H", "Content-Type: application/json", "-d", json.dumps({"ID": lock_id})]
+        return f'curl -f -u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD" {shlex.join(request)}'
+
+    def _probe(self) -> str:
+        if not self._setting("unlock_address"):
+            return "a lock that we took could not be given back"
+        status, body = self._send("lock", self._probe_id)
+        found = holder.from_json(body)
+        if status == 200 or (found and found.id == self._probe_id):
+            status, body = self._send("unlock", self._probe_id)
+        return f"{status} {body}"
+
+    def _send(self, verb: str, lock_id: str) -> tuple[int, str]:
+        info = {"ID": lock_id, "Operation": PROBE, "Info": self._probe_id, "Path": ""}
+        info |= {"Who": f"tfinit@{os.uname().nodename}", "Version": self.run.version}
+        info["Created"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        body = json.dumps(info).encode()
+        digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+        headers = {"Content-Type": "application/json", "Content-MD5": digest}
+        if user := self._setting("username"):
+            headers |= web.basic(f"{user}:{self._setting('password')}")
+        trust = web.Trust(
+            bool(self.access.get("skip_cert_verification")),
+            self._setting("client_ca_certificate_pem"),
+            self._setting("client_certificate_pem"),
+            self._setting("client_private_key_pem"),
+        )
+        method = self._setting(f"{verb}_method") or verb.upper()
+        return web.request(method, self._setting(f"{verb}_address"), headers, trust, body)
+
+    def _setting(self, name: str) -> str:
+        return str(self.access.get(name, f"TF_HTTP_{name.upper()}"))

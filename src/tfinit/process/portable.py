@@ -1,0 +1,272 @@
+"""What tfinit needs from an operating system, done with psutil and POSIX alone.
+
+``Linux`` overrides these methods with exact and cheaper ones. psutil is imported where it is
+used, so that a launch on Linux does not pay for it.
+"""
+
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH}
+FROM_TERMINAL |= {signal.SIGTTIN, signal.SIGTTOU}
+
+
+class Process(NamedTuple):
+    """One process for all time: a pid alone gets reused."""
+
+    pid: int
+    born: int
+
+
+class Sight(NamedTuple):
+    """A live process as it is now."""
+
+    process: Process
+    parent: int
+    name: str
+    executable: str  # empty between fork and exec, when it would be the parent's
+
+
+class Launch(NamedTuple):
+    """How a process was started. What we may not read is None."""
+
+    argv: list[str]
+    environ: dict[str, str] | None
+    uid: int
+
+
+class Received(NamedTuple):
+    number: int
+    keyboard: bool  # the terminal sent it, to its whole foreground group
+
+
+class Place(NamedTuple):
+    """Where a pid means something."""
+
+    machine: str
+    boot: str
+    namespace: str
+
+
+def terminal_group() -> int | None:
+    """The foreground group of our controlling terminal, if we have one."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno())
+    except OSError:
+        return None
+
+
+class Portable:
+    knows_keyboard = False  # whether `Received.keyboard` is a fact rather than a guess
+    sees_processes = True
+
+    # This process
+
+    def own_environ(self) -> dict[str, str]:
+        return dict(os.environ)
+
+    def adopt_orphans(self) -> None:
+        pass
+
+    def signal_on_parent_death(self, number: int) -> bool:
+        """False if the caller has to watch for that itself."""
+        return False
+
+    def retitle(self, title: str) -> None:
+        pass
+
+    def open_signals(self) -> int:
+        """A descriptor for ``read_signals``. Every signal is blocked when this is called."""
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        # A handler that returns from a fault loops, and we could not tell our own SIGPIPE.
+        own = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+        heard = CATCHABLE - own - {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU}
+        for number in heard:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, heard)
+        return reader
+
+    def read_signals(self, fd: int) -> list[Received]:
+        try:
+            numbers = os.read(fd, 256)
+        except BlockingIOError:
+            return []
+        return [
+            Received(number, number in FROM_TERMINAL and terminal_group() == os.getpgrp())
+            for number in numbers
+        ]
+
+    def place(self) -> Place:
+        import psutil
+
+        return Place(os.uname().nodename, str(round(psutil.boot_time())), "")
+
+    # Other processes
+
+    def pids(self) -> list[int]:
+        import psutil
+
+        return psutil.pids()
+
+    def forks(self) -> object:
+        """A value that changes when a process or thread is created; None if there is none."""
+        return None
+
+    def child_finder(self) -> Callable[[int], Collection[int]]:
+        """A function from a pid to its children, good for one walk of the tree."""
+        import psutil
+
+        children: dict[int, list[int]] = {}
+        for pid in psutil.pids():
+            with suppress(psutil.Error):
+                children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
+        return lambda pid: children.get(pid, ())
+
+    def look(self, pid: int) -> Sight | None:
+        import psutil
+
+        try:
+            it = psutil.Process(pid)
+            if it.status() == psutil.STATUS_ZOMBIE:
+                return None
+            executable = ""
+            with suppress(psutil.AccessDenied):
+                executable = it.exe()
+                parent = it.parent()
+                if parent and (parent.cmdline(), parent.cwd()) == (it.cmdline(), it.cwd()):
+                    executable = "" if parent.exe() == executable else executable
+            process = Process(pid, round(it.create_time() * 1000))
+            return Sight(process, it.ppid(), it.name(), executable)
+        except psutil.Error:
+            return None
+
+    def launch(self, pid: int) -> Launch | None:
+        import psutil
+
+        try:
+            it = psutil.Process(pid)
+            environ = None
+            with suppress(psutil.AccessDenied):
+                environ = it.environ()
+            return Launch(it.cmdline(), environ, it.uids().real)
+        except psutil.Error:
+            return None
+
+    def directory(self, pid: int) -> str | None:
+        import psutil
+
+        try:
+            return psutil.Process(pid).cwd()
+        except psutil.Error:
+            return None
+
+    def started_at(self, process: Process) -> float:
+        """By the wall clock, and never later than the truth."""
+        return process.born / 1000 - 0.001
+
+    def started_by(self, process: Process) -> float:
+        """By the wall clock, and never earlier than the truth."""
+        return time.time()
+
+    def reacts_to(self, pid: int, number: int) -> str | None:
+        """``catch``, ``ignore`` or ``default``; None if we cannot tell."""
+        return None
+
+    def is_provisioner(self, engine: int, child: int) -> bool:
+        return False
+
+    def is_prompting(self, pid: int) -> bool:
+        return False
+
+    def open_process(self, process: Process) -> int | None:
+        """A descriptor that becomes readable when the process has ended."""
+        return None
+
+    def exit_status(self, process: Process, fd: int | None) -> int | None:
+        """The wait status of a process that has ended and is not our child."""
+        return None
+
+    def in_container(self) -> bool:
+        return False
+
+    def shares_our_mounts(self, pid: int) -> bool:
+        return False
+
+    # Other processes' pipes
+
+    def descriptor_path(self, pid: int, fd: int) -> str | None:
+        """A path that opens what another process has open."""
+        return None
+
+    def open_reader_watch(self) -> int:
+        """A descriptor for the next three methods, or -1."""
+        return -1
+
+    def watch_reader(self, watcher: int, pipe: int) -> int:
+        """A number by which ``closed_readers`` will name the pipe, or -1."""
+        return -1
+
+    def unwatch_reader(self, watcher: int, watch: int) -> None:
+        pass
+
+    def closed_readers(self, watcher: int) -> set[int]:
+        return set()
+
+    # Agreement between tfinits that see the same engine
+
+    def interrupts(self, process: Process) -> int:
+        """How many interrupts any tfinit has counted for this engine."""
+        return sum(os.path.exists(_note(f"{process.pid}-{process.born}-{n}")) for n in (1, 2))
+
+    def count_interrupt(self, process: Process, nth: int) -> bool:
+        """Count the engine's first or second interrupt. False if that was done before."""
+        try:
+            open(_note(f"{process.pid}-{process.born}-{nth}"), "x").close()
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+    def forget_interrupts(self, process: Process) -> None:
+        for nth in (1, 2):
+            with suppress(OSError):
+                os.unlink(_note(f"{process.pid}-{process.born}-{nth}"))
+
+    def address(self, name: str) -> str | None:
+        """A Unix socket's name that needs no file."""
+        return None
+
+    def claim(self, name: str) -> Callable[[], None] | None:
+        """Take a mutex that ends with its holder. Returns how to give it up; None if it is held."""
+        path = _note(name)
+        try:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError:
+            return lambda: None
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.stat(path).st_ino != os.fstat(fd).st_ino:
+                raise FileNotFoundError(path)  # the last holder removed it in between
+        except OSError:
+            os.close(fd)
+            return None
+
+        def give_up() -> None:
+            with suppress(OSError):
+                os.unlink(path)
+            os.close(fd)
+
+        return give_up
+
+
+def _note(name: str) -> str:
+    return os.path.join(os.environ.get("TMPDIR") or "/tmp", f".tfinit-{os.getuid()}-{name}")

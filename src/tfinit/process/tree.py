@@ -1,0 +1,73 @@
+"""Finding and signalling processes."""
+
+import os
+from collections.abc import Container, Iterable
+from contextlib import suppress
+
+from tfinit.process import system
+from tfinit.process.portable import Process, Sight
+
+
+def below(root: int, skip: Container[int] = ()) -> list[Sight]:
+    """Live descendants, parents first, without the subtrees of ``skip``."""
+    children = system.child_finder()
+    found = []
+    parents = [root]
+    seen = {root}
+    for parent in parents:
+        for pid in children(parent):
+            if pid not in skip and pid not in seen and (sight := system.look(pid)):
+                seen.add(pid)
+                found.append(sight)
+                parents.append(pid)
+    return found
+
+
+def look_at(pids: Iterable[int]) -> list[Sight]:
+    """Those that live, oldest first."""
+    sights = [sight for pid in pids if (sight := system.look(pid))]
+    return sorted(sights, key=lambda sight: (sight.process.born, sight.process.pid))
+
+
+def alive(process: Process) -> bool:
+    sight = system.look(process.pid)
+    return sight is not None and sight.process == process
+
+
+def send(process: Process, number: int) -> None:
+    if alive(process):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
+def group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except OSError:
+        return None
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
+    except OSError:
+        return None
+
+
+def is_tfinit(argv: list[str]) -> bool:
+    """Whether a command line is ``tfinit ...`` or ``python [-I] [-m] tfinit ...``."""
+    names = [os.path.basename(word) for word in argv[:4] if not word.startswith("-")]
+    if names and names[0].lower().startswith("python"):
+        del names[0]
+    return names[:1] == ["tfinit"]
+
+
+def enclosing_tfinit() -> dict[str, str] | None:
+    """The environment of the nearest tfinit above us."""
+    pid = os.getppid()
+    while pid and (sight := system.look(pid)):
+        launch = system.launch(pid)
+        if launch and is_tfinit(launch.argv):
+            return launch.environ or {}
+        pid = sight.parent
+    return None

@@ -1,0 +1,89 @@
+"""What an engine's arguments ask for. Pure."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+# The `Operation` that each command writes into its lock.
+LOCKS_AS = {
+    "plan": "OperationTypePlan",
+    "apply": "OperationTypeApply",
+    "destroy": "OperationTypeApply",
+    "refresh": "OperationTypeRefresh",
+    "import": "OperationTypeInvalid",
+    "taint": "taint",
+    "untaint": "untaint",
+    "state mv": "state-mv",
+    "state rm": "state-rm",
+    "state push": "state-push",
+    "state replace-provider": "state-replace-provider",
+}
+# These start no provider or provisioner before they hold the lock.
+SIGHTABLE = {"plan", "apply", "destroy", "refresh", "import"}
+
+_GROUPS = {"state", "workspace", "providers"}
+_TAKES_VALUE = {
+    *("var", "var-file", "target", "target-file", "exclude", "exclude-file", "replace", "invoke"),
+    *("lock-timeout", "parallelism", "state", "state-out", "backup", "out", "config"),
+    *("generate-config-out", "json-into", "deprecation", "backend-config", "plugin-dir"),
+}
+_FALSE = {"0", "f", "F", "false", "FALSE", "False"}
+
+
+class Invocation(NamedTuple):
+    operation: str
+    chdir: str | None = None
+    locking: bool = False
+    detailed_exit_code: bool = False
+    plan_file: str | None = None
+
+
+def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
+    rest = list(arguments)
+    chdir = None
+    while rest and rest[0].startswith("-chdir="):
+        chdir = rest.pop(0).removeprefix("-chdir=")
+    words = [rest.pop(0)] if rest else []
+    if words and words[0] in _GROUPS and rest and not rest[0].startswith("-"):
+        words.append(rest.pop(0))
+    operation = " ".join(words)
+    # The operation is logged, and any other word could be a secret.
+    if not re.fullmatch(r"[a-z][a-z-]{0,19}( [a-z-]{1,20})?", operation):
+        return Invocation("other", chdir)
+
+    own_variable = "TF_CLI_ARGS_" + re.sub("[- ]", "_", operation)
+    rest = _split(environ.get(own_variable, "")) + _split(environ.get("TF_CLI_ARGS", "")) + rest
+    flags: dict[str, str] = {}
+    operand = None
+    remaining = iter(rest)
+    for word in remaining:
+        if not word.startswith("-"):
+            operand = word
+            continue
+        name, equals, value = word.lstrip("-").partition("=")
+        flags[name] = next(remaining, "") if name in _TAKES_VALUE and not equals else value
+    if flags.keys() & {"h", "help", "v", "version"}:
+        return Invocation("other", chdir)
+    return Invocation(
+        operation,
+        chdir,
+        locking=operation in LOCKS_AS and flags.get("lock") not in _FALSE,
+        detailed_exit_code=flags.get("detailed-exitcode", "false") not in _FALSE,
+        plan_file=operand if operation == "apply" else None,
+    )
+
+
+def writes_state(operation: str) -> bool:
+    return operation in LOCKS_AS and operation != "plan"
+
+
+def is_rescue(operation: str) -> bool:
+    return operation.partition(" ")[0] in ("state", "force-unlock")
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return text.split()

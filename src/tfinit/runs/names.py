@@ -1,0 +1,29 @@
+"""Which executables are engines and providers."""
+
+import os
+import re
+from collections.abc import Sequence
+
+_ENGINE = re.compile(r"(terraform|tofu)(?:[-_.]?v?[0-9][\w.+-]*)?")
+
+
+def family(executable: str) -> str | None:
+    """``terraform`` or ``tofu``, for either name with or without a version."""
+    match = _ENGINE.fullmatch(os.path.basename(executable))
+    return match[1] if match else None
+
+
+def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
+    """``script`` is the process's name, which for a script is not its executable's."""
+    if family(executable):
+        return True
+    if not globs or not executable:
+        return False
+    from fnmatch import fnmatchcase
+
+    names = (executable, os.path.basename(executable), script)
+    return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
+
+
+def is_provider(executable: str) -> bool:
+    return os.path.basename(executable).startswith("terraform-provider-")

@@ -1,0 +1,90 @@
+"""All that is known about one engine's life. Pure, and free of secrets: a record holds this."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tfinit.runs.invocation import writes_state
+
+State = Literal["saved", "uncertain", "errored", "unknown"]
+PANIC, GO_FATAL = 11, 2
+
+
+class Backend(NamedTuple):
+    """Settings in lower case are the backend block's; in upper case, environment variables."""
+
+    type: str
+    settings: dict[str, Any]
+
+
+@dataclass
+class Run:
+    pid: int
+    born: int
+    executable: str
+    operation: str
+    started: float  # like all times here, by the wall clock, which a lock's `Created` is
+    locking: bool = False
+    detailed_exit_code: bool = False
+    who: list[str] = field(default_factory=list)  # what it may have written as `Who`
+    version: str = ""
+
+    directory: str | None = None
+    data_dir: str | None = None
+    workspace: str = "default"
+    backend: Backend | None = None  # its address only
+    backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
+
+    seen_holding: float | None = None  # the first sighting
+    lock_id: str | None = None  # read while it held the lock
+
+    interrupts: int = 0
+    interrupted: float | None = None
+    forced: float | None = None
+    lost_providers: bool = False  # they were signalled while it worked
+
+    ended: float | None = None
+    status: int | None = None  # as from wait(); None if it was not to be had
+    left_providers: bool = False
+    died_with_tfinit: bool = False
+    recovered: bool = False  # it is being judged from its record
+
+    @property
+    def id(self) -> str:
+        return f"{self.pid}-{self.born}"
+
+    @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal."""
+        if self.status is None:
+            return None
+        return -os.WTERMSIG(self.status) if os.WIFSIGNALED(self.status) else self.status >> 8
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 or (self.exit_code == GO_FATAL and self.detailed_exit_code)
+
+    @property
+    def never_began(self) -> bool:
+        """These signals only kill an engine that has not yet set itself up."""
+        return self.exit_code in (-signal.SIGINT, -signal.SIGTERM) and self.seen_holding is None
+
+    @property
+    def died(self) -> bool:
+        """It ended without running its own clean-up."""
+        code = self.exit_code
+        if code is None:
+            return self.left_providers or self.died_with_tfinit
+        if code == GO_FATAL:
+            return self.left_providers or not self.detailed_exit_code
+        return code == PANIC or (code < 0 and not self.never_began)
+
+    def state(self, upload_failed: bool) -> State:
+        if upload_failed:
+            return "errored"
+        if not writes_state(self.operation) or self.never_began or self.succeeded:
+            return "saved"
+        if self.ended is None or (self.status is None and not self.left_providers):
+            return "unknown"
+        return "uncertain" if self.died or self.lost_providers or self.interrupts > 1 else "saved"

@@ -1,0 +1,105 @@
+"""What the user asked for, and how its values are spelled."""
+
+import re
+import signal
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+Policy = Literal["own", "safe", "never"]
+
+
+class Settings(NamedTuple):
+    grace: float | None = None
+    drain: float | None = None
+    forward_first: bool = False
+    unlock: Policy = "own"
+    hook: str | None = None
+    hook_timeout: float = 10.0
+    state_dir: str | None = None
+    report: str | None = None
+    engines: tuple[str, ...] = ()
+    group: bool = False
+    warn_reaped: bool = False
+    successes: tuple[int, ...] = ()
+    parent_death: int | None = None
+    rewrites: Mapping[int, int] = {}
+
+
+_YEAR = 365 * 24 * 3600
+_PART = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*) *"
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in (
+        (0.001, "ms msec"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+    )
+    for spelling in spellings.split()
+}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in ``90``, ``90s``, ``1.5m``, ``1h30m`` or ``500ms``."""
+    rest = text.strip().lower()
+    parts = []
+    while part := re.match(_PART, rest):
+        parts.append((float(part[1]), part[2]))
+        rest = rest[part.end() :]
+    if len(parts) == 1 and not parts[0][1]:
+        parts = [(parts[0][0], "s")]
+    if rest or not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(f"{text!r} is not a duration; write it like 90, 30s, 1.5m or 1h30m")
+    seconds = sum(number * _UNITS[unit] for number, unit in parts)
+    if seconds > _YEAR:
+        raise ValueError(f"{text!r} is more than a year; write it like 30s or 1h30m")
+    return seconds
+
+
+def parse_limit(text: str) -> float:
+    """A duration in which something has to fit."""
+    if seconds := parse_duration(text):
+        return seconds
+    raise ValueError(f"{text!r} leaves no time at all; write it like 30s")
+
+
+def parse_signal(text: str) -> int:
+    """``TERM``, ``SIGTERM``, ``term`` or ``15``."""
+    word = text.strip().upper()
+    if re.fullmatch("[0-9]{1,3}", word) and int(word) in signal.valid_signals():
+        return int(word)
+    try:
+        return signal.Signals["SIG" + word.removeprefix("SIG")]
+    except KeyError:
+        raise ValueError(f"{text!r} is not a signal; write it like TERM, SIGTERM or 15") from None
+
+
+def parse_rewrite(text: str) -> tuple[int, int]:
+    """``FROM:TO``, where a ``TO`` of 0 drops the signal."""
+    source, colon, target = text.partition(":")
+    if not colon:
+        raise ValueError(f"{text!r} is not FROM:TO; write it like TERM:QUIT or 15:3")
+    number = parse_signal(source)
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        raise ValueError(f"{source!r} cannot be caught; write it like TERM:QUIT")
+    return number, 0 if target.strip() == "0" else parse_signal(target)
+
+
+def parse_exit_code(text: str) -> int:
+    if re.fullmatch("[0-9]{1,3}", text.strip()) and int(text) < 256:
+        return int(text)
+    raise ValueError(f"{text!r} is not an exit code from 0 to 255; write it like 143")
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither on nor off; write it like true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
