@@ -1,0 +1,1 @@
+"""Real engines, backends and PID namespaces for the tests, demo, benchmark and fault campaign."""

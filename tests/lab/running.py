@@ -1,0 +1,147 @@
+"""A program under test, in a session or PID namespace of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+import uuid
+
+import psutil
+
+from lab.waiting import until
+
+AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
+UNSHARE = ["unshare", *AS_ROOT, "--pid", "--fork", "--mount-proc", "--kill-child"]
+# A test runner started with `&` or nohup would pass its ignored signals on.
+DEFAULTS = ["env", "--default-signal"]
+
+
+def attempt(function, otherwise=None):
+    try:
+        return function()
+    except (psutil.Error, OSError):
+        return otherwise
+
+
+def is_alive(process):
+    return attempt(lambda: process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+
+
+def freeze(process):
+    process.suspend()
+    threads = f"/proc/{process.pid}/task"
+
+    def stopped(thread):
+        with open(f"{threads}/{thread}/stat") as stat:
+            return stat.read().rpartition(") ")[2][0] == "T"
+
+    until(lambda: attempt(lambda: all(map(stopped, os.listdir(threads)))), "a process to stop")
+
+
+class Running:
+    """``main`` is the program: with ``namespace`` it is PID 1 there."""
+
+    def __init__(self, argv, cwd, env, log, namespace=False, **streams):
+        self.log = log
+        self.signalled_at = None
+        self._tag = uuid.uuid4().hex
+        self._namespace = namespace
+        with open(log, "ab") as output:
+            self.popen = subprocess.Popen(
+                [*DEFAULTS, *(UNSHARE if namespace else []), *map(os.fsdecode, argv)],
+                cwd=cwd,
+                env={name: value for name, value in env.items() if value is not None}
+                | {"LAB_RUN": self._tag},
+                start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} | streams,
+            )
+        self._top = psutil.Process(self.popen.pid)
+
+    @property
+    def main(self):
+        return until(self._top.children, self._describe)[0] if self._namespace else self._top
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def wait_for(self, text, times=1):
+        def seen():
+            over = self.popen.poll() is not None and not self.survivors()
+            assert self.output().count(text) >= times or not over, f"no {text!r} in {self.output()}"
+            return self.output().count(text) >= times
+
+        until(seen, lambda: f"{text!r} in {self._describe()}", timeout=120)
+        return self
+
+    def holding(self):
+        """Wait until the apply is half done, and tfinit has seen it."""
+        return self.wait_for("time_sleep.slow: Creating...").wait_for("holding its lock")
+
+    def below(self, prefix):
+        """The processes whose executable's name starts with ``prefix``, oldest first."""
+        found = attempt(lambda: self._top.children(recursive=True), []) or self.survivors()
+        return [
+            process
+            for process in sorted(found, key=lambda it: it.pid)
+            if os.path.basename(attempt(process.exe, "")).startswith(prefix) and is_alive(process)
+        ]
+
+    def engines(self):
+        providers = self.providers()
+        return [it for it in self.below(("terraform", "tofu")) if it not in providers]
+
+    def providers(self):
+        return self.below("terraform-provider-")
+
+    @property
+    def engine(self):
+        return until(self.engines, self._describe)[-1]
+
+    def freeze_providers(self):
+        providers = until(self.providers, self._describe)
+        for provider in providers:
+            freeze(provider)
+        return providers
+
+    def signal(self, number=signal.SIGTERM):
+        self.signalled_at = self.signalled_at or time.monotonic()
+        self.main.send_signal(number)
+        return self
+
+    def signal_group(self, number):
+        os.killpg(self.popen.pid, number)
+
+    def wait(self, timeout=90):
+        until(
+            lambda: self.popen.poll() is not None, lambda: f"the end of {self._describe()}", timeout
+        )
+        self.took = self.signalled_at and time.monotonic() - self.signalled_at
+        return self.popen.returncode
+
+    def interrupts(self):
+        """How many the engines counted."""
+        return sum(map(self.output().count, ("Interrupt received", "Two interrupts received")))
+
+    def survivors(self):
+        """All that we started and that lives, wherever it has been re-parented to."""
+        everyone = (attempt(lambda pid=pid: psutil.Process(pid)) for pid in psutil.pids())
+        return [
+            process
+            for process in everyone
+            if process and attempt(process.environ, {}).get("LAB_RUN") == self._tag
+        ]
+
+    def close(self):
+        while survivors := self.survivors():
+            for process in survivors:
+                attempt(process.kill)
+        self.popen.kill()
+        self.popen.wait()
+        for stream in (self.popen.stdin, self.popen.stdout, self.popen.stderr):
+            if stream:
+                with contextlib.suppress(OSError):
+                    stream.close()
+
+    def _describe(self):
+        return f"{self.popen.args}:\n{self.output()[-4000:]}"

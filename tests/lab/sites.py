@@ -1,0 +1,120 @@
+"""A working directory with a real engine's configuration in it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from lab.running import Running
+from lab.tools import tool
+
+TFINIT = str(Path(sys.executable).with_name("tfinit"))
+ENGINES = ["terraform", "tofu"]
+APPLY = ["apply", "-auto-approve", "-no-color"]
+MID_APPLY = "time_sleep.slow: Creating..."
+
+
+def base_env(home):
+    """Nothing of the caller's, so that nothing can reach past loopback."""
+    return {
+        "PATH": f"{Path(TFINIT).parent}:/usr/bin:/bin:/usr/sbin:/sbin",
+        "HOME": str(home),
+        "CHECKPOINT_DISABLE": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def resources(seconds):
+    """One that is done at once, and one after it that takes its time."""
+    slow = {"create_duration": f"{seconds}s", "depends_on": ["time_static.done"]}
+    return {"time_static": {"done": {}}, "time_sleep": {"slow": slow}}
+
+
+class Site:
+    def __init__(self, folder, engine, backend, seconds=300):
+        self.root = Path(folder)
+        self.folder = self.root / "work"
+        self.folder.mkdir(parents=True)
+        self.report_file, self.state_dir = self.root / "report.json", self.root / "state"
+        self.name, self.engine, self.backend = engine, str(tool(engine)), backend
+        self.started = []
+        (self.root / "rc").write_text(
+            f'provider_installation {{\n filesystem_mirror {{ path = "{tool("providers")}" }}\n}}'
+        )
+        self.env = base_env(self.root) | {"TF_CLI_CONFIG_FILE": str(self.root / "rc")}
+        self.env |= {"ENGINE": self.engine, "TMPDIR": "/tmp"} | backend.env()
+        self.config = backend.config(engine)
+        self.terraform = {}
+        self.resources = resources(seconds)
+
+    def write(self):
+        provider = {"time": {"source": "registry.terraform.io/hashicorp/time"}}
+        uses_provider = any(kind.startswith("time_") for kind in self.resources)
+        block = {"required_providers": provider} if uses_provider else {}
+        block |= self.backend.block(self.config) | self.terraform
+        main = {"terraform": block, "resource": self.resources}
+        (self.folder / "main.tf.json").write_text(json.dumps(main))
+
+    def init(self, *arguments):
+        self.write()
+        self.run("init", "-input=false", *arguments)
+        return self
+
+    def run(self, *arguments):
+        done = subprocess.run(
+            [self.engine, *arguments],
+            cwd=self.folder,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def start(self, *argv, env=(), cwd=None, **how):
+        log = self.root / f"output-{len(self.started)}"
+        running = Running(argv, cwd or self.folder, self.env | dict(env), log, **how)
+        self.started.append(running)
+        return running
+
+    def supervise(self, *command, options=("--grace", "10s"), **how):
+        """tfinit, by default as PID 1, around ``command`` or else a plain apply."""
+        command = command or (self.engine, *APPLY)
+        argv = [TFINIT, "-v", "--report", self.report_file, *options, "--", *command]
+        return self.start(*argv, **{"namespace": True} | how)
+
+    def twin(self, *arguments):
+        """An apply with the same user and host name, where no tfinit of ours can see it."""
+        return self.start(self.engine, *APPLY, *arguments, namespace=True)
+
+    def report(self):
+        return json.loads(self.report_file.read_text())
+
+    def verdict(self):
+        """Of the only run that could lock."""
+        (run,) = [it for it in self.report()["runs"] if it["why"] != "the run takes no lock"]
+        return run
+
+    def saved(self):
+        """The types of the resources that the backend's state has."""
+        state = json.loads(self.backend.state() or "{}")
+        return {resource["type"] for resource in state.get("resources", [])}
+
+    def records(self):
+        return sorted(self.state_dir.glob("runs/*.json"))
+
+    def link_engine(self, name):
+        """The engine under another executable name."""
+        path = self.root / "bin" / name
+        path.parent.mkdir(exist_ok=True)
+        if subprocess.run(
+            ["ln", os.path.realpath(self.engine), path], capture_output=True
+        ).returncode:
+            subprocess.run(["cp", self.engine, path], check=True)
+        return str(path)
+
+    def close(self):
+        for running in self.started:
+            running.close()

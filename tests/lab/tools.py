@@ -1,0 +1,61 @@
+"""Real engines and servers, installed from conda-forge on first use.
+
+``python -m lab.tools [NAME...]`` installs them ahead of time.
+"""
+
+import asyncio
+import fcntl
+import os
+import shutil
+import sys
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+HOME = Path(os.environ.get("LAB_TOOLS") or CACHE / "tfinit-lab")
+
+# name: (package, path inside its prefix)
+TOOLS = {
+    "terraform": ("terraform=1.15.5", "bin/terraform"),
+    "terraform-1.5": ("terraform=1.5.7", "bin/terraform"),
+    "tofu": ("opentofu=1.11.5", "bin/tofu"),
+    "terragrunt": ("terragrunt=1.0.6", "bin/terragrunt"),
+    "providers": ("terraform-provider-time=0.13.1", "plugins"),
+    "minio": ("minio-server=2025.01.20.14.49.07", "bin/minio"),
+    "consul": ("consul=1.7.3", "bin/consul"),
+    "etcd": ("etcd=3.4.16", "bin/etcd"),
+    "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
+    "postgres": ("postgresql=17.10", "bin/postgres"),
+    "tini": ("tini=0.19.0", "bin/tini"),
+    "actionlint": ("actionlint=1.7.12", "bin/actionlint"),
+}
+
+
+def tool(name):
+    """The path of a tool, which is installed first if need be."""
+    package, inside = TOOLS[name]
+    prefix = HOME / package.replace("=", "-")
+    done = prefix / ".installed"
+    if not done.exists():
+        HOME.mkdir(parents=True, exist_ok=True)
+        with open(HOME / ".lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                print(f"installing {package}", file=sys.stderr)
+                shutil.rmtree(prefix, ignore_errors=True)
+                asyncio.run(_install(package, prefix))
+                done.touch()
+    return prefix / inside
+
+
+async def _install(package, prefix):
+    import rattler
+
+    records = await rattler.solve(
+        ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(records, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    for wanted in sys.argv[1:] or TOOLS:
+        tool(wanted)
