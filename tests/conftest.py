@@ -1,5 +1,7 @@
 import contextlib
 import itertools
+import os
+import shutil
 import subprocess
 
 import pytest
@@ -32,6 +34,18 @@ def server():
             return started[kind, arguments]
 
         yield get
+
+
+@pytest.fixture(scope="session")
+def system_tool():
+    """A program that only the system's packages have. In CI a missing one is a failure."""
+
+    def find(name):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return path
+
+    return find
 
 
 @pytest.fixture

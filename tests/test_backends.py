@@ -26,6 +26,7 @@ def test_a_killed_runs_lock_is_released(make_site, engine, kind):
     site = make_site(engine, kind).init()
     running = site.supervise().holding()
     lock = site.backend.lock()
+    running.freeze_providers()  # or one that logs dies with the engine, and shows nothing
     running.engine.kill()
     running.wait()
     assert lock

@@ -39,6 +39,7 @@ class Surroundings(NamedTuple):
     command_pid: int
     command_group: int
     command_line: str
+    walk: Callable[[], list[Sight]]
     deadline: Callable[[], float]
     on_heard: Callable[[Received], None]
     on_reader_lost: Callable[[], None]
@@ -75,14 +76,13 @@ class Fleet:
         )
 
     def update(self, sights: list[Sight]) -> None:
+        self._poll_for_ends()
         for live in self._census.take(sights):
             self._learned(live)
 
     def tick(self) -> None:
+        self._poll_for_ends()
         for live in self.live:
-            if live.fd is None and not tree.alive(live.process):
-                self._on_gone(live)
-                continue
             live.count_interrupts()
             live.in_stop |= self.stopping and invocation.is_rescue(live.run.operation)
             if live.look_for_prompt():
@@ -226,6 +226,12 @@ class Fleet:
 
     # A run's end
 
+    def _poll_for_ends(self) -> None:
+        """Where there is no pidfd. Our own children are left to the reaper, which has more."""
+        for live in self.live:
+            if live.fd is None and live.parent != os.getpid() and not tree.alive(live.process):
+                self._on_gone(live)
+
     def _on_gone(self, live: Live) -> None:
         self._around.loop.reap()  # if it is our child, this ends it
         if live.process in self._live:
@@ -254,6 +260,9 @@ class Fleet:
 
     def _end(self, live: Live, status: int | None) -> None:
         del self._live[live.process]
+        if live.run.seen_holding and status != 0:
+            with log.contained("look for what an engine left"):
+                self._census.adopt_strays(live, self._around.walk())
         live.end(status)
         self.command_was_engine |= live.run.pid == self._around.command_pid
         first = aftermath.first_verdict(live.run, self._around.settings.state_dir)

@@ -151,11 +151,13 @@ class Supervisor:
                 os.kill(os.getpid(), signal.SIGKILL)
             self._on_signal(Received(self.settings.parent_death, keyboard=False))
 
+    def _walk(self) -> list[Sight]:
+        return self._find(self.tasks.pids | (self.fleet.canaries.pids if self.fleet else set()))
+
     def _scan(self) -> None:
         try:
             cpu, globs = time.process_time(), self.settings.engines
-            helpers = self.tasks.pids | (self.fleet.canaries.pids if self.fleet else set())
-            self._sights = sights = self._find(helpers)
+            self._sights = sights = self._walk()
             self._pace.walked(cpu)
             if not self.fleet and any(names.is_engine(s.executable, globs, s.name) for s in sights):
                 self.fleet = self._make_fleet()
@@ -174,6 +176,7 @@ class Supervisor:
             command_pid=command.pid if command else 0,
             command_group=command.group if command else os.getpgrp(),
             command_line=" ".join(command.program.argv) if command else "",
+            walk=self._walk,
             deadline=lambda: self.shutdown.times.finish,
             on_heard=self._on_heard,
             on_reader_lost=lambda: self.stop("the reader of an engine's output is gone"),

@@ -26,3 +26,6 @@ def terragrunt(site):
     site.env |= {"TG_TF_PATH": site.engine, "TG_WORKING_DIR": str(unit)}
     site.env |= {"TG_NON_INTERACTIVE": "true", "TG_TF_FORWARD_STDOUT": "true"}
     return [tool("terragrunt"), *APPLY]
+
+
+WITNESS = [sys.executable, "-I", "-S", Path(__file__).with_name("witness.py")]

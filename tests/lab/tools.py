@@ -25,7 +25,7 @@ TOOLS = {
     "etcd": ("etcd=3.4.16", "bin/etcd"),
     "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
     "postgres": ("postgresql=17.10", "bin/postgres"),
-    "tini": ("tini=0.19.0", "bin/tini"),
+    "tini": ("tini=0.19.0", "bin/tini"),  # built without -s
     "actionlint": ("actionlint=1.7.12", "bin/actionlint"),
 }
 

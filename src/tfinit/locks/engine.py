@@ -37,6 +37,8 @@ class EngineClient(Client):
 
     def read(self) -> Task[Reading]:
         reading = yield from self._read()
+        if reading.problem and len(self._halves()) > 1:
+            reading = yield from self._read_each_half()
         # Only the real directory has an encryption block, or a helper on a relative path.
         if reading.problem and not self._in_place and self._directory_unchanged():
             self._in_place = True
@@ -64,10 +66,23 @@ class EngineClient(Client):
             found = Holder(match[1]) if match and holder.is_id(match[1]) else None
         if found:
             return Reading(found)
-        free = [it for key, it in self._traits.free.items() if not key or self.access.get(key)]
+        free = [self._traits.free[half] for half in self._halves()]
         if all(re.search(pattern, text) for pattern in free or [_GOT_THE_LOCK]):
             return Reading()
         return problem_in(result)
+
+    def _halves(self) -> list[str]:
+        return [key for key in self._traits.free if not key or self.access.get(key)]
+
+    def _read_each_half(self) -> Task[Reading]:
+        """With one of two locks missing, OpenTofu does not show who holds the other."""
+        for half in self._halves():
+            config = {name: it for name, it in self.access.config.items() if name != half}
+            access = self.access._replace(config=config)
+            reading = yield from EngineClient(self.run, access, self.deadline)._read()
+            if reading.holder or reading.problem:
+                return reading
+        return Reading()
 
     def _engine(self, *arguments: str, locks: bool = False) -> Task[Result]:
         argv = [self.access.executable, *arguments]

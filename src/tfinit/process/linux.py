@@ -5,6 +5,7 @@ import fcntl
 import os
 import resource
 import select
+import signal
 import struct
 import time
 from collections.abc import Callable, Collection
@@ -24,6 +25,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 SI_KERNEL = 0x80
+FROM_OUR_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)  # those are not for the command
 SIGINFO = struct.Struct("IiiI112x")  # signal, errno, code, sender
 PF_FORKNOEXEC = 0x40
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
@@ -131,7 +133,7 @@ class Linux(Portable):
         return [
             Received(number, code == SI_KERNEL and number in FROM_TERMINAL)
             for number, _, code, sender in SIGINFO.iter_unpack(data)
-            if sender != me  # the SIGPIPE of a log line is nobody else's business
+            if sender != me or number not in FROM_OUR_WRITES
         ]
 
     def place(self) -> Place:

@@ -33,11 +33,29 @@ class Census:
         for sight in sights:
             owner = owners.get(sight.parent)
             if live := self._engine_at(sight, owner):
-                owners[sight.process.pid] = live
+                owners[sight.process.pid], live.parent = live, sight.parent
             elif owner:
                 owners[sight.process.pid] = owner
                 below.setdefault(owner.process, []).append(sight)
         return [live for process, live in self.live.items() if live.observe(below.get(process, []))]
+
+    def adopt_strays(self, ended: Live, sights: list[Sight]) -> None:
+        """Give a run the providers that it started after the last walk, and left behind."""
+        directory = ended.run.directory
+        if any(live.run.directory == directory for live in self.live.values()):
+            return
+        engines = {
+            s.process.pid for s in sights if names.is_engine(s.executable, self._globs, s.name)
+        }
+        for process, parent, _, executable in sights:
+            stray = names.is_provider(executable) and parent not in engines
+            if (
+                stray
+                and process.born >= ended.run.born
+                and system.directory(process.pid) == directory
+            ):
+                ended.providers.add(process)
+                ended.members.add(process)
 
     def _engine_at(self, sight: Sight, outer: Live | None) -> Live | None:
         known = self.live.get(sight.process)

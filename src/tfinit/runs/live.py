@@ -18,7 +18,7 @@ EAGER_FOR = 10.0  # an engine with no sighting by then is queueing, or has no pr
 
 class Live:
     def __init__(self, sight: Sight, launch: Launch) -> None:
-        self.process = sight.process
+        self.process, self.parent = sight.process, sight.parent
         self.argv0, *self.arguments = launch.argv or [""]
         self.environ = launch.environ
         self.asked = invocation.parse(self.arguments, self.environ or {})

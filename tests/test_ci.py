@@ -1,0 +1,198 @@
+"""Each CI platform's way of stopping a step, replayed."""
+
+import json
+import signal
+
+import pytest
+
+from lab import stops
+from lab.running import attempt, is_alive
+from lab.sites import APPLY, TFINIT
+from lab.waiting import until
+
+
+def step(site, *command, options=("--grace=10s",), **how):
+    return site.supervise(*command, options=options, namespace=False, **how).holding()
+
+
+def finish_slowly(running, providers):
+    """The stop lasts long enough for a second interrupt to show, if one was sent."""
+    running.wait_for("waiting for the engine")
+    for provider in providers:
+        attempt(provider.resume)
+    until(lambda: not running.survivors(), running.output)
+
+
+def assert_one_interrupt(site, running):
+    assert running.interrupts() == 1
+    assert site.backend.lock() is None
+    assert "time_static" in site.saved()
+
+
+@pytest.fixture(params=["", "1"], ids=["linux", "portable"])
+def either_path(request, site):
+    site.env["TFINIT_PORTABLE"] = request.param
+    return site
+
+
+def test_github_sends_int_and_then_term_to_the_step(either_path):
+    running = step(either_path, *stops.shell())
+    providers = running.freeze_providers()
+    running.signal(signal.SIGINT).wait_for("Interrupt received").signal(signal.SIGTERM)
+    finish_slowly(running, providers)
+    assert_one_interrupt(either_path, running)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_to_the_whole_group(either_path, number):
+    running = step(either_path)
+    providers = running.freeze_providers()
+    running.signal_group(number)
+    finish_slowly(running, providers)
+    assert_one_interrupt(either_path, running)
+    hit_providers = number == signal.SIGTERM
+    assert either_path.verdict()["state"] == ("uncertain" if hit_providers else "saved")
+
+
+def test_a_signal_to_the_group_that_misses_the_engine(site):
+    running = step(site, *stops.shell(f"trap : TERM; setsid {stops.SCRIPT} & wait; wait"))
+    providers = running.freeze_providers()
+    running.signal_group(signal.SIGTERM)
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+
+
+@pytest.mark.parametrize("order", ["lowest first", "highest first", "all but pid 1"])
+@pytest.mark.parametrize("own_group", [False, True])
+def test_a_signal_to_every_process_in_turn(site, order, own_group):
+    command = stops.controller(site, "drain") if own_group else ()
+    running = site.supervise(*command).holding()
+    providers = running.freeze_providers()
+    everyone = sorted([running.main, *running.main.children(recursive=True)], key=lambda p: p.pid)
+    running.main.suspend()  # so that the test's own pauses do not count as the platform's gap
+    for process in everyone if order == "lowest first" else everyone[::-1]:
+        if process != running.main or order != "all but pid 1":
+            process.terminate()
+    running.main.resume()
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+
+
+def test_a_sweep_that_takes_seconds_to_reach_tfinit(site):
+    running = step(site)
+    providers = running.freeze_providers()
+    for process in sorted(running.main.children(recursive=True), key=lambda it: -it.pid):
+        process.terminate()
+    running.wait_for("waiting for the engine").signal().wait_for("killed the engine's providers")
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+
+
+def test_gnu_timeout(proxied, proxy):
+    running = proxied.start("timeout", "600", TFINIT, "-v", proxied.engine, *APPLY).holding()
+    # It follows TERM with CONT, so here the backend makes the stop slow.
+    proxy.fault = lambda it: it.method == "PUT" and not running.wait_for("waiting for the engine")
+    assert running.signal(signal.SIGALRM).wait() == 124  # its time is up
+    assert_one_interrupt(proxied, running)
+
+
+def test_the_death_of_the_parent(either_path):
+    site = either_path
+    running = site.start("sh", "-c", f"tfinit -v -p TERM {stops.SCRIPT}; true").holding()
+    providers = running.freeze_providers()
+    running.signal(signal.SIGKILL)
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{"ARGO_TERMINATION_GRACE_PERIOD_SECONDS": "7"}, {"BUILDKITE_CANCEL_SIGNAL_TIMEOUT": "7s"}],
+)
+def test_the_budget_comes_from_the_platform(site, env):
+    running = step(site, options=(), env=env)
+    running.signal().wait()
+    assert "with 7s to do it in" in running.output()
+
+
+def test_an_engine_stops_gracefully_if_tfinit_alone_is_killed(either_path):
+    running = step(either_path, *stops.shell())
+    running.signal(signal.SIGKILL)
+    until(lambda: not running.survivors(), running.output)
+    assert_one_interrupt(either_path, running)
+
+
+def test_an_engine_that_is_stopping_gets_no_more_if_tfinit_is_killed(either_path):
+    site = either_path
+    running = step(site, options=["--state-dir", site.state_dir])
+    providers = running.freeze_providers()
+    running.signal().wait_for("Interrupt received").signal(signal.SIGKILL)
+    until(lambda: '"outlived": true' in site.records()[0].read_text())
+    for provider in providers:
+        provider.resume()
+    until(lambda: not running.survivors(), running.output)
+    assert_one_interrupt(site, running)
+
+
+def test_the_canary_does_not_go_by_tfinits_name_and_leaves_with_the_last_engine(site):
+    running = step(site, *stops.shell(f"{stops.SCRIPT}; echo ended; sleep 600"))
+    (canary,) = [it for it in running.main.children() if it.name() == "canary"]
+    assert "tfinit" not in " ".join(canary.cmdline())
+    running.engine.send_signal(signal.SIGINT)
+    running.wait_for("ended")
+    until(lambda: not is_alive(canary))
+
+
+NESTED = {"direct": ["tfinit", "-v"], "behind a shell": ["sh", "-c", 'tfinit -v "$@"; true', "-"]}
+
+
+@pytest.mark.parametrize("inner", NESTED)
+@pytest.mark.parametrize("target", ["outer", "group"])
+def test_nested_tfinits_give_one_interrupt_and_one_hook(either_path, inner, target):
+    site = either_path
+    env = {"TFINIT_HOOK": "echo the hook ran"}
+    running = step(site, *NESTED[inner], site.engine, *APPLY, env=env)
+    providers = running.wait_for("holding its lock", 2).freeze_providers()
+    running.signal() if target == "outer" else running.signal_group(signal.SIGTERM)
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+    assert running.output().count("the hook ran") == 1
+
+
+def test_nested_tfinits_give_one_interrupt_when_the_inner_is_killed_mid_stop(site):
+    running = step(site, "tfinit", "-v", site.engine, *APPLY).wait_for("holding its lock", 2)
+    providers = running.freeze_providers()
+    inner = running.engine.parent()
+    inner.terminate()
+    running.wait_for("Interrupt received")
+    inner.kill()
+    running.wait_for("left an engine")
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+
+
+def test_nested_tfinits_release_once(proxied, proxy):
+    running = step(proxied, "tfinit", "-v", proxied.engine, *APPLY).wait_for("holding its lock", 2)
+    running.engine.kill()
+    running.wait()
+    assert proxied.backend.lock() is None
+    assert [request.method for request in proxy.requests].count("DELETE") == 1
+    assert running.output().count("lock released") == 1
+
+
+def test_the_portable_path_releases_a_killed_engines_lock(each_site):
+    running = step(each_site, env={"TFINIT_PORTABLE": "1"})
+    running.engine.kill()
+    assert running.wait() == 137
+    assert (each_site.verdict()["lock"], each_site.backend.lock()) == ("released", None)
+
+
+def test_without_an_exit_status_the_providers_left_behind_show_the_crash(site):
+    options = ["--state-dir", site.state_dir]
+    running = step(site, *stops.shell(), options=options, env={"TFINIT_PORTABLE": "1"})
+    (provider,) = running.freeze_providers()
+    until(lambda: provider.pid in dict(json.loads(site.records()[0].read_text())["providers"]))
+    running.engine.kill()
+    running.wait()
+    assert (site.verdict()["exit_code"], site.verdict()["lock"]) == (None, "released")
+    assert running.survivors() == []

@@ -1,0 +1,186 @@
+"""Crashes under a long-lived parent, backends that fail, and states that are not uploaded."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+
+from lab import stops
+from lab.running import is_alive
+from lab.servers import SECRET
+from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.waiting import until
+
+
+def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(make_site, engine):
+    one, other = make_site(engine).init(), make_site(engine).init()
+    env = {"LAB_DIRS": f"{one.folder}:{other.folder}"}
+    running = one.supervise(*stops.controller(one, "drain"), env=env)
+    running.wait_for(MID_APPLY, 2).wait_for("holding its lock", 2)
+    victim, sibling = running.engines()
+    victim.kill()
+    until(lambda: one.backend.lock() is None, running.output, timeout=5)
+    running.wait_for("lock released")
+    assert is_alive(sibling) and other.backend.lock()
+    assert "parent: got TERM" not in running.output()
+    assert running.signal().wait() == 0
+    assert [run["lock"] for run in one.report()["runs"]] == ["released", "free"]
+
+
+def test_an_engine_that_panics_has_its_lock_released(each_site):
+    running = each_site.supervise().holding()
+    running.engine.send_signal(signal.SIGQUIT)  # Go dumps its goroutines and exits 2
+    assert running.wait() == 2
+    assert (each_site.report()["reason"], each_site.verdict()["lock"]) == ("crashed", "released")
+
+
+def test_a_successful_run_prints_nothing_and_causes_no_extra_request(proxied, proxy):
+    def requests_of(*wrapper):
+        proxy.requests.clear()
+        running = proxied.start(*wrapper, proxied.engine, "plan", "-no-color")
+        assert running.wait() == 0
+        return [request.method for request in proxy.requests], running.output()
+
+    assert requests_of(TFINIT, "--state-dir", proxied.state_dir) == requests_of()
+    assert list(proxied.state_dir.glob("runs/*")) == []
+
+
+def refuse(method, times=10**6):
+    left = [times]
+
+    def fault(request):
+        if request.method == method and left[0]:
+            left[0] -= 1
+            return 403
+
+    return fault
+
+
+def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
+    running = proxied.supervise().holding()
+    # Only the engine's own unlock works on the lock before the engine has ended.
+    engine = running.engine
+    proxy.fault = lambda it: ".tflock" in it.target and is_alive(engine) and 403
+    running.signal().wait()
+    verdict = proxied.verdict()
+    assert (verdict["lock"], verdict["state"]) == ("unknown", "saved")
+    assert f"force-unlock {proxied.backend.lock()}" in running.output()
+
+
+def test_a_failed_unlock_is_made_good_if_the_id_was_read_in_time(proxied, proxy):
+    running = proxied.supervise().holding()
+    providers = running.freeze_providers()
+    running.signal().wait_for("read the lock's ID")
+    proxy.fault = refuse("DELETE", times=1)
+    for provider in providers:
+        provider.resume()
+    running.wait()
+    assert "Error releasing the state lock" in running.output()
+    assert (proxied.verdict()["lock"], proxied.backend.lock()) == ("released", None)
+
+
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+def test_a_backend_that_fails_for_a_moment_is_retried(proxied, proxy, method):
+    running = proxied.supervise().holding()
+    proxy.fault = refuse(method, times=3)
+    running.engine.kill()
+    running.wait()
+    assert (proxied.verdict()["lock"], proxied.backend.lock()) == ("released", None)
+
+
+@pytest.mark.parametrize("answer", [403, 204])
+def test_released_is_only_said_after_a_check(proxied, proxy, answer):
+    running = proxied.supervise(options=["--grace=4s"]).holding()
+    proxy.fault = lambda request: request.method == "DELETE" and answer
+    running.engine.kill()
+    until(lambda: "DELETE" in [request.method for request in proxy.requests])
+    running.signal().wait()
+    assert proxied.verdict()["lock"] in ("kept", "unknown")
+    assert proxied.verdict()["lock_id"] == proxied.backend.lock()
+
+
+def test_a_backend_that_hangs_cannot_hold_tfinit_past_the_budget(proxied, proxy):
+    running = proxied.supervise(options=["--grace=10s", "--hook", "echo hook ran"]).holding()
+    proxy.fault = lambda request: proxy.hang()
+    assert running.signal().wait() != 0
+    assert running.took < 10
+    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("unknown", "uncertain")
+    assert "hook ran" in running.output()
+
+
+def test_an_upload_that_hangs_ends_with_the_lock_released(proxied, proxy):
+    running = proxied.supervise().holding()
+    proxy.fault = lambda request: request.method == "PUT" and proxy.hang()
+    running.signal().wait()
+    assert running.took < 10
+    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "uncertain")
+
+
+def test_a_probe_that_takes_the_lock_is_not_started_without_time_to_finish(make_site):
+    site = make_site(backend="http-strict").init()
+    running = site.supervise(options=["--grace=1s"]).holding()
+    running.signal().wait()
+    probes = [it for it in site.backend.server.requests if site.backend.name in it.path]
+    assert not [request for request in probes if b"tfinit-probe" in request.body]
+    assert site.verdict()["lock"] == "unknown"
+
+
+def test_a_state_that_was_not_uploaded_is_rescued_and_never_pushed(proxied, proxy):
+    site = proxied
+    running = site.supervise(options=["--state-dir", site.state_dir]).holding()
+    proxy.fault = refuse("PUT")
+    running.signal().wait_for("state errored")
+    proxy.fault = lambda request: None
+    running.wait()
+    verdict = site.verdict()
+    (copy,) = site.state_dir.glob("rescued/*")
+    assert (verdict["state"], verdict["unsaved_state"]) == ("errored", str(copy))
+    assert copy.stat().st_mode & 0o777 == 0o600
+    assert site.saved() == set()
+    (site.folder / "errored.tfstate").unlink()
+    subprocess.run(["sh", "-c", verdict["restore_command"]], env=site.env, check=True)
+    assert "time_static" in site.saved()
+
+
+def test_an_old_errored_state_is_not_taken_for_this_runs(site):
+    (site.folder / "errored.tfstate").write_text("{}")
+    subprocess.run(["touch", "-d", f"@{time.time() - 5}", site.folder / "errored.tfstate"])
+    site.supervise().holding().signal().wait()
+    assert site.verdict()["state"] == "saved"
+
+
+@pytest.mark.parametrize(
+    ("policy", "lock"), [("safe", "kept"), ("never", "kept"), ("own", "released")]
+)
+def test_the_policy_decides_about_a_killed_apply(site, policy, lock):
+    running = site.supervise(options=["--unlock", policy]).holding()
+    running.engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], bool(site.backend.lock())) == (lock, lock == "kept")
+
+
+def test_safe_releases_when_no_state_can_have_been_lost(proxied, proxy):
+    running = proxied.supervise(options=["--unlock=safe"]).holding()
+    providers = running.freeze_providers()
+    running.signal().wait_for("read the lock's ID")
+    proxy.fault = refuse("DELETE", times=1)
+    for provider in providers:
+        provider.resume()
+    running.wait()
+    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "saved")
+
+
+def test_no_secret_reaches_a_log_report_or_record(make_site):
+    site = make_site(backend="http-strict")
+    login = f"://{site.env.pop('TF_HTTP_USERNAME')}:{site.env.pop('TF_HTTP_PASSWORD')}@"
+    site.config = {k: v.replace("://", login) + f"?token={SECRET}" for k, v in site.config.items()}
+    (site.folder / "variables.tf").write_text('variable "password" {}')
+    options = ["--unlock=never", "--state-dir", site.state_dir, "--log-format=json"]
+    running = site.init().supervise(site.engine, *APPLY, f"-var=password={SECRET}", options=options)
+    running.holding().engine.kill()
+    running.wait()
+    assert site.verdict()["lock"] == "kept"
+    (record,) = site.records()
+    assert SECRET not in running.output() + json.dumps(site.report()) + record.read_text()

@@ -1,0 +1,203 @@
+"""Never a stranger's lock, even one with the same user and host name.
+
+Each twin here would lose its lock under the rule "same Who, created during the run", except the
+one that held it first; `assert_spared` checks that too, so these tests can tell the two rules apart.
+"""
+
+import getpass
+import os
+import signal
+import subprocess
+from datetime import datetime
+
+import pytest
+
+from lab import stops
+from lab.running import attempt, freeze
+from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.waiting import until
+
+QUEUE = "-lock-timeout=10m"
+
+
+def simple_rule_releases(holder, times):
+    started, ended = (datetime.fromisoformat(times[name]) for name in ("started", "ended"))
+    same_who = holder["Who"] == f"{getpass.getuser()}@{os.uname().nodename}"
+    return same_who and started <= datetime.fromisoformat(holder["Created"]) <= ended
+
+
+def assert_spared(site, holder, verdict, fools_the_simple_rule=True):
+    assert site.backend.lock() == holder["ID"]
+    assert (site.verdict()["lock"], site.verdict()["lock_id"]) == (verdict, None)
+    if os.geteuid() == 0:  # otherwise the namespace renames the user for twin and run alike
+        assert simple_rule_releases(holder, site.verdict()["times"]) == fools_the_simple_rule
+
+
+def twin_takes_lock(site):
+    site.twin().wait_for(MID_APPLY)
+    return site.backend.holder()
+
+
+def kill_engine(running):
+    running.wait_for("found an engine").engine.kill()
+    running.wait()
+
+
+def test_a_twin_that_held_the_lock_first(each_site):
+    holder = twin_takes_lock(each_site)
+    running = each_site.supervise(each_site.engine, *APPLY, QUEUE).wait_for("Acquiring state lock")
+    kill_engine(running)
+    assert_spared(each_site, holder, "foreign", fools_the_simple_rule=False)
+    assert each_site.verdict()["manual_command"] is None
+
+
+def test_a_run_that_is_refused_the_lock_adds_nothing_to_its_own_error(site):
+    holder = twin_takes_lock(site)
+    running = site.start(TFINIT, "--report", site.report_file, site.engine, *APPLY)
+    assert running.wait() == 1
+    assert "tfinit:" not in running.output()
+    assert_spared(site, holder, "foreign", fools_the_simple_rule=False)
+
+
+def test_a_twin_that_took_the_lock_while_our_engine_waited(each_site):
+    first = each_site.twin().wait_for(MID_APPLY)
+    running = each_site.supervise(each_site.engine, *APPLY, QUEUE).wait_for("Acquiring state lock")
+    freeze(running.engine)
+    first.signal(signal.SIGINT).wait()
+    holder = twin_takes_lock(each_site)
+    kill_engine(running)
+    assert_spared(each_site, holder, "unknown")
+    assert holder["ID"] in each_site.verdict()["manual_command"]
+
+
+@pytest.fixture
+def queued(make_site, make_backend, proxy, engine):
+    """Our run holds the lock, and a twin has been queueing since before its first provider."""
+    site = make_site(engine, make_backend("s3", via=proxy.url)).init()
+
+    def begin(*command, **how):
+        twins = []
+
+        def start_twin_once_we_hold_the_lock(request):
+            if request.method == "GET" and not twins and site.backend.lock():
+                twins.append(None)
+                twins[0] = site.twin(QUEUE).wait_for("Acquiring state lock")
+
+        proxy.fault = start_twin_once_we_hold_the_lock
+        running = site.supervise(*command, **how).holding()
+        proxy.fault = lambda request: None
+        return site, running, twins[0]
+
+    return begin
+
+
+def test_a_twin_that_had_been_queueing_and_took_over_when_our_engine_unlocked(queued):
+    site, running, twin = queued()
+    running.main.suspend()  # tfinit is slow to look
+    running.engine.send_signal(signal.SIGINT)
+    twin.wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    running.main.resume()
+    running.wait()
+    assert_spared(site, holder, "unknown")
+
+
+def test_a_queueing_twin_when_our_engine_unlocked_but_had_to_be_killed(queued):
+    site, running, twin = queued(options=["--grace=1h"])
+    running.freeze_providers()
+    engine = running.engine
+    running.signal().wait_for("read the lock's ID")
+    running.main.suspend()
+    engine.send_signal(signal.SIGINT)
+    twin.wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    attempt(engine.kill)
+    running.main.resume()
+    running.wait()
+    assert_spared(site, holder, "foreign")
+
+
+def test_a_queueing_twin_when_our_engine_outlived_its_tfinit(queued):
+    site, running, twin = queued(namespace=False, env={"TFINIT_STATE_DIR": "../state"})
+    running.signal(signal.SIGKILL)
+    twin.wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    options = ["--state-dir", site.state_dir, "--report", site.report_file]
+    assert site.start(TFINIT, "recover", *options).wait() == 1
+    assert_spared(site, holder, "unknown")
+
+
+def test_a_queueing_twin_does_not_keep_our_killed_run_from_being_released(queued):
+    site, running, twin = queued()
+    ours = site.backend.lock()
+    kill_engine(running)
+    assert (site.verdict()["lock"], site.verdict()["lock_id"]) == ("released", ours)
+    twin.wait_for("Creating...")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        (["-lock=false"], {}),
+        ([], {"TF_CLI_ARGS": "-lock=false"}),
+        ([], {"TF_CLI_ARGS_apply": "-var-file /dev/null --lock=0"}),
+    ],
+)
+def test_a_twin_while_our_engine_ran_without_locking(each_site, arguments, env):
+    running = each_site.supervise(each_site.engine, *APPLY, *arguments, env=env).wait_for(MID_APPLY)
+    holder = twin_takes_lock(each_site)
+    kill_engine(running)
+    (run,) = each_site.report()["runs"]
+    assert (run["lock"], each_site.backend.lock()) == ("unchecked", holder["ID"])
+    assert os.geteuid() or simple_rule_releases(holder, run["times"])
+
+
+@pytest.mark.parametrize("redirect", ["", "2>&1"])
+def test_a_twin_while_our_engine_only_ran_a_credential_helper(each_site, redirect):
+    site = each_site
+    helper = site.root / "helper"
+    helper.write_text(
+        f"#!/bin/sh\nif mkdir {site.root}/asked 2>/dev/null; then exec sleep 600 {redirect}; fi\n"
+        f"""echo '{{"Version": 1, "AccessKeyId": "{site.env["AWS_ACCESS_KEY_ID"]}", """
+        f""""SecretAccessKey": "{site.env["AWS_SECRET_ACCESS_KEY"]}"}}'"""
+    )
+    helper.chmod(0o755)
+    (site.root / "aws").write_text(f"[default]\ncredential_process = exec {helper}\n")
+    env = {"AWS_CONFIG_FILE": str(site.root / "aws")}
+    running = site.supervise(env=env | dict.fromkeys(site.backend.env()))
+    until(lambda: running.below("sleep"), running.output)
+    holder = twin_takes_lock(site)
+    kill_engine(running)
+    assert "holding its lock" not in running.output()
+    assert_spared(site, holder, "unknown")
+
+
+def test_a_twin_while_opentofu_asked_for_a_variable_before_locking(make_site):
+    site = make_site("tofu")
+    (site.folder / "variables.tf").write_text('variable "key" {}')
+    site.config["key"] = "${var.key}"
+    site.init(f"-var=key={site.backend.name}")
+    running = site.supervise(stdin=subprocess.PIPE).wait_for("Enter a value")
+    assert site.backend.lock() is None
+    site.twin(f"-var=key={site.backend.name}").wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    kill_engine(running)
+    assert_spared(site, holder, "unknown")
+
+
+def test_a_twin_that_took_over_after_a_manual_unlock(site):
+    running = site.supervise().holding()
+    site.run("force-unlock", "-force", site.backend.lock())
+    holder = twin_takes_lock(site)
+    kill_engine(running)
+    assert_spared(site, holder, "foreign")
+
+
+def test_a_sibling_that_holds_the_lock_keeps_it(site):
+    script = f"{stops.SCRIPT} & read line; {stops.SCRIPT} {QUEUE}; echo second ended; wait"
+    running = site.supervise(*stops.shell(script), stdin=subprocess.PIPE).holding()
+    lock = site.backend.lock()
+    running.popen.stdin.close()
+    running.wait_for("Acquiring state lock").wait_for("found an engine", 2).engine.kill()
+    running.wait_for("lock foreign")
+    assert site.backend.lock() == lock
