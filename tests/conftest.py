@@ -64,10 +64,14 @@ def make_backend(server):
     def s3(**how):
         return backends.S3(server(servers.Minio), **how)
 
+    def with_dynamodb(**how):
+        moto = server(servers.Moto)
+        return s3(moto=moto, moto_via=server(standins.Proxy, moto.url).url, **how)
+
     kinds = {
         "s3": s3,
-        "dynamodb": lambda: s3(moto=server(servers.Moto), lockfile=False),
-        "s3+dynamodb": lambda: s3(moto=server(servers.Moto)),
+        "dynamodb": lambda: with_dynamodb(lockfile=False),
+        "s3+dynamodb": with_dynamodb,
         "kubernetes": lambda: backends.Kubernetes(server(servers.Kubernetes)),
         "consul": lambda: backends.Consul(server(servers.Consul)),
         "pg": lambda: backends.Postgres(server(servers.Postgres)),

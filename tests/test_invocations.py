@@ -187,7 +187,7 @@ def test_an_engine_with_no_provider_killed_in_a_provisioner(make_site, engine):
 def test_other_commands(make_site, engine, command, state):
     site = make_site(engine)
     site.init()
-    (provider,) = site.folder.glob(".terraform/providers/*/*/*/*/*")
+    (provider,) = site.folder.glob(".terraform/providers/*/*/*/*/linux_*[0-9]")
     provider.unlink()  # in its place goes one that never answers
     provider.mkdir()
     stuck = provider / "terraform-provider-time"

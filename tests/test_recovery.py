@@ -187,7 +187,7 @@ def test_the_recorded_address_wins_over_the_recovering_environment(make_site):
 
 
 def test_a_recovery_with_another_engine_version_still_knows_the_lock(make_site):
-    site = make_site("terraform-1.5", "dynamodb").init()
+    site = make_site("terraform-1.5", "kubernetes").init()
     old = site.engine = site.link_engine("terraform")
     evict(site)
     os.unlink(old)

@@ -1,7 +1,7 @@
 """Never a stranger's lock, even one with the same user and host name.
 
 Each twin here would lose its lock under the rule "same Who, created during the run", except the
-one that held it first; `assert_spared` checks that too, so these tests can tell the two rules apart.
+one that held it first. `assert_spared` checks that too: these tests tell the two rules apart.
 """
 
 import getpass
@@ -79,7 +79,7 @@ def queued(make_site, make_backend, proxy, engine):
         twins = []
 
         def start_twin_once_we_hold_the_lock(request):
-            if request.method == "GET" and not twins and site.backend.lock():
+            if not twins and site.backend.lock():
                 twins.append(None)
                 twins[0] = site.twin(QUEUE).wait_for("Acquiring state lock")
 

@@ -176,6 +176,7 @@ class Fleet:
         if still_held and not ownership.misfit_of(run, holder):
             run.lock_id = holder.id
             self._record(live)
+            self._note_running(live)
             log.debug("read the lock's ID", id=holder.id, **subject(run))
 
     # A run's beginning

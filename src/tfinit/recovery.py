@@ -57,7 +57,7 @@ class Recovery:
             condition = records.condition(path, record)
             if condition == "orphaned" and self._wait and not self._dry_run:
                 yield from self._wait_for_engine(path, record)
-                condition = records.condition(path, record)
+                condition = records.condition(path, records.load(path))
             if condition in ("live", "orphaned"):
                 self.unsettled += condition == "orphaned"
                 level = "info" if self._wait else "debug"

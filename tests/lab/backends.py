@@ -29,18 +29,19 @@ class Backend:
 
 
 class S3(Backend):
-    """With a lock file, a DynamoDB table (``moto``), or both. ``via`` is a proxy's URL."""
+    """With a lock file, a DynamoDB table (``moto``), or both. Each ``via`` is a proxy's URL."""
 
     type = "s3"
 
-    def __init__(self, minio, moto=None, lockfile=True, via=None):
+    def __init__(self, minio, moto=None, lockfile=True, via=None, moto_via=None):
         super().__init__(minio)
         self.moto, self.lockfile, self.url = moto, lockfile, via or minio.url
+        self.moto_url = moto_via or self.url
 
     def config(self, engine):
         config = {"bucket": "state", "key": self.name, "region": "us-east-1"}
         config |= {"skip_credentials_validation": True, "skip_metadata_api_check": True}
-        urls = {"s3": self.url, "dynamodb": self.moto.url if self.moto else self.url}
+        urls = {"s3": self.url, "dynamodb": self.moto_url}
         urls |= {"sts": self.url, "iam": self.url}
         if engine == "terraform-1.5":
             config |= {f"{name}_endpoint".removeprefix("s3_"): url for name, url in urls.items()}

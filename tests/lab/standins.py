@@ -128,6 +128,7 @@ class Proxy(Web):
         self.upstream = urlsplit(upstream).netloc
         self.fault = lambda request: None
         self.closing = threading.Event()
+        self._replies = {}
 
     def __exit__(self, *_):
         self.closing.set()
@@ -140,6 +141,15 @@ class Proxy(Web):
     def answer(self, request):
         if status := self.fault(request):
             return status, b""
+        # On loopback the AWS SDK now and then loses a reply and asks again. A conditional write
+        # would then fail against itself, so a repeat gets the first reply.
+        call = request.headers.get("Amz-Sdk-Invocation-Id")
+        reply = self._replies.get(call) or self._pass_on(request)
+        if call and request.method != "GET" and reply[0] < 300:
+            self._replies[call] = reply
+        return reply
+
+    def _pass_on(self, request):
         connection = http.client.HTTPConnection(self.upstream)
         try:
             headers = {k: v for k, v in request.headers.items() if k != "Expect"}

@@ -25,6 +25,8 @@ NO_SUCH_ID = "1"  # a number, because gcs rejects anything else unseen
 _STATE_RM = ("state", "rm", "-no-color", "-dry-run", "-lock-timeout=0s")
 _GOT_THE_LOCK = "No state file|No matching objects|Would (have )?remove|Failed to refresh state"
 
+_WANTS_INIT = r"(?i)(terraform|tofu)\s+init|initialization required|decode current backend"
+
 _versions: dict[tuple[str, float], str | None] = {}
 
 
@@ -94,6 +96,11 @@ class EngineClient(Client):
             return (yield from self.perform(argv, env, self.run.directory, locks))
         with scratch() as folder:
             _lay_out(folder, self.access)
+            result = yield from self.perform(argv, env, folder, locks)
+            if not re.search(_WANTS_INIT, result.output):
+                return result
+            # Settings from a record lack what this engine's own init would have filled in.
+            yield from self.perform([argv[0], "init", "-reconfigure"], env, folder, locks)
             return (yield from self.perform(argv, env, folder, locks))
 
     def _directory_unchanged(self) -> bool:

@@ -61,7 +61,9 @@ class _Ward:
 
     def note_end(self) -> None:
         with suppress(OSError, ValueError):
-            records.note_end(self.record, system.exit_status(self.engine, self.fd))
+            record = records.note_end(self.record, system.exit_status(self.engine, self.fd))
+            for member in record.members:  # a recovery in another container could not
+                tree.send(member, signal.SIGKILL)
 
 
 class CanaryProcess:

@@ -9,6 +9,7 @@ import fcntl
 import json
 import math
 import os
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ def listing(state_dir: str, suffix: str = ".json") -> list[str]:
     return [os.path.join(folder, name) for name in names if name.endswith(suffix)]
 
 
-def note_end(path: str, status: int | None) -> None:
+def note_end(path: str, status: int | None) -> Record:
     """For an engine that outlived its tfinit, by whoever saw it end."""
     record = load(path)
     run = record.run
@@ -120,6 +121,7 @@ def note_end(path: str, status: int | None) -> None:
         run.ended, run.status = time.time(), status
         run.left_providers = any(map(tree.alive, record.providers))
         save(path, record)
+    return record
 
 
 def in_sight(record: Record) -> bool:
@@ -150,16 +152,17 @@ def condition(path: str, record: Record) -> Condition:
 def tidy(state_dir: str) -> None:
     """Remove what dead supervisors with no record left behind."""
     needed = {_sign_of_life(path) for path in listing(state_dir)}
-    for path in listing(state_dir, ".alive") + listing(state_dir, ".tmp"):
-        recent = _touched_lately(path) and not path.endswith(".alive")
-        if path not in needed and not recent and not _locked(path):
+    for path in listing(state_dir, ".tmp") + listing(state_dir, ".alive"):
+        sign = _sign_of_life(path)
+        starting = not os.path.exists(sign) and _touched_lately(path)
+        if sign not in needed and not starting and not _locked(sign):
             with suppress(OSError):
                 os.unlink(path)
 
 
-def _sign_of_life(record_path: str) -> str:
-    folder, name = os.path.split(record_path)
-    return os.path.join(folder, name.partition("-")[0] + ".alive")
+def _sign_of_life(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, re.split("[-.]", name.lstrip("."))[0] + ".alive")
 
 
 def _locked(path: str) -> bool:

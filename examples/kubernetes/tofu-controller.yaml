@@ -1,0 +1,21 @@
+# The runner's template has no command and no preStop field, so tfinit is the image's ENTRYPOINT.
+# The runner never exits on SIGTERM: tfinit stops the engine at once and kills the runner near the
+# end of the budget.
+apiVersion: infra.contrib.fluxcd.io/v1alpha2
+kind: Terraform
+metadata:
+  name: network
+  namespace: flux-system
+spec:
+  interval: 10m
+  approvePlan: auto
+  path: ./network
+  sourceRef: {kind: GitRepository, name: infra}
+  runnerTerminationGracePeriodSeconds: 120
+  runnerPodTemplate:
+    spec:
+      image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.alpine
+      env:
+        - {name: TFINIT_GRACE, value: 120s}
+      resources:
+        requests: {cpu: 500m, memory: 1Gi}

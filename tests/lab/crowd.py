@@ -1,0 +1,17 @@
+"""Many applies under one parent."""
+
+import shutil
+
+from lab import stops
+from lab.sites import MID_APPLY
+
+
+def crowd(sites, options):
+    """Start an apply in each site below one tfinit, and wait until all are half done."""
+    first = sites[0].init()
+    for site in sites[1:]:
+        shutil.copy(first.folder / ".terraform.lock.hcl", site.folder)
+        site.init()
+    env = {"LAB_DIRS": ":".join(str(site.folder) for site in sites)}
+    running = first.supervise(*stops.controller(first, "kill"), options=options, env=env)
+    return running.wait_for(MID_APPLY, len(sites)).wait_for("holding its lock", len(sites))

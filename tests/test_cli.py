@@ -1,0 +1,139 @@
+"""Options, variables, help, completion and packaging."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab.sites import TFINIT, base_env
+from tfinit import cli, options
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "name"),
+    [
+        (["--grace", "soon"], {}, "--grace"),
+        (["--grace=0"], {}, "--grace"),
+        (["--drain=-1"], {}, "--drain"),
+        (["--unlock=always"], {}, "--unlock"),
+        (["--report=."], {}, "--report"),
+        (["--state-dir=/etc/passwd"], {}, "--state-dir"),
+        (["-e", "256"], {}, "-e"),
+        (["-p", "NOPE"], {}, "-p"),
+        (["--rewrite=TERM"], {}, "--rewrite"),
+        (["--rewrite=KILL:TERM"], {}, "--rewrite"),
+        (["--graec=1"], {}, "--graec"),
+        ([], {"TFINIT_GRACE": "1h30"}, "TFINIT_GRACE"),
+        ([], {"TFINIT_HOOK_TIMEOUT": "inf"}, "TFINIT_HOOK_TIMEOUT"),
+        ([], {"TFINIT_FORWARD_FIRST": "maybe"}, "TFINIT_FORWARD_FIRST"),
+        ([], {"TFINIT_LOG_FORMAT": "xml\n"}, "TFINIT_LOG_FORMAT"),
+        ([], {"TFINIT_VERBOSE": "lots"}, "TFINIT_VERBOSE"),
+        ([], {"TINI_VERBOSITY": "loud"}, "TINI_VERBOSITY"),
+    ],
+)
+def test_bad_input_exits_125_with_its_name_and_an_example(tfinit, tmp_path, arguments, env, name):
+    done = tfinit(*arguments, "touch", "started", env=env)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1)
+    assert name in done.stderr
+    assert "like" in done.stderr
+    assert not (tmp_path / "started").exists()
+
+
+@pytest.mark.parametrize("arguments", [[], ["--"], ["-v"], ["--grace"], ["recover"], ["status"]])
+def test_what_is_missing_is_named(tfinit, arguments):
+    done = tfinit(*arguments)
+    assert (done.returncode, "like" in done.stderr) == (125, True)
+
+
+def test_an_empty_variable_is_unset(tfinit):
+    env = {option.envvar: "" for option in cli.cli.params if option.envvar}
+    assert len(env) == 13
+    done = tfinit("true", env=env)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_flag_beats_its_variable(tfinit):
+    env = {"TFINIT_HOOK": "echo variable", "TFINIT_GRACE": "nonsense", "TFINIT_UNLOCK": "Safe"}
+    assert tfinit("--hook=echo flag", "--grace=1m", "true", env=env).stderr == "flag\n"
+
+
+def test_options_count_on_either_side_of_a_subcommand(tfinit):
+    env = {"TFINIT_STATE_DIR": "/etc/passwd"}
+    assert tfinit("--state-dir=a", "status").stdout == "No recorded runs.\n"
+    assert tfinit("status", "--state-dir=a").stdout == "No recorded runs.\n"
+    assert tfinit("--state-dir=a", "status", env=env).stdout == "No recorded runs.\n"
+
+
+def test_json_logs_are_json(tfinit):
+    done = tfinit("--log-format=json", "--", "no\nsuch")
+    assert json.loads(done.stderr).keys() >= {"event", "level", "timestamp"}
+
+
+def test_help_fits_a_screen(tfinit):
+    lines = tfinit("--help").stdout.splitlines()
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 80
+    assert "Examples:" in lines
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("--gr", "--grace"), ("pre", "prestop"), ("recover --dr", "--dry-run"), ("--unlock s", "safe")],
+)
+def test_bash_completes(tmp_path, typed, offered):
+    script = f"""
+        eval "$(_TFINIT_COMPLETE=bash_source tfinit)"
+        COMP_WORDS=(tfinit {typed}); COMP_CWORD={len(typed.split())}
+        _tfinit_completion tfinit; echo "${{COMPREPLY[@]}}"
+    """
+    done = subprocess.run(["bash", "-c", script], env=base_env(tmp_path), stdout=-1, text=True)
+    assert done.stdout == offered + "\n"
+
+
+def test_the_reference_has_every_option_and_variable_and_no_other():
+    reference = (ROOT / "docs/reference.md").read_text()
+    params = [it for command in (cli.cli, *cli.cli.commands.values()) for it in command.params]
+    spellings = {it for param in params for it in param.opts if it.startswith("-")}
+    assert set(re.findall(r"`(--?[a-z][a-z-]*)[` ]", reference)) == spellings | {"-h", "--help"}
+    variables = {param.envvar for param in params if param.envvar} | set(options.PLATFORM_GRACE)
+    assert variables <= set(re.findall(r"[A-Z_]+", reference))
+    for name in cli.cli.commands:
+        assert f"tfinit {name}" in reference
+
+
+def test_the_reference_has_every_field_of_the_report(site):
+    site.supervise().holding().signal().wait()
+    reference = (ROOT / "docs/reference.md").read_text()
+    for field in (*site.report(), *site.verdict(), *site.verdict()["times"]):
+        assert f"`{field}`" in reference
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
+    def run(*argv, cwd=tmp_path):
+        return subprocess.run(argv, cwd=cwd, check=True, stdout=-1, text=True).stdout
+
+    copy = tmp_path / "copy"
+    shutil.copytree(ROOT / "src", copy / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", copy)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=lab", "-c", "user.email=lab@example.com"]
+        for command in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "Copy"]):
+            run("git", *command, cwd=copy)
+        requirement = f"git+file://{copy}"
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    run(*pip, "--python", "venv/bin/python", "install", requirement)
+    shutil.rmtree(copy)
+    assert run("venv/bin/tfinit", "-q", "echo", "script") == "script\n"
+    assert run("venv/bin/python", "-m", "tfinit", "--version") == run(TFINIT, "--version")

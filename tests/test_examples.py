@@ -1,0 +1,71 @@
+"""The recipes in examples/ are valid."""
+
+import configparser
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lab import servers
+from lab.sites import TFINIT
+from lab.tools import tool
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+MANIFESTS = sorted(EXAMPLES.glob("kubernetes/*.yaml"))
+
+
+@pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.name)
+def test_check_passes_each_manifest(tfinit, path):
+    done = tfinit("check", "--json", path)
+    assert (done.returncode, json.loads(done.stdout)["containers"]) == (0, 1), done.stdout
+
+
+def test_a_real_api_server_accepts_the_built_in_kinds(server):
+    url = server(servers.Kubernetes).url
+    objects = [it for path in MANIFESTS for it in yaml.safe_load_all(path.read_text())]
+    built_in = [it for it in objects if "." not in it["apiVersion"]]
+    assert {it["kind"] for it in built_in} >= {"Job", "StatefulSet", "Pod"}
+    for item in built_in:
+        api = ("apis/" if "/" in item["apiVersion"] else "api/") + item["apiVersion"]
+        target = f"{url}/{api}/namespaces/default/{item['kind'].lower()}s"
+        target += "?dryRun=All&fieldValidation=Strict"
+        assert servers.fetch(target, "POST", json.dumps(item).encode()), item["kind"]
+        item["spec"]["noSuchField"] = 1
+        assert not servers.fetch(target, "POST", json.dumps(item).encode())
+
+
+def test_actionlint_accepts_the_workflow():
+    done = subprocess.run([tool("actionlint"), EXAMPLES / "github-actions.yml"], stdout=-1)
+    assert (done.returncode, done.stdout) == (0, b"")
+
+
+def commands():
+    workflow = yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())
+    job = yaml.safe_load((EXAMPLES / "gitlab-ci.yml").read_text())["apply"]
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(EXAMPLES / "tfinit-apply.service")
+    lines = [step.get("run", "") for step in workflow["jobs"]["apply"]["steps"]]
+    lines += [*job["script"], *job["after_script"], unit["Service"]["ExecStart"]]
+    lines.append(unit["Service"]["ExecStopPost"].removeprefix("-"))
+    for line in lines:
+        words = shlex.split(line.removeprefix("exec "))
+        if words and Path(words[0]).name == "tfinit":
+            yield words[1:]
+
+
+def test_every_tfinit_command_in_the_ci_recipes_runs(make_site):
+    site = make_site(seconds=0).init()
+    folder = Path(site.link_engine("terraform")).parent
+    env = {"PATH": f"{folder}:{site.env['PATH']}", "TFINIT_STATE_DIR": str(site.state_dir)}
+    assert [site.start(TFINIT, *words, env=env).wait() for words in commands()] == [0] * 6
+
+
+def test_systemd_accepts_the_unit(system_tool, tmp_path):
+    unit = tmp_path / "apply.service"
+    text = (EXAMPLES / "tfinit-apply.service").read_text()
+    unit.write_text(text.replace("/usr/local/bin/tfinit", TFINIT))
+    done = subprocess.run([system_tool("systemd-analyze"), "verify", unit], stdout=-1, stderr=-2)
+    assert (done.returncode, b"apply.service" in done.stdout) == (0, False), done.stdout

@@ -1,0 +1,93 @@
+"""Many engines at once, and many in a row."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from lab.crowd import crowd
+from lab.running import attempt
+from lab.sites import TFINIT
+from lab.waiting import until
+from tfinit.process.tasks import MOST_JOBS
+from tfinit.report import MOST_RUNS
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("many")]
+
+
+def test_one_term_stops_fifty_applies(make_site):
+    sites = [make_site() for _ in range(50)]
+    running = crowd(sites, ["--grace=30s"])
+    assert running.signal().wait() == 0
+    assert running.took < 30
+    assert [(site.backend.lock(), site.saved()) for site in sites] == [(None, {"time_static"})] * 50
+    runs = sites[0].report()["runs"]
+    assert [(run["lock"], run["state"]) for run in runs] == [("free", "saved")] * 50
+
+
+def test_releases_run_side_by_side_but_not_all_at_once(make_site):
+    sites = [make_site() for _ in range(20)]
+    running = crowd(sites, [])
+    for engine in running.engines():
+        engine.kill()
+    counts = []
+
+    def all_released():
+        probes = [it for it in running.main.children() if "force-unlock" in attempt(it.cmdline, [])]
+        counts.append(len(probes))
+        return running.output().count("lock released") == 20
+
+    until(all_released, running.output)
+    assert 1 < max(counts) <= MOST_JOBS
+    assert not any(site.backend.lock() for site in sites)
+
+
+def test_a_slow_backend_for_some_runs_delays_no_other(make_site, make_backend, proxy):
+    slow = [make_site(backend=make_backend("s3", via=proxy.url)) for _ in range(5)]
+    quick = make_site()
+    running = crowd([*slow, quick], [])
+    proxy.fault = lambda request: proxy.hang()
+    for engine in running.engines():
+        engine.kill()
+    running.wait_for("lock released")
+    assert quick.backend.lock() is None
+    assert "lock unknown" not in running.output()
+
+
+def test_a_supervisor_that_has_seen_ten_thousand_runs_has_not_grown(site):
+    # Real engines would take an hour. These are found, recorded and guarded as one is.
+    engine = shutil.copy("/bin/sh", site.root / "terraform")
+    (site.folder / "plan").write_text("read line")
+    options = ["--state-dir", site.state_dir, "--report", site.report_file]
+    parent = f"""
+import os, subprocess, sys, time
+def records(count):
+    while len([it for it in os.listdir("{site.state_dir}/runs") if it.endswith("n")]) != count:
+        time.sleep(0.005)
+for batch in range(100):
+    read, write = os.pipe()
+    runs = [subprocess.Popen(["{engine}", "plan"], stdin=read) for _ in range(100)]
+    records(100)
+    os.write(write, b"\\n" * 100), os.close(read), os.close(write)
+    [run.wait() for run in runs]
+    records(0)
+    if batch in (9, 99):
+        print("paused", flush=True), input()
+"""
+    (site.state_dir / "runs").mkdir(parents=True)
+    running = site.start(TFINIT, *options, "python", "-c", parent, stdin=subprocess.PIPE)
+    measured = []
+    for times in (1, 2):
+        until(lambda times=times: running.output().count("paused") == times, running.output, 500)
+        until(lambda: len(running.main.children()) == 1)
+        measured.append((running.main.memory_info().rss, running.main.num_fds()))
+        running.popen.stdin.write(b"\n")
+        running.popen.stdin.flush()
+    assert running.wait() == 0
+    (early_memory, early_fds), (late_memory, late_fds) = measured
+    assert late_fds == early_fds
+    assert late_memory < early_memory + (1 << 20)
+    report = json.loads(site.report_file.read_text())
+    assert (len(report["runs"]), report["runs_omitted"]) == (MOST_RUNS, 10_000 - MOST_RUNS)
+    assert list(site.state_dir.glob("runs/*")) == []

@@ -1,0 +1,112 @@
+"""`--plugin-cache`: one download, no "text file busy", and no waiting for an apply."""
+
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+from lab.registry import Registry
+from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.waiting import until
+
+
+@pytest.fixture
+def registry():
+    with Registry() as registry:
+        yield registry
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def new_site(make_site, registry):
+    return lambda engine="terraform": registry.serve(make_site(engine, "local"))
+
+
+def init(site, cache, *arguments, **how):
+    return site.start(TFINIT, "--plugin-cache", cache, site.engine, *arguments, "init", **how)
+
+
+def test_without_the_option_a_shared_cache_gives_text_file_busy(new_site, cache):
+    cache.mkdir()
+    first, second = new_site(), new_site()
+    env = {"TF_PLUGIN_CACHE_DIR": str(cache)}
+    assert first.start(first.engine, "init", env=env).wait() == 0
+    first.start(first.engine, *APPLY).wait_for(MID_APPLY)
+    failing = second.start(second.engine, "init", "-no-color", env=env)
+    assert failing.wait() == 1
+    assert "text file busy" in " ".join(failing.output().split())
+
+
+@pytest.mark.parametrize("engine", ["terraform", "tofu", "terraform-1.5"])
+def test_inits_beside_an_apply_succeed_on_one_download(new_site, registry, cache, engine):
+    first, *others = [new_site(engine) for _ in range(4)]
+    assert init(first, cache).wait() == 0
+    applying = first.start(TFINIT, "--plugin-cache", cache, first.engine, *APPLY).wait_for(
+        MID_APPLY
+    )
+    assert [running.wait() for running in [init(site, cache) for site in others]] == [0, 0, 0]
+    assert init(others[0], cache).wait() == 0
+    for site in others:
+        site.run("plan")
+    assert registry.downloads == 1
+    assert str(cache) not in applying.providers()[0].exe()
+
+
+def test_chdir_and_a_data_directory(new_site, cache):
+    site = new_site()
+    site.env["TF_DATA_DIR"] = "data"
+    assert init(site, cache, "-chdir=work", cwd=site.root).wait() == 0
+    (provider,) = site.folder.glob("data/providers/*/*/*/*/*")
+    assert not provider.is_symlink()
+
+
+def test_a_killed_init_poisons_nothing(new_site, registry, cache):
+    killed, site = new_site(), new_site()
+    running = init(killed, cache, namespace=True)
+    registry.before_download = lambda: running.signal(signal.SIGKILL)
+    running.wait()
+    registry.before_download = lambda: None
+    # What it leaves if the kill comes in mid-unpack.
+    package = cache / "registry.terraform.io/hashicorp/time" / registry.version / registry.platform
+    package.mkdir(parents=True, exist_ok=True)
+    (package / f"terraform-provider-time_v{registry.version}").write_bytes(b"\x7fELF")
+    (package / f"terraform-provider-time_v{registry.version}").chmod(0o755)
+    assert init(site, cache).wait() == 0
+    site.run("plan")
+
+
+def test_a_stop_while_waiting_for_the_cache_is_prompt(new_site, registry, cache):
+    go_on = threading.Event()
+    registry.before_download = go_on.wait
+    slow = init(new_site(), cache)
+    until(lambda: registry.downloads)
+    waiting = init(new_site(), cache)
+    until(
+        lambda: any(
+            "lock" in Path(f"/proc/{it.pid}/wchan").read_text() for it in waiting.main.children()
+        )
+    )
+    assert waiting.signal().wait() == 143
+    go_on.set()
+    assert slow.wait() == 0
+
+
+def test_an_unusable_cache_does_not_stop_the_init(new_site):
+    running = init(new_site(), "/proc/cache")
+    assert running.wait() == 0
+    assert "without the plugin cache" in running.output()
+
+
+def test_the_example_shim(new_site, registry, cache):
+    shim = Path(__file__).parents[1] / "examples/terraform"
+    for site in (new_site(), new_site()):
+        env = {"REAL_ENGINE": site.engine, "TFINIT_PLUGIN_CACHE": str(cache)}
+        assert site.start(shim, "-chdir=.", "init", env=env).wait() == 0
+        assert site.supervise(shim, "plan", env=env).wait() == 0
+        assert site.verdict()["executable"] == site.engine
+    assert registry.downloads == 1
