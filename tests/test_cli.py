@@ -84,7 +84,12 @@ def test_help_fits_a_screen(tfinit):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("--gr", "--grace"), ("pre", "prestop"), ("recover --dr", "--dry-run"), ("--unlock s", "safe")],
+    [
+        ("--gr", "--grace"),
+        ("pre", "prestop"),
+        ("recover --dr", "--dry-run"),
+        ("--unlock s", "safe"),
+    ],
 )
 def test_bash_completes(tmp_path, typed, offered):
     script = f"""

@@ -81,7 +81,8 @@ for batch in range(100):
     for times in (1, 2):
         until(lambda times=times: running.output().count("paused") == times, running.output, 500)
         until(lambda: len(running.main.children()) == 1)
-        measured.append((running.main.memory_info().rss, running.main.num_fds()))
+        descriptors = min(running.main.num_fds() for _ in range(200))  # a walk opens some briefly
+        measured.append((running.main.memory_info().rss, descriptors))
         running.popen.stdin.write(b"\n")
         running.popen.stdin.flush()
     assert running.wait() == 0

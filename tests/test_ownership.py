@@ -24,13 +24,14 @@ class Actor:
     queues: bool
     phase: str = "starting"
     info: Holder | None = None
+    unlocked_by_hand: bool = False
 
 
 class Simulation:
     """Runs with one user, host, operation and version, stepped in a random order.
 
-    One thing cannot happen here, since no rule could tell: a kill from outside in the instant
-    between an engine's unlock and its exit.
+    Two things that no rule could tell are left out: a kill from outside in the instant between an
+    engine's unlock and its exit, and judging a run after its lock was removed by hand.
     """
 
     def __init__(self, chance):
@@ -87,12 +88,17 @@ def verdicts(chance, rule, steps=150):
     simulation = Simulation(chance)
     for _ in range(steps):
         simulation.step()
-        for actor in simulation.actors[-8:]:
-            if lock := simulation.lock:
-                yield actor, lock, rule(actor.run, lock, simulation.now)
-        if simulation.lock and chance.random() < 0.2:  # somebody clears a stale lock
-            owner = simulation.actors[int(simulation.lock.id[2:])]
-            simulation.lock = None if owner.phase == "ended" else simulation.lock
+        lock, now = simulation.lock, simulation.now
+        for actor in simulation.actors[-8:] if lock else ():
+            if not actor.unlocked_by_hand:
+                yield actor, lock, rule(actor.run, lock, now)
+        owner = lock and simulation.actors[int(lock.id[2:])]
+        if owner and owner.phase == "ended" and chance.random() < 0.2:
+            if rule(owner.run, lock, now) == "ours":
+                owner.run.lock_id = lock.id  # as a release notes it
+            else:
+                owner.unlocked_by_hand = True
+            simulation.lock = None
 
 
 def our_rule(run, lock, now):
@@ -167,6 +173,7 @@ REMOTE = {"backend": Backend("remote", {}), "left_providers": True}
         (REMOTE, {}, "ours"),
         (REMOTE | {"left_providers": False}, {}, "unknown"),
         (REMOTE | {"recovered": True}, {}, "unknown"),
+        (REMOTE | {"recovered": True, "lock_id": "id"}, {}, "unknown"),
         (REMOTE | {"ended": 10.5}, {}, "unknown"),
     ],
 )

@@ -31,7 +31,15 @@ def mixtures(*pieces):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    {"90": 90, "90s": 90, "1.5m": 90, "1h30m": 5400, "500ms": 0.5, " 2 Min\n": 120, ".5": 0.5}.items(),
+    {
+        "90": 90,
+        "90s": 90,
+        "1.5m": 90,
+        "1h30m": 5400,
+        "500ms": 0.5,
+        " 2 Min\n": 120,
+        ".5": 0.5,
+    }.items(),
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds

@@ -135,6 +135,32 @@ def test_a_queueing_twin_does_not_keep_our_killed_run_from_being_released(queued
     twin.wait_for("Creating...")
 
 
+def test_a_queueing_twin_after_our_kept_lock_was_removed_by_hand(queued):
+    site, running, twin = queued(options=["--unlock=never", "--state-dir=../state"])
+    kill_engine(running)
+    site.run("force-unlock", "-force", site.verdict()["lock_id"])
+    twin.wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    options = ["--state-dir", site.state_dir, "--report", site.report_file]
+    assert site.start(TFINIT, "recover", *options).wait() == 0
+    assert_spared(site, holder, "foreign")
+
+
+def test_a_queueing_twin_after_the_other_of_two_nested_tfinits_released(queued, proxy):
+    site, running, twin = queued(TFINIT, "-v", *stops.shell())
+    running.wait_for("holding its lock", 2)
+    ours = site.backend.lock()
+
+    def let_the_twin_in_after_the_release(request):
+        if request.method == "GET" and ".tflock" in request.target and not site.backend.lock():
+            twin.wait_for(MID_APPLY)
+
+    proxy.fault = let_the_twin_in_after_the_release
+    kill_engine(running)
+    assert site.backend.lock() not in (None, ours)
+    assert running.output().count("lock released") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "env"),
     [

@@ -292,6 +292,7 @@ class Fleet:
                 *(run, live.access, verdict.state, around.settings.unlock, all_dead),
                 others=lambda: [other.run for other in self.live],
                 deadline=deadline,
+                save=lambda: self._record(live),
                 retry=not ordinary,
                 may_take_lock=troubled or run.pid == around.command_pid,
             )

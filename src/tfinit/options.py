@@ -77,6 +77,10 @@ class Option(click.Option):
         super().__init__(words, envvar=envvar, help=help, **more)
         self.section = section
 
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        # Before a subcommand gets its turn, the variable has been read or overridden.
+        return None if ctx.parent else super().resolve_envvar_value(ctx)
+
     def value_from_envvar(self, ctx: click.Context) -> Any:
         text = self.resolve_envvar_value(ctx)
         if not text or not (self.is_flag or self.count):

@@ -109,6 +109,11 @@ class Recovery:
         if dead and not self._dry_run:
             dead = yield from aftermath.end_leftovers(members)
         limit = time.monotonic() + PATIENCE
+
+        def save() -> None:
+            with log.contained("update a run record"):
+                records.save(path, record)
+
         case = Case(
             run,
             _access(run, self._supervisor.environ, settings.engines),
@@ -117,6 +122,7 @@ class Recovery:
             all_dead=dead,
             others=self._engines_in_sight,
             deadline=lambda: min(limit, self._deadline()),
+            save=save,
             may_take_lock=not self._dry_run,
             dry_run=self._dry_run,
         )

@@ -209,7 +209,7 @@ class Supervisor:
             self.shutdown.request(time.monotonic())
             self._cause, self._request = cause, request or self._request
             self._held = hold and self._engines_live()
-        self._pace.wake = 0
+        self._pace.wake = self.tasks.wake = 0
 
     def _on_signal(self, received: Received) -> None:
         number, command, shutdown = received.number, self.command, self.shutdown

@@ -7,6 +7,7 @@ kill       kills the engines and exits
 interrupt  interrupts them and exits when they have ended
 ignore     nothing, ever
 drain      exits when they have ended by themselves
+once       as kill, but it also exits when they have ended with no SIGTERM
 """
 
 import ctypes
@@ -47,6 +48,12 @@ engines = [subprocess.Popen(command, cwd=it, preexec_fn=prepare, **output) for i
 followers = [threading.Thread(target=follow, args=it) for it in zip(engines, folders, strict=True)]
 for follower in followers:
     follower.start()
+
+if on_term == "once":
+    while any(engine.poll() is None for engine in engines):
+        if signal.sigtimedwait([signal.SIGTERM], 0.02):
+            os._exit(1)
+    sys.exit()
 
 while signal.sigwait([signal.SIGTERM]):
     say(b"parent: got TERM\n")

@@ -34,8 +34,8 @@ def judge(run: Run, holder: Holder, all_dead: bool, others: Sequence[Run], now: 
         return Judgement("unknown", "the saved plan is unreadable, so its backend is not known")
     if rival := next((other for other in others if _could_own(other, run, holder)), None):
         return Judgement("unknown", f"another live engine (pid {rival.pid}) could own it", True)
-    if run.lock_id == holder.id and not run.succeeded:
-        return Judgement("ours", "its ID was read while the run held it")
+    if run.lock_id == holder.id and _names_holder(run) and not run.succeeded:
+        return Judgement("ours", "its ID is known to be the run's")
     if not run.died:
         why = "the run may have unlocked, and another with the same user and host taken over"
         return Judgement("unknown", why)

@@ -8,7 +8,7 @@ from tfinit.locks import backends
 from tfinit.locks.client import Access, Client, in_place
 from tfinit.locks.engine import EngineClient, learn_version
 from tfinit.locks.holder import Holder
-from tfinit.locks.ownership import judge
+from tfinit.locks.ownership import Judgement, judge
 from tfinit.process import system
 from tfinit.process.tasks import Task
 from tfinit.runs.run import Run, State
@@ -40,9 +40,11 @@ class Case(NamedTuple):
     all_dead: bool
     others: Callable[[], Sequence[Run]]
     deadline: Callable[[], float]
+    save: Callable[[], None]  # brings the run's record up to date
     retry: bool = True
     may_take_lock: bool = True  # a probe that does can collide with the next command
     dry_run: bool = False
+    second: bool = False  # another tfinit has settled it, and may have released it
 
 
 def client_for(run: Run, access: Access | None, deadline: Callable[[], float]) -> Client | None:
@@ -88,17 +90,20 @@ def settle(case: Case) -> Task[Outcome]:
 
 
 def _settle_alone(case: Case) -> Task[Outcome]:
-    """Nested tfinits see the same run; the second to get here finds the lock free."""
+    """Nested tfinits see the same run, and only the first to get here may release."""
     client = client_for(case.run, case.access, case.deadline)
     if client is None:
         return unsettled(case.run, "the backend's full address is not in the record")
     if client.takes_lock and not case.may_take_lock:
         return Outcome("unchecked", "a probe would take the lock for a moment")
+    waits = 0
     while not (give_up := system.claim(f"settle-{case.run.id}")):
+        waits += 1
         if not (yield from _pause(case, 0.02)):
             return unsettled(case.run, "another tfinit is settling it", case.access)
     try:
-        return (yield from _settle(case, client))
+        # `prestop --wait-only` holds the claim too, but only for an instant.
+        return (yield from _settle(case._replace(second=waits > 1), client))
     finally:
         give_up()
 
@@ -125,9 +130,7 @@ def _settle(case: Case, client: Client) -> Task[Outcome]:
             why = "it is held after the unlock, perhaps by a new run"
             return Outcome("unknown", why, holder=holder, manual=client.manual(holder.id))
         else:
-            if run.seen_holding and not run.version:
-                yield from learn_version(run, client.access, case.deadline)
-            owner, why, may_change = judge(run, holder, case.all_dead, case.others(), time.time())
+            owner, why, may_change = yield from _judge(case, client, holder)
             manual = None if owner == "foreign" else client.manual(holder.id)
             if owner != "ours":
                 outcome = Outcome(owner, why, holder=holder, manual=manual)
@@ -143,6 +146,22 @@ def _settle(case: Case, client: Client) -> Task[Outcome]:
                 continue
         if not case.retry or not (yield from _pause(case, PAUSE)):
             return outcome
+
+
+def _judge(case: Case, client: Client, holder: Holder) -> Task[Judgement]:
+    run = case.run
+    if run.seen_holding and not run.version:
+        yield from learn_version(run, client.access, case.deadline)
+    judgement = judge(run, holder, case.all_dead, case.others(), time.time())
+    if judgement.owner != "ours" or run.lock_id:
+        return judgement
+    # Once our lock is gone, a twin that was queueing behind it fits the same evidence.
+    if case.second:
+        return Judgement("unknown", "another tfinit has already dealt with the run's lock")
+    if not case.dry_run:
+        run.lock_id = holder.id
+        case.save()
+    return judgement
 
 
 def _refusal(case: Case, evidence: str) -> str | None:

@@ -37,7 +37,7 @@ class Run:
     backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
 
     seen_holding: float | None = None  # the first sighting
-    lock_id: str | None = None  # read while it held the lock
+    lock_id: str | None = None  # read while it held the lock, or judged to be its own afterwards
 
     interrupts: int = 0
     interrupted: float | None = None

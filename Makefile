@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+LAB := cd tests && $(abspath $(BIN))/python -m
+
+.PHONY: demo test lint chaos bench install
+
+demo: install
+	@$(LAB) lab.demo
+
+test: install
+	$(LAB) lab.tools
+	$(BIN)/pytest -n 3 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+chaos: install
+	$(LAB) lab.chaos $(ARGS)
+
+bench: install
+	$(LAB) lab.bench $(ARGS)
+
+# A real installation, not an editable one: the tests run the program as users get it.
+install: $(VENV)/.installed
+
+$(VENV)/.tools: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt '.[dev]'
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.tools $(shell find src -name '*.py')
+	$(BIN)/pip install --quiet --no-deps --force-reinstall .
+	@touch $@
