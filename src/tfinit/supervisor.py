@@ -19,8 +19,7 @@ from tfinit.process.command import Command, Program
 from tfinit.process.loop import Loop
 from tfinit.process.portable import Received, Sight
 from tfinit.process.tasks import Task, Tasks
-from tfinit.runs import names
-from tfinit.runs.pace import Pace
+from tfinit.runs import names, pace
 from tfinit.settings import Settings, signal_name
 from tfinit.shutdown import Action, Do, Phase, Shutdown, World
 
@@ -54,7 +53,7 @@ class Supervisor:
         self.shutdown = Shutdown(settings)
         self.fleet: Fleet | None = None
         self.code_without_command: Callable[[], int] = lambda: 0
-        self._pace = Pace()
+        self._pace = pace.Pace()
         self._door: Door | None = None
         self._sights: list[Sight] = []
         self._parent = 0  # the one whose death we have to poll for
@@ -107,7 +106,7 @@ class Supervisor:
     def _step(self) -> None:
         now = time.monotonic()
         command, shutdown = self.command, self.shutdown
-        if now >= self._pace.wake:
+        if now >= self._pace.wake and not self.loop.reap_due:  # no use walking over zombies
             self._poll(now)
         while self.tasks.wake <= time.monotonic():
             self.tasks.advance()
@@ -116,7 +115,7 @@ class Supervisor:
         if shutdown.began is None and command and command.code is None:
             return
         if shutdown.began is None or not self._engines_live():
-            self._scan()  # one may have been started just now
+            self._look_again()
         if command and shutdown.began is None and self._engines_live():
             self.stop("the command exited and left an engine", hold=False)
         self._had_engines |= self._engines_live()
@@ -133,12 +132,8 @@ class Supervisor:
     # Looking
 
     def _poll(self, now: float) -> None:
-        fleet, command = self.fleet, self.command
-        if fleet and fleet.live:
-            eager = any(live.eager for live in fleet.live)
-        else:
-            eager = bool(command and command.alive and command.program.is_engine)
-        if self._pace.due(now, eager):
+        fleet = self.fleet
+        if self._pace.due(now, self._tempo()):
             self._scan()
         if fleet:
             try:
@@ -150,6 +145,23 @@ class Supervisor:
             if self.settings.parent_death == signal.SIGKILL:
                 os.kill(os.getpid(), signal.SIGKILL)
             self._on_signal(Received(self.settings.parent_death, keyboard=False))
+
+    def _tempo(self) -> pace.Tempo:
+        live, command = self.fleet.live if self.fleet else [], self.command
+        if not live:
+            return (
+                pace.EAGER
+                if command and command.alive and command.program.is_engine
+                else pace.ALERT
+            )
+        if any(engine.eager for engine in live):
+            return pace.EAGER
+        return pace.CALM if self.shutdown.began is None else pace.ALERT
+
+    def _look_again(self) -> None:
+        """Before acting on there being no engine: one may have been started just now."""
+        if self.fleet or self.settings.engines or self._pace.stale():
+            self._scan()
 
     def _walk(self) -> list[Sight]:
         return self._find(self.tasks.pids | (self.fleet.canaries.pids if self.fleet else set()))
@@ -221,7 +233,7 @@ class Supervisor:
             self._forward(received)
             return
 
-        self._scan()
+        self._look_again()
         is_term = TERM in (number, becomes)
         expected = is_term and shutdown.term_due  # the command gets its TERM from the preStop call
         if is_term:

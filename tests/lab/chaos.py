@@ -18,6 +18,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from lab import backends, servers, stops
@@ -179,7 +180,10 @@ class Trial:
         self.site.start("sh", "-c", f"{answer} | {script}", env=env, namespace=True)
 
     def stop(self, number=signal.SIGTERM):
-        self.stopped_at = self.stopped_at or time.monotonic()
+        # Only TERM is blocked from the first instant; as PID 1 an earlier INT or HUP is dropped.
+        status = attempt(Path(f"/proc/{self.main.pid}/status").read_text, "")
+        if number == signal.SIGTERM or "SigBlk:\tff" in status:
+            self.stopped_at = self.stopped_at or time.monotonic()
         attempt(lambda: self.main.send_signal(number))
 
     def kill(self, processes):
@@ -333,10 +337,10 @@ def trial(seed, span, url):
             one.site.close()
 
 
-def undisturbed_span(minio):
+def undisturbed_span(url):
     """How long a run takes from process start to exit."""
-    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Proxy(minio.url) as proxy:
-        site = Site(folder, "terraform", backends.S3(minio, via=proxy.url), 1).init()
+    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Proxy(url) as proxy:
+        site = Site(folder, "terraform", backends.S3(_Bucket(url), via=proxy.url), 1).init()
         began = time.monotonic()
         assert site.supervise().wait() == 0
         return time.monotonic() - began
@@ -375,7 +379,7 @@ def main():
     seeds = range(given.seed, given.seed + given.trials)
     seeds = [it for it in seeds if given.fault in (None, random.Random(it).choice(sorted(FAULTS)))]
     with servers.Minio() as minio, ProcessPoolExecutor(given.jobs) as pool:
-        span = undisturbed_span(minio)
+        span = max(pool.map(undisturbed_span, [minio.url] * given.jobs))
         print(f"{len(seeds)} trials, each with a fault in its first {span:.2f}s", flush=True)
         results = list(pool.map(trial, seeds, [span] * len(seeds), [minio.url] * len(seeds)))
     print(summary(results))

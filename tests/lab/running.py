@@ -80,7 +80,9 @@ class Running:
 
     def below(self, prefix):
         """The processes whose executable's name starts with ``prefix``, oldest first."""
-        found = attempt(lambda: self._top.children(recursive=True), []) or self.survivors()
+        found = (
+            attempt(lambda: [self._top, *self._top.children(recursive=True)]) or self.survivors()
+        )
         return [
             process
             for process in sorted(found, key=lambda it: it.pid)

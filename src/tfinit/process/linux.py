@@ -30,6 +30,7 @@ SIGINFO = struct.Struct("IiiI112x")  # signal, errno, code, sender
 PF_FORKNOEXEC = 0x40
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
+CROWD = 256
 IN_CLOSE_NOWRITE = 0x10
 HOST_PIDS = "pid:[4026531836]"  # the kernel gives the first PID namespace a fixed number
 READ_CALL = {"x86_64": b"0", "aarch64": b"63"}.get(os.uname().machine)
@@ -86,7 +87,22 @@ def _environ(data: bytes) -> dict[str, str]:
 
 def _children(pid: int) -> list[int]:
     tasks = f"/proc/{pid}/task"
-    return [int(pid) for task in _list(tasks) for pid in _read(f"{tasks}/{task}/children").split()]
+    pids = [int(pid) for task in _list(tasks) for pid in _read(f"{tasks}/{task}/children").split()]
+    # Such a crowd is mostly zombies, and reading one's /proc entry doubles the cost of reaping it.
+    return pids if len(pids) < CROWD else [pid for pid in pids if not _has_ended(pid)]
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        fd = os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        return False
+    ended = select.poll()
+    ended.register(fd, select.POLLIN)
+    try:
+        return bool(ended.poll(0))
+    finally:
+        os.close(fd)
 
 
 class Linux(Portable):

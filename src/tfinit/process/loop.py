@@ -21,7 +21,7 @@ class Loop:
         self._on_signal = on_signal
         self._poll = select.poll()
         self._readers: dict[int, Callable[[], None]] = {}
-        self._reap_due = False
+        self.reap_due = False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
         self._signals = system.open_signals()
         self.watch(self._signals, self.take_signals)
@@ -40,20 +40,20 @@ class Loop:
 
     def wait(self, until: float) -> None:
         """Handle what happens next, or return at ``until`` on the monotonic clock."""
-        seconds = 0 if self._reap_due else min(max(until - time.monotonic(), 0), 3600)
+        seconds = 0 if self.reap_due else min(max(until - time.monotonic(), 0), 3600)
         for fd, _ in self._poll.poll(seconds * 1000):
             if on_readable := self._readers.get(fd):
                 try:
                     on_readable()
                 except Exception as fault:
                     log.fault("handle an event", fault)
-        if self._reap_due:
+        if self.reap_due:
             self.reap()
 
     def take_signals(self) -> None:
         for received in system.read_signals(self._signals):
             if received.number == signal.SIGCHLD:
-                self._reap_due = True
+                self.reap_due = True
             else:
                 self._on_signal(received)
 
@@ -64,7 +64,7 @@ class Loop:
             except ChildProcessError:
                 pid = 0
             if not pid:
-                self._reap_due = False
+                self.reap_due = False
                 return
             stopped = os.WIFSTOPPED(status)
             on_status = self.children.get(pid) if stopped else self.children.pop(pid, None)

@@ -1,0 +1,296 @@
+"""``make bench [ARGS="PART..."]``: medians of interleaved runs beside tini and dumb-init."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from lab import backends, kinds, servers, stops
+from lab.crowd import crowd
+from lab.registry import Registry
+from lab.running import UNSHARE, attempt
+from lab.sites import APPLY, MID_APPLY, TFINIT, Site, base_env
+from lab.standins import Proxy
+from lab.tools import tool
+from lab.waiting import until
+
+INITS = {"tini": tool("tini"), "dumb-init": shutil.which("dumb-init"), "tfinit": TFINIT}
+INITS = {name: path for name, path in INITS.items() if path}
+ENV = base_env("/tmp")
+PARTS = {}
+
+
+def part(function):
+    PARTS[function.__name__] = function
+
+
+def medians(rounds, unit, scale, **contenders):
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            samples[name].append(measure())
+    for name, values in samples.items():
+        print(f"  {name}: {statistics.median(values) * scale:,.2f} {unit} (of {rounds})")
+
+
+def each_init(measure):
+    return {name: lambda init=init: measure(init) for name, init in INITS.items()}
+
+
+def timed(*argv, **how):
+    began = time.perf_counter()
+    subprocess.run(argv, **{"env": ENV, "capture_output": True} | how)
+    return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def sites(backend, count=1, **how):
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        made = [Site(f"{folder}/{n}", "terraform", backend(), **how) for n in range(count)]
+        try:
+            yield made
+        finally:
+            for site in made:
+                site.close()
+
+
+@part
+def table(minio):
+    """Every kind of stop"""
+    print(f"| Stop | {' | '.join(INITS)} |\n|---|{'---|' * len(INITS)}")
+    with ThreadPoolExecutor(len(INITS)) as pool:
+        for name in kinds.KINDS:
+            row = pool.map(kinds.outcome, itertools.repeat(name), INITS.values(), [minio] * 3)
+            print(f"| {name} | {' | '.join(row)} |", flush=True)
+
+
+@part
+def launch(minio):
+    """INIT -- true, whole process"""
+    python = {"import click": lambda: timed(sys.executable, "-c", "import click")}
+    medians(101, "ms", 1e3, **each_init(lambda init: timed(init, "--", "true")), **python)
+
+
+@part
+def forward(minio):
+    """From a signal to the init until its child has answered"""
+
+    def measure(init, number):
+        argv = [init, "--", *stops.WITNESS]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(argv, env=ENV, start_new_session=True, **pipes) as process:
+            process.stdout.readline()
+            times = []
+            for _ in range(200):
+                time.sleep(0.002)
+                began = time.perf_counter()
+                process.send_signal(number)
+                process.stdout.readline()
+                times.append(time.perf_counter() - began)
+            for child in psutil.Process(process.pid).children():
+                child.kill()
+        return statistics.median(times)
+
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        print(f" {number.name}")
+        medians(7, "µs", 1e6, **each_init(lambda init, number=number: measure(init, number)))
+
+
+ORPHANS = """
+import os, time
+read, write = os.pipe()
+if not (parent := os.fork()):
+    for _ in range(10_000):
+        last = os.posix_spawn("/bin/true", ["true"], {})
+    os.write(write, b"%d" % last), time.sleep(0.5), os.write(write, b"."), os._exit(0)
+last = int(os.read(read, 16))
+os.read(read, 1)
+began = time.perf_counter()
+while os.path.exists(f"/proc/{last}"):
+    time.sleep(0.0005)
+print(10_000 / (time.perf_counter() - began))
+"""
+
+
+@part
+def reap(minio):
+    """10,000 zombies that are orphaned at once"""
+
+    def measure(init):
+        argv = [*UNSHARE, init, "--", sys.executable, "-I", "-S", "-c", ORPHANS]
+        return float(subprocess.run(argv, env=ENV, stdout=subprocess.PIPE, check=True).stdout)
+
+    medians(3, "a second", 1, **each_init(measure))
+
+
+def until_unlocked(minio, act, *wrapper):
+    """Seconds from ``act`` until the request that deletes the lock."""
+    deleted = []
+    with Proxy(minio.url) as proxy, sites(lambda: backends.S3(minio, via=proxy.url)) as (site,):
+        running = site.init().start(*wrapper, site.engine, *APPLY).wait_for(MID_APPLY)
+        proxy.fault = lambda it: it.method == "DELETE" and deleted.append(time.perf_counter())
+        main, engine = running.main, running.engine
+        time.sleep(0.5)
+        began = time.perf_counter()
+        act(site, main, engine)
+        running.popen.wait()
+        return deleted[0] - began
+
+
+@part
+def stop(minio):
+    """TERM to lock free, healthy engine"""
+
+    def term(site, main, engine):
+        main.terminate()
+
+    medians(
+        *(21, "ms", 1e3),
+        directly=lambda: until_unlocked(minio, term),
+        tfinit=lambda: until_unlocked(minio, term, TFINIT),
+    )
+
+
+@part
+def release(minio):
+    """Engine killed to lock free"""
+
+    def by_hand(site, main, engine):
+        engine.kill()
+        how = {"env": site.env, "cwd": site.folder, "capture_output": True, "text": True}
+        probe = subprocess.run([site.engine, "force-unlock", "-no-color", "-force", "1"], **how)
+        site.run("force-unlock", "-force", probe.stderr.partition("  ID:")[2].split()[0])
+
+    medians(
+        *(21, "ms", 1e3),
+        by_hand=lambda: until_unlocked(minio, by_hand),
+        tfinit=lambda: until_unlocked(minio, lambda site, main, engine: engine.kill(), TFINIT),
+    )
+
+
+def cpu_seconds(processes):
+    return (
+        sum(int(Path(f"/proc/{it.pid}/schedstat").read_text().split()[0]) for it in processes) / 1e9
+    )
+
+
+@part
+def idle(minio):
+    """Idle, with a shell and an engine below"""
+    with sites(lambda: backends.S3(minio), len(INITS)) as made, contextlib.ExitStack() as stack:
+        runs = {
+            name: site.init().start(init, "--", *stops.shell()).wait_for(MID_APPLY)
+            for (name, init), site in zip(INITS.items(), made, strict=True)
+        }
+        groups = {
+            name: [it.main, *(child for child in it.main.children() if child.name() == "canary")]
+            for name, it in runs.items()
+        }
+        for unrelated in (0, 5000):
+            if unrelated:
+                script = f"for i in $(seq {unrelated}); do sleep 600 & done; echo ready; wait"
+                others = made[0].start("sh", "-c", script, namespace=True).wait_for("ready")
+                stack.callback(others.signal, signal.SIGKILL)
+            time.sleep(2)
+            before = {name: cpu_seconds(group) for name, group in groups.items()}
+            time.sleep(20)
+            for name, group in groups.items():
+                share = (cpu_seconds(group) - before[name]) / 20
+                print(f"  {name}, {unrelated} unrelated processes: {share:.2%} of a core")
+        for name, (main, *helpers) in groups.items():
+            extra = sum(helper.memory_full_info().uss for helper in helpers) / 2**20
+            print(
+                f"  {name}: {main.memory_info().rss / 2**20:.1f} MiB, helper {extra:.1f} MiB more"
+            )
+
+
+@part
+def scale(minio):
+    """One TERM to many engines: seconds to exit, and tfinit's peak memory"""
+    samples = {5: [], 50: []}
+    for count in [*samples] * 3:
+        with sites(lambda: backends.S3(minio), count) as made:
+            running = crowd(made, ["--grace=30s"])
+            main, peaks = running.main, []
+            running.signal()
+            while running.popen.poll() is None:
+                peaks.append(attempt(lambda main=main: main.memory_info().rss, 0))
+                time.sleep(0.02)
+            running.wait()
+            assert not any(site.backend.lock() or not site.saved() for site in made)
+            samples[count].append((running.took, max(peaks) / 2**20))
+    for count, values in samples.items():
+        seconds, memory = map(statistics.median, zip(*values, strict=True))
+        print(f"  {count} engines: {seconds:.2f} s, {memory:.1f} MiB (of 3)")
+
+
+@contextlib.contextmanager
+def reader_writer(folder, mode):
+    """A lock that lets no new reader past a waiting writer, as Go's RWMutex does."""
+    with open(folder / "gate", "w") as gate, open(folder / "room", "w") as room:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(room, mode)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+
+
+@part
+def cache(minio):
+    """A short init and plan beside a 15 s apply and a new workspace's init"""
+
+    def measure(with_tfinit):
+        with Registry() as registry, sites(backends.Backend, 5, seconds=15) as made:
+            shared = made[0].root / "cache"
+            shared.mkdir()
+
+            def run(site, *arguments, new=False):
+                if with_tfinit:
+                    argv, turn = [TFINIT, "--plugin-cache", shared], contextlib.nullcontext()
+                else:
+                    argv = ["env", f"TF_PLUGIN_CACHE_DIR={shared}"]
+                    turn = reader_writer(shared, fcntl.LOCK_EX if new else fcntl.LOCK_SH)
+                with turn:
+                    assert site.start(*argv, site.engine, *arguments).wait() == 0
+
+            def short_run(site):
+                began = time.perf_counter()
+                run(site, "init")
+                run(site, "plan")
+                return time.perf_counter() - began
+
+            long, new, *short = map(registry.serve, made)
+            for site in (long, *short):
+                run(site, "init", new=True)
+            with ThreadPoolExecutor(5) as pool:
+                pool.submit(run, long, *APPLY)
+                until(lambda: MID_APPLY in long.started[-1].output())
+                pool.submit(run, new, "init", new=True)
+                time.sleep(0.1)
+                return statistics.median(pool.map(short_run, short))
+
+    medians(3, "s", 1, reader_writer=lambda: measure(False), tfinit=lambda: measure(True))
+
+
+def main():
+    print(f"{os.cpu_count()} cores, Linux {os.uname().release}, Python {sys.version.split()[0]}")
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"no such part: {', '.join(unknown)}; there are {', '.join(PARTS)}")
+    with servers.Minio() as minio:
+        for name in sys.argv[1:] or PARTS:
+            print(f"\n{PARTS[name].__doc__}", flush=True)
+            PARTS[name](minio)
+
+
+if __name__ == "__main__":
+    main()

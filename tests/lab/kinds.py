@@ -1,0 +1,207 @@
+"""Every kind of stop, for any init. Each starts a real apply and stops it as a platform would."""
+
+import contextlib
+import shlex
+import signal
+import tempfile
+import time
+
+from lab import backends, stops
+from lab.pod import prestop
+from lab.running import attempt
+from lab.sites import APPLY, MID_APPLY, TFINIT, Site
+from lab.terminal import Terminal
+from lab.waiting import until
+
+BUDGET = 10
+KINDS = {}
+
+
+def kind(name, state_survives=True):
+    return lambda function: KINDS.setdefault(name, (function, state_survives))
+
+
+class Scene:
+    def __init__(self, site, init):
+        self.site, self.init, self.ours = site, init, init == TFINIT
+        site.env |= {"TFINIT_GRACE": str(BUDGET), "TFINIT_STATE_DIR": str(site.state_dir)}
+        self.terminal = None
+
+    def start(self, *command, before=(), ours=(), namespace=True):
+        command = command or (self.site.engine, *APPLY)
+        argv = [*before, self.init, *(ours if self.ours else ()), "--", *command]
+        self.running = self.site.start(*argv, namespace=namespace).wait_for(MID_APPLY)
+        time.sleep(0.3)
+        return self.running
+
+    def type(self, line):
+        self.terminal = Terminal(self.site)
+        self.running = self.terminal.enter(f"{shlex.quote(str(self.init))} -- {line}; exit")
+        self.running.wait_for(MID_APPLY)
+        time.sleep(0.3)
+        return self.terminal
+
+    @contextlib.contextmanager
+    def slow(self):
+        """The provider takes two seconds to stop."""
+        providers = self.running.freeze_providers()
+        yield
+        time.sleep(2)
+        for provider in providers:
+            attempt(provider.resume)
+
+
+def outcome(name, init, minio):
+    """``clean``, or what went wrong by the time that the platform would send SIGKILL."""
+    play, state_survives = KINDS[name]
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        site = Site(folder, "terraform", backends.S3(minio)).init()
+        scene = Scene(site, init)
+        try:
+            play(scene)
+            running = scene.running
+            left = BUDGET - (time.monotonic() - (running.signalled_at or time.monotonic()))
+            with contextlib.suppress(TimeoutError):
+                until(lambda: not running.survivors(), timeout=left)
+            faults = {
+                "overran": running.survivors(),
+                "lock held": site.backend.lock(),
+                "state lost": state_survives and "time_static" not in site.saved(),
+                "2 interrupts": state_survives and running.interrupts() > 1,
+            }
+            return ", ".join(text for text, found in faults.items() if found) or "clean"
+        finally:
+            if scene.terminal:
+                scene.terminal.close()
+            site.close()
+
+
+@kind("TERM, engine is the command")
+def _(scene):
+    running = scene.start()
+    with scene.slow():
+        running.signal()
+
+
+@kind("TERM, behind `sh -c`")
+def _(scene):
+    scene.start(*stops.shell()).signal()
+
+
+for _manner, _words in (("kill", "kills"), ("interrupt", "interrupts"), ("ignore", "never exits")):
+    kind(f"TERM, controller that {_words}")(
+        lambda scene, manner=_manner: scene.start(*stops.controller(scene.site, manner)).signal()
+    )
+
+
+@kind("TERM, behind Terragrunt")
+def _(scene):
+    scene.start(*stops.terragrunt(scene.site)).signal()
+
+
+@kind("TERM, server that drains")
+def _(scene):
+    server = stops.controller(scene.site, "drain", scene.site.link_engine("terraform1.5.7"))
+    scene.start(*server, ours=["--forward-first"]).signal()
+
+
+@kind("TERM three times")
+def _(scene):
+    running = scene.start()
+    with scene.slow():
+        for _ in range(3):
+            attempt(running.signal) if running.popen.poll() is None else None
+            time.sleep(0.02)
+
+
+@kind("TERM, provider never stops")
+def _(scene):
+    scene.start().freeze_providers()
+    scene.running.signal()
+
+
+@kind("TERM, init nested in itself")
+def _(scene):
+    scene.start(scene.init, "--", *stops.shell()).signal()
+
+
+@kind("preStop, then TERM, behind `sh -c`")
+def _(scene):
+    running = scene.start(*stops.shell())
+    if scene.ours:
+        prestop(scene.site, running).wait()
+    running.signal()
+
+
+@kind("INT, then TERM")
+def _(scene):
+    running = scene.start(namespace=False)
+    with scene.slow():
+        running.signal(signal.SIGINT).wait_for("Interrupt received").signal()
+
+
+@kind("TERM to the group")
+def _(scene):
+    running = scene.start(namespace=False)
+    with scene.slow():
+        running.signal_group(signal.SIGTERM)
+
+
+@kind("TERM to every process")
+def _(scene):
+    running = scene.start(namespace=False)
+    with scene.slow():
+        for process in [*reversed(running.main.children(recursive=True)), running.main]:
+            attempt(process.terminate)
+
+
+@kind("GNU `timeout`")
+def _(scene):
+    scene.start(before=["timeout", "600"], namespace=False).signal(signal.SIGALRM)
+
+
+@kind("parent dies (`-p`)")
+def _(scene):
+    option = "" if "dumb" in str(scene.init) else "-p SIGTERM"  # dumb-init has no such option
+    parent = ["sh", "-c", f'i=$1; shift; "$i" {option} "$@"; true', "-"]
+    scene.start(before=parent, namespace=False).signal(signal.SIGKILL)
+
+
+@kind("Ctrl-C")
+def _(scene):
+    scene.type(stops.SCRIPT).press("\x03")
+
+
+@kind("Ctrl-C through `tee`")
+def _(scene):
+    scene.type(f"sh -c '{stops.SCRIPT} | tee log'").press("\x03")
+
+
+@kind("terminal closes")
+def _(scene):
+    scene.type(stops.SCRIPT).close()
+
+
+@kind("output's reader quits")
+def _(scene):
+    site = scene.site
+    site.resources["time_sleep"]["chatter"] = {"create_duration": "1s"}
+    site.write()
+    scene.start(*stops.shell(f"{stops.SCRIPT} | sed -u '/{MID_APPLY}/q'"))
+
+
+@kind("init alone is SIGKILLed")
+def _(scene):
+    scene.start(namespace=False).signal(signal.SIGKILL)
+
+
+@kind("engine is SIGKILLed (lock only)", state_survives=False)
+def _(scene):
+    scene.start().engine.kill()
+
+
+@kind("all is SIGKILLed, then restarted (lock only)", state_survives=False)
+def _(scene):
+    scene.start().signal(signal.SIGKILL).wait()
+    scene.running = scene.site.start(scene.init, "--", "true", namespace=True)
+    scene.running.wait()
