@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 
 from tfinit import log
+from tfinit.locks.client import Access
 from tfinit.locks.release import Case, Outcome, settle, unsettled
 from tfinit.process import tree
 from tfinit.process.portable import Process
@@ -22,10 +23,14 @@ def first_verdict(run: Run, state_dir: str | None) -> Verdict:
     if unsaved and state_dir:
         with log.contained("copy errored.tfstate to the state directory"):
             unsaved = workdir.rescue(unsaved, run, state_dir)
-    outcome = Outcome("unchecked", "the run takes no lock")
-    if run.locking:
-        outcome = unsettled(run, "it has not been checked yet")
+    outcome = pending(run, "it has not been checked yet")
     return Verdict(run, outcome, run.state(upload_failed=bool(unsaved)), unsaved)
+
+
+def pending(run: Run, why: str, access: Access | None = None) -> Outcome:
+    if not run.locking:
+        return Outcome("unchecked", "the run takes no lock")
+    return unsettled(run, why, access)
 
 
 def end_leftovers(members: Collection[Process]) -> Task[bool]:

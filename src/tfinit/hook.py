@@ -11,17 +11,17 @@ from tfinit.files import scratch
 from tfinit.process import tasks
 from tfinit.process.tasks import Job, Task
 from tfinit.report import Ledger
+from tfinit.settings import Settings
 
 _PER_RUN = ("LOCK", "LOCK_ID", "BACKEND", "WORKSPACE", "WORKDIR")
 
 
 def run(
-    command: str,
+    settings: Settings,
     environ: Mapping[str, str],
     ledger: Ledger,
     reason: str,
     exit_code: int,
-    timeout: float,
     deadline: Callable[[], float],
 ) -> Task[dict[str, Any]]:
     """Returns the report's entry on it."""
@@ -36,8 +36,9 @@ def run(
             with open(path, "wb") as file:
                 file.write(ledger.document(reason, exit_code, None))
             env["TFINIT_VERDICT"] = path
+        argv = ["/bin/sh", "-c", settings.hook or ""]
         # Its output goes to stderr, since stdout is the command's.
-        job = Job(["/bin/sh", "-c", command], deadline, env, ".", timeout, output=2)
+        job = Job(argv, deadline, env, ".", settings.hook_timeout, output=2)
         code, _ = yield from tasks.run(job)
     seconds = round(time.monotonic() - began, 3)
     if code is None:

@@ -23,7 +23,8 @@ from tfinit.runs.records import Record
 from tfinit.runs.run import Run
 from tfinit.supervisor import Supervisor
 
-PATIENCE = 30.0
+PATIENCE = 30.0  # with a backend that fails
+BEFORE_COMMAND = 10.0  # a record that cannot be settled costs every start this much
 POLL = 0.05
 
 
@@ -34,7 +35,7 @@ class Recovery:
         self.unsettled = 0
         self._supervisor, self._wait, self._dry_run = supervisor, wait, dry_run
         self._settings = supervisor.settings
-        self._limit = time.monotonic() + ((self._settings.grace or inf) if wait else PATIENCE)
+        self._limit = time.monotonic() + ((self._settings.grace or inf) if wait else BEFORE_COMMAND)
 
     def begin(self, state_dir: str) -> int:
         """Give the supervisor a task for each record, and return their number."""
@@ -138,7 +139,7 @@ class Recovery:
     def _engines_in_sight(self) -> list[Run]:
         census = Census(self._settings.engines, self._supervisor.environ)
         census.take(tree.look_at(system.pids()))
-        return [live.run for live in census.live.values()]
+        return census.runs()
 
 
 def _locked_for_us(fd: int) -> bool:

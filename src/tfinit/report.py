@@ -89,11 +89,11 @@ class Verdict(NamedTuple):
 class Ledger:
     """The latest verdict on each run, in bounded space."""
 
-    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.omitted = 0
         self.problems: list[str] = []
-        self.on_change = on_change
+        self.on_change: Callable[[], None] = lambda: None
 
     def note(self, verdict: Verdict) -> None:
         self.drop(verdict.run)

@@ -131,7 +131,7 @@ def reap(minio):
         argv = [*UNSHARE, init, "--", sys.executable, "-I", "-S", "-c", ORPHANS]
         return float(subprocess.run(argv, env=ENV, stdout=subprocess.PIPE, check=True).stdout)
 
-    medians(3, "a second", 1, **each_init(measure))
+    medians(7, "a second", 1, **each_init(measure))
 
 
 def until_unlocked(minio, act, *wrapper):

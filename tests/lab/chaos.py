@@ -325,6 +325,10 @@ class _Bucket:
         self.url, self.s3 = url, servers.aws("s3", url)
 
 
+def fault_of(seed):
+    return random.Random(seed).choice(sorted(FAULTS))
+
+
 def trial(seed, span, url):
     with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Ledger(url) as proxy:
         one = Trial(seed, span, _Bucket(url), folder, proxy)
@@ -377,7 +381,7 @@ def main():
     parser.add_argument("--fault", choices=FAULTS, help="run only the seeds with this fault")
     given = parser.parse_args()
     seeds = range(given.seed, given.seed + given.trials)
-    seeds = [it for it in seeds if given.fault in (None, random.Random(it).choice(sorted(FAULTS)))]
+    seeds = [it for it in seeds if given.fault in (None, fault_of(it))]
     with servers.Minio() as minio, ProcessPoolExecutor(given.jobs) as pool:
         span = max(pool.map(undisturbed_span, [minio.url] * given.jobs))
         print(f"{len(seeds)} trials, each with a fault in its first {span:.2f}s", flush=True)

@@ -4,12 +4,13 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from math import inf
 
 from tfinit import log
 from tfinit.kubernetes import door
+from tfinit.lookout import Find
 from tfinit.process import system, tree
 from tfinit.process.portable import Process, Sight
 from tfinit.runs import names
@@ -18,8 +19,6 @@ from tfinit.supervisor import Supervisor
 
 POLL = 0.05
 QUIET = 0.5  # a script's next engine, or a release, begins within this
-
-Find = Callable[[Collection[int]], list[Sight]]
 
 
 def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int:
@@ -37,7 +36,7 @@ def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int
     def unsupervised(helpers: Collection[int]) -> list[Sight]:
         return find({*helpers, *supervisors})
 
-    if _engines(unsupervised(()), settings):
+    if names.engines_among(unsupervised(()), settings.engines):
         _stop_them(settings, environ, unsupervised, log_of=None if pid else sights[0])
     _be_ordinary()
     for line in lines:
@@ -52,8 +51,9 @@ def wait(settings: Settings, pid: int | None) -> int:
     seen: set[Process] = set()
     busy_at = -inf
     while time.monotonic() < deadline:
-        engines = _engines(_below(pid)(()) if pid else tree.look_at(system.pids()), settings)
-        seen |= engines
+        sights = _below(pid)(()) if pid else tree.look_at(system.pids())
+        engines = names.engines_among(sights, settings.engines)
+        seen.update(engines)
         if engines or any(map(_being_settled, seen)):
             busy_at = time.monotonic()
         if time.monotonic() > busy_at + QUIET:
@@ -68,7 +68,7 @@ def _stop_them(
     # The kubelet may run a hook twice; the second waits, and then finds nothing to do.
     while not (give_up := system.claim("prestop")):
         time.sleep(POLL)
-    if _engines(find(()), settings):
+    if names.engines_among(find(()), settings.engines):
         if log_of and (path := system.descriptor_path(log_of.process.pid, 2)):
             with suppress(OSError):  # a hook's own output is not logged
                 fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
@@ -76,7 +76,7 @@ def _stop_them(
                 os.dup2(fd, 2)
                 log.reopen()
         supervisor = Supervisor(settings, environ, find=find)
-        supervisor.stop("preStop")
+        supervisor.requests.stop("preStop")
         supervisor.run()
     give_up()
 
@@ -99,12 +99,6 @@ def _this_container(skip: Collection[int]) -> list[Sight]:
         elif system.shares_our_mounts(pid):
             found[pid] = sight
     return list(found.values())
-
-
-def _engines(sights: list[Sight], settings: Settings) -> set[Process]:
-    return {
-        it.process for it in sights if names.is_engine(it.executable, settings.engines, it.name)
-    }
 
 
 def _being_settled(engine: Process) -> bool:

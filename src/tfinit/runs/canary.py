@@ -20,6 +20,7 @@ from tfinit.process.spawn import fork
 from tfinit.runs import invocation
 from tfinit.runs.canary_process import CanaryProcess, Line
 from tfinit.runs.live import Live
+from tfinit.runs.records import Keeper
 
 ANSWER_WITHIN = 0.25
 
@@ -39,7 +40,9 @@ class Canaries:
     def pids(self) -> set[int]:
         return {canary.pid for canary in self._by_group.values()}
 
-    def guard(self, live: Live, command_group: int, record: str, keep: list[int]) -> None:
+    def guard(self, live: Live, command_group: int, keeper: Keeper | None) -> None:
+        record = keeper.path(live.run) if keeper else ""
+        keep = [keeper.fd] if keeper and keeper.fd is not None else []
         group = command_group if tree.group_of(live.process.pid) == command_group else 0
         if group not in self._by_group:
             self._by_group[group] = _Canary(self._loop, group, self._title, keep, self._on_heard)

@@ -7,6 +7,7 @@ from tfinit.process import system
 from tfinit.process.portable import Launch, Process, Sight
 from tfinit.runs import names
 from tfinit.runs.live import Live
+from tfinit.runs.run import Run
 
 # An engine that has one of these, other than from us, is some tfinit's probe or its hook's.
 _MARKS = (HELPER, "TFINIT_VERDICT")
@@ -24,6 +25,9 @@ class Census:
         self._globs, self._own_environ = globs, own_environ
         self._on_found, self._on_shim = on_found, on_shim
         self._passed_over: set[Process] = set()
+
+    def runs(self) -> list[Run]:
+        return [live.run for live in self.live.values()]
 
     def take(self, sights: list[Sight]) -> list[Live]:
         """``sights`` has parents first. Returns the runs of which we learned something."""
@@ -44,9 +48,7 @@ class Census:
         directory = ended.run.directory
         if any(live.run.directory == directory for live in self.live.values()):
             return
-        engines = {
-            s.process.pid for s in sights if names.is_engine(s.executable, self._globs, s.name)
-        }
+        engines = {engine.pid for engine in names.engines_among(sights, self._globs)}
         for process, parent, _, executable in sights:
             stray = names.is_provider(executable) and parent not in engines
             if (
@@ -75,7 +77,7 @@ class Census:
             self._passed_over.add(sight.process)
             return None
         live = self.live[sight.process] = Live(sight, launch)
-        if outer and _is_shim_for(outer, live, sight):
+        if outer and _is_shim_for(outer, live):
             self._passed_over.add(outer.process)
             self._drop_shim(outer)
             outer = outer.outer
@@ -92,11 +94,7 @@ class Census:
         return any(environ.get(it) not in (None, self._own_environ.get(it)) for it in _MARKS)
 
 
-def _is_shim_for(outer: Live, inner: Live, sight: Sight) -> bool:
+def _is_shim_for(outer: Live, inner: Live) -> bool:
     """A version manager is called ``terraform`` too, and passes its arguments to the real one."""
-    return (
-        sight.parent == outer.process.pid
-        and outer.run.seen_holding is None
-        and outer.arguments == inner.arguments
-        and not system.is_provisioner(outer.process.pid, inner.process.pid)
-    )
+    same_call = (outer.arguments, outer.run.directory) == (inner.arguments, inner.run.directory)
+    return same_call and outer.run.seen_holding is None

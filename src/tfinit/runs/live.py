@@ -37,7 +37,6 @@ class Live:
         self.providers: set[Process] = set()
         self.pipes: list[Pipe] = []
         self.fd: int | None = None
-        self.in_stop = False
         self.announced = False  # its sighting is in the report
         self.reading_id = False
         self.id_due: float | None = None  # when to read its lock's ID; infinite once begun

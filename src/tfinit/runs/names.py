@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from tfinit.process.portable import Process, Sight
+
 _ENGINE = re.compile(r"(terraform|tofu)(?:[-_.]?v?[0-9][\w.+-]*)?")
 
 
@@ -23,6 +25,10 @@ def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
 
     names = (executable, os.path.basename(executable), script)
     return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
+
+
+def engines_among(sights: Sequence[Sight], globs: Sequence[str]) -> list[Process]:
+    return [it.process for it in sights if is_engine(it.executable, globs, it.name)]
 
 
 def is_provider(executable: str) -> bool:

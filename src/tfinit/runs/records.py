@@ -208,14 +208,12 @@ class Keeper:
             save(self.path(run), record, durable=run.seen_holding is not None)
             self._written[run.id] = record
 
-    def remove(self, run: Run) -> None:
+    def forget(self, run: Run, keep: bool) -> None:
+        """``keep`` its record on disk, if it could not be settled."""
         self._written.pop(run.id, None)
-        with suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(self.path(run))
-
-    def leave(self, run: Run) -> None:
-        """Keep a record that could not be settled on disk, but not in memory."""
-        self._written.pop(run.id, None)
+        if not keep:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(self.path(run))
 
     def beat(self) -> None:
         if self.fd is not None and time.monotonic() > self._beat + HEARTBEAT:
