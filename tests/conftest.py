@@ -79,6 +79,8 @@ def make_backend(server):
         "http-strict": lambda: backends.Http(server(standins.HttpState, "strict")),
         "http-lenient": lambda: backends.Http(server(standins.HttpState, "lenient")),
         "http-gitlab": lambda: backends.Http(server(standins.HttpState, "gitlab")),
+        "gcs": lambda: backends.Gcs(server(standins.Bucket)),
+        "azurerm": lambda: backends.Azure(server(standins.Blobs)),
         "remote": lambda: backends.Remote(server(standins.Cloud)),
         "cloud": lambda: backends.Cloud(server(standins.Cloud)),
     }

@@ -11,14 +11,14 @@ from lab import backends, standins
 from lab.sites import APPLY, ENGINES, TFINIT
 
 HTTP = ["http-strict", "http-lenient", "http-gitlab"]
-NAMED = ["s3", "dynamodb", "s3+dynamodb", "kubernetes", "consul", *HTTP]
+NAMED = ["s3", "dynamodb", "s3+dynamodb", "kubernetes", "consul", "gcs", "azurerm", *HTTP]
 NAMELESS = ["remote", "cloud"]  # on a stand-in for the API
 
 
 def matrix(kinds):
-    """Terraform 1.5 has no S3 lock file."""
-    pairs = [(engine, kind) for engine in (*ENGINES, "terraform-1.5") for kind in kinds]
-    return [it for it in pairs if it[0] != "terraform-1.5" or not it[1].startswith("s3")]
+    """Terraform 1.5 has no S3 lock file, and an Azure client that the stand-in does not serve."""
+    old = [("terraform-1.5", kind) for kind in kinds if not kind.startswith(("s3", "azurerm"))]
+    return [(engine, kind) for engine in ENGINES for kind in kinds] + old
 
 
 @pytest.mark.parametrize(("engine", "kind"), matrix(NAMED + NAMELESS))

@@ -176,6 +176,10 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(
 REFUSED = {
     "broken": ("a: 1\n b: [", "line 2"),
     "a chart": ("a: {{ .Values.a }}\n{{- end }}", "helm template"),
+    "empty": ("\n", "empty"),
+    "tabs": ("a:\n\tb: 1", "tabs"),
+    "a fence": ("```yaml\na: 1\n```", "Markdown"),
+    "no-break spaces": ("a:\u00a01\nb: 2", "no-break"),
     "text": ("just words", "plain text"),
     "binary": ("a: \x01\x02", "not YAML"),
     "oversized": ("#" * (17 << 20), "larger than"),

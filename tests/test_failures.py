@@ -69,8 +69,9 @@ def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
     assert f"force-unlock {proxied.backend.lock()}" in running.output()
 
 
-def test_a_failed_unlock_is_made_good_if_the_id_was_read_in_time(proxied, proxy):
-    running = proxied.supervise().holding()
+@pytest.mark.parametrize("policy", ["own", "safe"])  # the state is saved, so safe releases too
+def test_a_failed_unlock_is_made_good_if_the_id_was_read_in_time(proxied, proxy, policy):
+    running = proxied.supervise(options=["--unlock", policy]).holding()
     providers = running.freeze_providers()
     running.signal().wait_for("read the lock's ID")
     proxy.fault = refuse("DELETE", times=1)
@@ -159,17 +160,6 @@ def test_the_policy_decides_about_a_killed_apply(site, policy, lock):
     running.engine.kill()
     running.wait()
     assert (site.verdict()["lock"], bool(site.backend.lock())) == (lock, lock == "kept")
-
-
-def test_safe_releases_when_no_state_can_have_been_lost(proxied, proxy):
-    running = proxied.supervise(options=["--unlock=safe"]).holding()
-    providers = running.freeze_providers()
-    running.signal().wait_for("read the lock's ID")
-    proxy.fault = refuse("DELETE", times=1)
-    for provider in providers:
-        provider.resume()
-    running.wait()
-    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "saved")
 
 
 def test_no_secret_reaches_a_log_report_or_record(make_site):

@@ -8,6 +8,11 @@ import uuid
 from lab.servers import KEY, SECRET, TOKEN, fetch
 
 
+def _only(server):
+    """Trust a stand-in; and send it whatever a client might address to its real cloud."""
+    return {"SSL_CERT_FILE": str(server.certificate), "HTTPS_PROXY": server.url}
+
+
 class Backend:
     """``lock()`` is the holder's ID or None; ``state()`` is the state file's bytes or None."""
 
@@ -156,6 +161,43 @@ class Postgres(Backend):
         return self.server.query(f"select data from {self.name}.states")
 
 
+class Gcs(Backend):
+    type = "gcs"
+
+    def config(self, engine):
+        config = {"bucket": "state", "prefix": self.name}
+        return config | {"storage_custom_endpoint": f"{self.server.url}/storage/v1/"}
+
+    def env(self):
+        return {"GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN} | _only(self.server)
+
+    def lock(self):
+        generation, _ = self.server.objects.get(
+            f"{self.name}/{self.workspace}.tflock", (None, None)
+        )
+        return generation and str(generation)
+
+    def state(self):
+        return self.server.objects.get(f"{self.name}/{self.workspace}.tfstate", (None, None))[1]
+
+
+class Azure(Backend):
+    type = "azurerm"
+
+    def config(self, engine):
+        config = {"storage_account_name": "lab", "container_name": "state", "key": self.name}
+        return config | {"metadata_host": self.server.host, "use_cli": False}
+
+    def env(self):
+        return {"ARM_ACCESS_KEY": base64.b64encode(SECRET.encode()).decode()} | _only(self.server)
+
+    def lock(self):
+        return self.server.blobs.get(f"/state/{self.name}", {}).get("lease")
+
+    def state(self):
+        return self.server.blobs.get(f"/state/{self.name}", {}).get("content")
+
+
 class Remote(Backend):
     type = "remote"
 
@@ -164,7 +206,7 @@ class Remote(Backend):
         return config | {"workspaces": {"name": self.name}}
 
     def env(self):
-        return {"SSL_CERT_FILE": str(self.server.certificate)}
+        return _only(self.server)
 
     def lock(self):
         return f"org/{self.name}" if self.name in self.server.locked else None

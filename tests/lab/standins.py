@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import itertools
 import json
 import re
 import ssl
@@ -11,7 +12,7 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from lab.servers import KEY, SECRET, TOKEN, certificate
 
@@ -40,6 +41,9 @@ class Web:
         class Handler(BaseHTTPRequestHandler):
             def handle_any(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+                if self.headers.get("Transfer-Encoding") == "chunked":
+                    while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+                        body += chunk
                 request = Request(self.command, self.path, self.headers, body)
                 web.requests.append(request)
                 status, content, *headers = web.answer(request)
@@ -159,6 +163,93 @@ class Proxy(Web):
             return reply.status, reply.read(), kept
         finally:
             connection.close()
+
+
+class Bucket(Web):
+    """A stand-in for Google Cloud Storage: its emulators ignore the preconditions that lock."""
+
+    secure = True
+
+    def __init__(self):
+        self.objects = {}
+        self._generations = itertools.count(1000)
+
+    def answer(self, request):
+        query = dict(parse_qsl(urlsplit(request.target).query))
+        path = unquote(request.path)
+        name = query.get("name") or re.sub(r"^.*?/b/state/o/?|^/state/", "", path)
+        with self.mutex:
+            generation, content = self.objects.get(name, (0, None))
+            if content is None and name and request.method != "POST":
+                return 404, {}
+            if int(query.get("ifGenerationMatch", generation)) != generation:
+                return 412, {}
+            if request.method == "POST":
+                boundary = request.body.partition(b"\r\n")[0]
+                content = request.body.split(boundary)[2].partition(b"\r\n\r\n")[2][:-2]
+                generation, _ = self.objects[name] = next(self._generations), content
+            elif request.method == "DELETE":
+                del self.objects[name]
+            elif not name:
+                names = [it for it in self.objects if it.startswith(query.get("prefix", ""))]
+                return 200, {"items": [{"name": it} for it in names]}
+            elif path.startswith("/state/") or query.get("alt") == "media":
+                return 200, content
+        return 200, {"name": name, "generation": str(generation), "crc32c": _crc32c(content)}
+
+
+def _crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return base64.b64encode((crc ^ 0xFFFFFFFF).to_bytes(4)).decode()
+
+
+class Blobs(Web):
+    """A stand-in for Azure's blob storage, and for the metadata service that leads to it."""
+
+    secure = True
+
+    def __init__(self):
+        self.blobs = {}
+
+    def answer(self, request):
+        if request.path == "/metadata/endpoints":
+            return 200, self._environment()
+        with self.mutex:
+            status, content, headers = self._answer(request)
+        headers = {"Content-Length": len(content), "Content-Type": "application/xml"} | headers
+        return status, content * (request.method != "HEAD"), headers
+
+    def _environment(self):
+        # The engines ask for https://ACCOUNT.blob.SUFFIX; this makes all but loopback a user name.
+        suffixes = {"storage": f"lab@{self.host}", "keyVaultDns": "invalid"}
+        login = {"loginEndpoint": self.url, "audiences": [self.url], "tenant": "common"}
+        login["identityProvider"] = "AAD"
+        urls = dict.fromkeys(("resourceManager", "microsoftGraphResourceId"), self.url)
+        return {"name": "lab", "authentication": login, "suffixes": suffixes} | urls
+
+    def _answer(self, request):
+        given = {name.lower(): value for name, value in request.headers.items()}
+        part = dict(parse_qsl(urlsplit(request.target).query)).get("comp")
+        if part == "list":
+            return 200, b"<EnumerationResults><Blobs/></EnumerationResults>", {}
+        if request.method == "PUT" and not part:
+            self.blobs.setdefault(request.path, {"lease": None})["content"] = request.body
+        if not (blob := self.blobs.get(request.path)):
+            return 404, b"", {"x-ms-error-code": "BlobNotFound"}
+        if request.method != "PUT":
+            lease = {"x-ms-lease-status": "locked" if blob["lease"] else "unlocked"}
+            return 200, blob["content"], blob["metadata"] | lease
+        if part != "lease":
+            blob["metadata"] = {k: v for k, v in given.items() if k.startswith("x-ms-meta-")}
+            return 200 if part else 201, b"", {}
+        if blob["lease"] != given.get("x-ms-lease-id"):
+            return 409, b"", {}
+        blob["lease"] = given.get("x-ms-proposed-lease-id")
+        return (201, b"", {"x-ms-lease-id": blob["lease"]}) if blob["lease"] else (200, b"", {})
 
 
 class Cloud(Web):

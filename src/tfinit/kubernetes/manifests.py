@@ -1,6 +1,7 @@
 """Reading manifests, and finding the pod templates in them."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,12 @@ from typing import Any, NamedTuple
 LARGEST = 16 << 20
 DEEPEST = 100
 MOST_VALUES = 2_000_000  # once aliases are expanded
+_HINTS = {
+    r"(?m)^```": "remove the Markdown fence",
+    r"(?m)^ *\t": "YAML cannot be indented with tabs",
+    "\u00a0": "it has no-break spaces, as text copied from a web page can",
+    r"\{\{": "render a Helm chart with `helm template` first",
+}
 
 
 class Pod(NamedTuple):
@@ -43,6 +50,8 @@ def read(path: str) -> list[Pod]:
         text = data.decode("cp1252", errors="replace")  # only comments and labels can differ
     try:
         objects = list(_objects(_documents(text)))
+        if not text.strip():  # as from a failed `helm template`; no pass
+            raise ValueError("it is empty")
         return [pod for it in objects for pod in _pods_of(it)]
     except RecursionError:
         raise ValueError(f"it is nested more than {DEEPEST} deep") from None
@@ -74,7 +83,7 @@ def _yaml_documents(text: str) -> list[Any]:
         return list(yaml.load_all(text, loader))
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = "; render a Helm chart with `helm template` first" if "{{" in text else ""
+        hint = next((f"; {it}" for sign, it in _HINTS.items() if re.search(sign, text)), "")
         raise ValueError(f"{where}{error.problem}{hint}") from None
     except (yaml.YAMLError, LookupError, AttributeError, TypeError):
         raise ValueError("it is not YAML or JSON text") from None
