@@ -7,8 +7,8 @@ apply:
     TFINIT_STATE_DIR: $CI_PROJECT_DIR/.tfinit
   script:
     - terraform init -input=false
-    # The docker executor allows 10 s; the shell executor 10m.
-    - tfinit --grace 10s --report tfinit.json terraform apply -input=false -auto-approve
+    # The docker executor allows 10 s; the shell executor 10m, and -g spares the providers there.
+    - tfinit -g --grace 10s --report tfinit.json terraform apply -input=false -auto-approve
   after_script:
     - tfinit recover --grace 4m
   artifacts:

@@ -62,6 +62,14 @@ def test_a_signal_to_the_group_that_misses_the_engine(site):
     assert_one_interrupt(site, running)
 
 
+@pytest.mark.parametrize(("options", "state"), [([], "uncertain"), (["-g"], "saved")])
+def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, options, state):
+    running = step(site, *stops.controller(site, "kill"), options=options)
+    running.signal_group(signal.SIGTERM)
+    running.wait()
+    assert (site.backend.lock(), site.verdict()["state"]) == (None, state)
+
+
 @pytest.mark.parametrize("order", ["lowest first", "highest first", "all but pid 1"])
 @pytest.mark.parametrize("own_group", [False, True])
 def test_a_signal_to_every_process_in_turn(site, order, own_group):

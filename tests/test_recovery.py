@@ -202,6 +202,14 @@ def test_two_recoveries_at_once_unlock_once(proxied, proxy):
     assert [request.method for request in proxy.requests].count("DELETE") == 1
 
 
+def test_what_a_living_supervisor_left_unsettled_can_be_recovered(site):
+    options = ["--state-dir", site.state_dir, "--unlock=never"]
+    running = site.supervise(*stops.controller(site, "ignore"), options=options).holding()
+    running.engine.kill()
+    running.wait_for("lock kept")
+    assert (recover(site)[0], site.backend.lock()) == (0, None)
+
+
 def test_safe_keeps_the_lock_of_a_run_whose_end_was_not_seen(site):
     evict(site)
     assert recover(site, "--unlock=safe")[0] == 1

@@ -145,7 +145,7 @@ class Casework:
 
     def _close_record(self, live: Live, keep: bool) -> None:
         if self.keeper and live.run.locking:
-            with log.contained("remove a run record"):
+            with log.contained("close a run record"):
                 self.keeper.forget(live.run, keep)
 
     def _patience(self, seconds: float) -> Callable[[], float]:

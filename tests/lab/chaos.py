@@ -240,6 +240,7 @@ for _name in ("TERM", "INT", "HUP"):
 @fault("group signal")
 def _(trial):
     trial.stopped_at = time.monotonic()
+    trial.graceful = trial.wrapper != "controller"  # it dies of the signal, and kills its engine
     number = trial.chance.choice([signal.SIGTERM, signal.SIGINT])
     # Not with killpg, which would also hit the `unshare` that stands for the container runtime.
     group = [trial.main, *attempt(lambda: trial.main.children(recursive=True), [])]

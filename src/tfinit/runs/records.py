@@ -35,6 +35,7 @@ class Record:
     members: list[Process]
     providers: list[Process]
     outlived: bool = False  # the engine was seen alive after its tfinit
+    given_up: bool = False  # its tfinit could not settle it, and is done with it
 
 
 def encode(record: Record) -> bytes:
@@ -91,6 +92,7 @@ def _decode(document: Any) -> Record:
         [process(pair) for pair in document["members"]],
         [process(pair) for pair in document["providers"]],
         checked(document["outlived"], bool),
+        checked(document["given_up"], bool),
     )
 
 
@@ -134,6 +136,8 @@ def condition(path: str, record: Record) -> Condition:
     run, there, here = record.run, record.place, system.place()
     same_kernel, visible = there.boot == here.boot, in_sight(record)
     rebooted = not same_kernel and bool(here.machine) and there.machine == here.machine
+    if record.given_up and run.ended is not None:
+        return "dead"
     if visible and tree.alive(record.supervisor):
         return "live"
     if visible and tree.alive(Process(run.pid, run.born)):
@@ -210,10 +214,12 @@ class Keeper:
 
     def forget(self, run: Run, keep: bool) -> None:
         """``keep`` its record on disk, if it could not be settled."""
-        self._written.pop(run.id, None)
+        record = self._written.pop(run.id, None)
         if not keep:
             with suppress(FileNotFoundError, NotADirectoryError):
                 os.unlink(self.path(run))
+        elif record:
+            save(self.path(run), dataclasses.replace(record, given_up=True))
 
     def beat(self) -> None:
         if self.fd is not None and time.monotonic() > self._beat + HEARTBEAT:
