@@ -29,6 +29,13 @@ def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(mak
     assert [run["lock"] for run in one.report()["runs"]] == ["released", "free"]
 
 
+def test_a_python_without_pidfd_open_still_sees_how_an_engine_ended(site):
+    (site.root / "sitecustomize.py").write_text("import os; vars(os).pop('pidfd_open', None)")
+    running = site.supervise(*stops.shell(), env={"PYTHONPATH": str(site.root)}).holding()
+    running.signal().wait()
+    assert (site.verdict()["exit_code"], site.verdict()["state"]) == (1, "saved")
+
+
 def test_an_engine_that_panics_has_its_lock_released(each_site):
     running = each_site.supervise().holding()
     running.engine.send_signal(signal.SIGQUIT)  # Go dumps its goroutines and exits 2

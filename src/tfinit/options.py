@@ -13,7 +13,7 @@ from tfinit.settings import Settings
 PLATFORM_GRACE = ("ARGO_TERMINATION_GRACE_PERIOD_SECONDS", "BUILDKITE_CANCEL_SIGNAL_TIMEOUT")
 
 
-class Spelled(click.ParamType[Any]):
+class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take no argument
     """A value that a function reads, raising ValueError with an example."""
 
     def __init__(self, name: str, parse: Callable[[str], Any], words: tuple[str, ...] = ()) -> None:

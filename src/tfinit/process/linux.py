@@ -28,6 +28,7 @@ SI_KERNEL = 0x80
 FROM_OUR_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)  # those are not for the command
 SIGINFO = struct.Struct("IiiI112x")  # signal, errno, code, sender
 PF_FORKNOEXEC = 0x40
+SYS_PIDFD_OPEN = 434
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
 CROWD = 256
@@ -92,10 +93,14 @@ def _children(pid: int) -> list[int]:
     return pids if len(pids) < CROWD else [pid for pid in pids if not _has_ended(pid)]
 
 
+def _pidfd(pid: int) -> int | None:
+    # Not os.pidfd_open, which a Python built against old headers lacks.
+    fd: int = libc.syscall(SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
 def _has_ended(pid: int) -> bool:
-    try:
-        fd = os.pidfd_open(pid)
-    except (OSError, AttributeError):
+    if (fd := _pidfd(pid)) is None:
         return False
     ended = select.poll()
     ended.register(fd, select.POLLIN)
@@ -236,9 +241,7 @@ class Linux(Portable):
         return any(call == [READ_CALL, b"0x0"] for call in calls)
 
     def open_process(self, process: Process) -> int | None:
-        try:
-            fd = os.pidfd_open(process.pid)
-        except (OSError, AttributeError):
+        if (fd := _pidfd(process.pid)) is None:
             return None
         fields = _stat(process.pid)[1]
         if fields and int(fields[START]) != process.born:
@@ -256,19 +259,16 @@ class Linux(Portable):
         if fd is None:
             return None
         # Linux 6.15 and later keep the status once the parent has collected it.
-        info = bytearray(struct.pack("Q56x", PIDFD_INFO_EXIT))
         for patience in (0, 20):
             collected = select.poll()
             collected.register(fd, select.POLLHUP)
             collected.poll(patience)
-            try:
+            info = bytearray(struct.pack("Q56x", PIDFD_INFO_EXIT))
+            with suppress(OSError):
                 fcntl.ioctl(fd, PIDFD_GET_INFO, info)
-            except OSError:
-                return None
-            known, status = struct.unpack("Q52xi", info)
-            if known & PIDFD_INFO_EXIT:
-                return int(status)
-            struct.pack_into("Q", info, 0, PIDFD_INFO_EXIT)
+                known, status = struct.unpack("Q52xi", info)
+                if known & PIDFD_INFO_EXIT:
+                    return int(status)
         return None
 
     def in_container(self) -> bool:
