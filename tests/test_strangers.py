@@ -4,7 +4,6 @@ Each twin here would lose its lock under the rule "same Who, created during the 
 one that held it first. `assert_spared` checks that too: these tests tell the two rules apart.
 """
 
-import getpass
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from datetime import datetime
 import pytest
 
 from lab import stops
-from lab.running import attempt, freeze
+from lab.running import AS_ROOT, attempt, freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
@@ -22,15 +21,14 @@ QUEUE = "-lock-timeout=10m"
 
 def simple_rule_releases(holder, times):
     started, ended = (datetime.fromisoformat(times[name]) for name in ("started", "ended"))
-    same_who = holder["Who"] == f"{getpass.getuser()}@{os.uname().nodename}"
+    same_who = holder["Who"] == f"root@{os.uname().nodename}"  # in a namespace, anybody is
     return same_who and started <= datetime.fromisoformat(holder["Created"]) <= ended
 
 
 def assert_spared(site, holder, verdict, fools_the_simple_rule=True):
     assert site.backend.lock() == holder["ID"]
     assert (site.verdict()["lock"], site.verdict()["lock_id"]) == (verdict, None)
-    if os.geteuid() == 0:  # otherwise the namespace renames the user for twin and run alike
-        assert simple_rule_releases(holder, site.verdict()["times"]) == fools_the_simple_rule
+    assert simple_rule_releases(holder, site.verdict()["times"]) == fools_the_simple_rule
 
 
 def twin_takes_lock(site):
@@ -53,7 +51,7 @@ def test_a_twin_that_held_the_lock_first(each_site):
 
 def test_a_run_that_is_refused_the_lock_adds_nothing_to_its_own_error(site):
     holder = twin_takes_lock(site)
-    running = site.start(TFINIT, "--report", site.report_file, site.engine, *APPLY)
+    running = site.start(TFINIT, "--report", site.report_file, site.engine, *APPLY, namespace=True)
     assert running.wait() == 1
     assert "tfinit:" not in running.output()
     assert_spared(site, holder, "foreign", fools_the_simple_rule=False)
@@ -118,7 +116,10 @@ def test_a_queueing_twin_when_our_engine_unlocked_but_had_to_be_killed(queued):
 
 
 def test_a_queueing_twin_when_our_engine_outlived_its_tfinit(queued):
-    site, running, twin = queued(namespace=False, env={"TFINIT_STATE_DIR": "../state"})
+    same_user = ["unshare", *AS_ROOT]  # as the twin, in its namespace
+    site, running, twin = queued(
+        options=["--state-dir=../state"], before=same_user, namespace=False
+    )
     running.signal(signal.SIGKILL)
     twin.wait_for(MID_APPLY)
     holder = site.backend.holder()
@@ -175,7 +176,7 @@ def test_a_twin_while_our_engine_ran_without_locking(each_site, arguments, env):
     kill_engine(running)
     (run,) = each_site.report()["runs"]
     assert (run["lock"], each_site.backend.lock()) == ("unchecked", holder["ID"])
-    assert os.geteuid() or simple_rule_releases(holder, run["times"])
+    assert simple_rule_releases(holder, run["times"])
 
 
 @pytest.mark.parametrize("redirect", ["", "2>&1"])

@@ -79,10 +79,10 @@ class Site:
         self.started.append(running)
         return running
 
-    def supervise(self, *command, options=("--grace", "10s"), **how):
+    def supervise(self, *command, options=("--grace", "10s"), before=(), **how):
         """tfinit, by default as PID 1, around ``command`` or else a plain apply."""
         command = command or (self.engine, *APPLY)
-        argv = [TFINIT, "-v", "--report", self.report_file, *options, "--", *command]
+        argv = [*before, TFINIT, "-v", "--report", self.report_file, *options, "--", *command]
         return self.start(*argv, **{"namespace": True} | how)
 
     def twin(self, *arguments):
