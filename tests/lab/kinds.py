@@ -3,12 +3,13 @@
 import contextlib
 import shlex
 import signal
+import subprocess
 import tempfile
 import time
 
 from lab import backends, stops
 from lab.pod import prestop
-from lab.running import attempt
+from lab.running import attempt, freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT, Site
 from lab.terminal import Terminal
 from lab.waiting import until
@@ -172,6 +173,23 @@ def _(scene):
     scene.type(stops.SCRIPT).press("\x03")
 
 
+@kind("Ctrl-C twice, provider stuck (lock only)", state_survives=False)
+def _(scene):
+    terminal = scene.type(stops.SCRIPT)
+    scene.running.freeze_providers()
+    terminal.press("\x03").wait_for("Interrupt received")
+    terminal.press("\x03")
+
+
+@kind("Ctrl-C three times, engine stuck (lock only)", state_survives=False)
+def _(scene):
+    terminal = scene.type(stops.SCRIPT)
+    freeze(scene.running.engine)
+    for _ in range(3):
+        terminal.press("\x03")
+        time.sleep(1)
+
+
 @kind("Ctrl-C through `tee`")
 def _(scene):
     scene.type(f"sh -c '{stops.SCRIPT} | tee log'").press("\x03")
@@ -188,6 +206,17 @@ def _(scene):
     site.resources["time_sleep"]["chatter"] = {"create_duration": "1s"}
     site.write()
     scene.start(*stops.shell(f"{stops.SCRIPT} | sed -u '/{MID_APPLY}/q'"))
+
+
+@kind("TERM, output's reader is stuck")
+def _(scene):
+    argv = scene.init, "--", scene.site.engine, *APPLY
+    scene.running = running = scene.site.start(*argv, namespace=True, stdout=subprocess.PIPE)
+    while MID_APPLY.encode() not in running.popen.stdout.readline():
+        pass
+    with open(f"/proc/{running.engine.pid}/fd/1", "wb", buffering=0) as pipe:
+        pipe.write(b"x" * 65536)
+    running.signal()
 
 
 @kind("init alone is SIGKILLed")

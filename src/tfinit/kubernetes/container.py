@@ -93,22 +93,22 @@ class Container:
         self.pre_stop = calls(self._words(mapping(pre_stop, "exec").get("command")))
         self.calls = calls(command + args)
 
-        self.hooks = [
-            it for it in self.pre_stop if it.program == "tfinit" and "--wait-only" not in it.argv
-        ]
-        named = [it for it in self.calls if it.program == "tfinit"]
-        self.supervisors = [it for it in named if not _subcommand(it.argv)]
-        waits = len(self.hooks) < sum(it.program == "tfinit" for it in self.pre_stop)
-        configured = any(name.startswith("TFINIT_") for name in self.env) and not waits
+        in_command = [call for call in self.calls if call.program == "tfinit"]
+        in_pre_stop = [call for call in self.pre_stop if call.program == "tfinit"]
+        self.supervisors = [call for call in in_command if not _subcommand(call.argv)]
+        self.hooks = [call for call in in_pre_stop if "--wait-only" not in call.argv]
         # With no `command`, the image's ENTRYPOINT is in front, and we can only go by signs.
-        self.entrypoint = not command and ("tfinit" in image or configured) and not self.hooks
-        self.entrypoint &= bool(self.supervisors) or not (named or waits)
+        signs = "tfinit" in image or any(name.startswith("TFINIT_") for name in self.env)
+        other_use = bool(in_pre_stop) or in_command != self.supervisors
+        self.entrypoint = signs and not command and not other_use
         self.has_tfinit = bool(self.entrypoint or self.supervisors or self.hooks)
-        runs_engines = any(call.runs_engines for call in self.calls)
-        opaque = not named and (not command or "/" in self.calls[0].argv[0] if self.calls else True)
-        self.related = (
-            self.has_tfinit or runs_engines or (opaque and bool(_IMAGES.fullmatch(image)))
+
+        # In a runner's image, what we cannot see into is taken to run an engine.
+        unseen = not command or any("/" in call.argv[0] for call in self.calls[:1])
+        runs_engines = any(call.runs_engines for call in self.calls) or (
+            unseen and not other_use and bool(_IMAGES.fullmatch(image))
         )
+        self.related = self.has_tfinit or runs_engines
 
     def setting(self, option: str) -> str | None:
         """The value of an option; empty if it is not set, None if it may be set out of sight."""
