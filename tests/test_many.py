@@ -1,13 +1,15 @@
 """Many engines at once, and many in a row."""
 
 import json
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from lab.crowd import crowd
-from lab.running import attempt
+from lab.running import attempt, freeze
 from lab.sites import TFINIT
 from lab.waiting import until
 from tfinit.process.tasks import MOST_JOBS
@@ -81,8 +83,12 @@ for batch in range(100):
     for times in (1, 2):
         until(lambda times=times: running.output().count("paused") == times, running.output, 500)
         until(lambda: len(running.main.children()) == 1)
-        descriptors = min(running.main.num_fds() for _ in range(200))  # a walk opens some briefly
+        freeze(running.main)
+        links = [os.readlink(fd) for fd in Path(f"/proc/{running.main.pid}/fd").iterdir()]
+        # A walk of the tree has a file under /proc open for a moment.
+        descriptors = sorted(link for link in links if not link.startswith("/proc/"))
         measured.append((running.main.memory_info().rss, descriptors))
+        running.main.resume()
         running.popen.stdin.write(b"\n")
         running.popen.stdin.flush()
     assert running.wait() == 0

@@ -73,6 +73,11 @@ def queued(make_site, make_backend, proxy, engine):
     """Our run holds the lock, and a twin has been queueing since before its first provider."""
     site = make_site(engine, make_backend("s3", via=proxy.url)).init()
 
+    def wait_in_line(request):
+        # An engine gives up if the lock goes between its refused write and its read of the holder.
+        if request.method == "PUT" and ".tflock" in request.target:
+            until(lambda: proxy.closing.is_set() or not site.backend.lock())
+
     def begin(*command, **how):
         twins = []
 
@@ -83,7 +88,7 @@ def queued(make_site, make_backend, proxy, engine):
 
         proxy.fault = start_twin_once_we_hold_the_lock
         running = site.supervise(*command, **how).holding()
-        proxy.fault = lambda request: None
+        proxy.fault = wait_in_line
         return site, running, twins[0]
 
     return begin
@@ -150,9 +155,10 @@ def test_a_queueing_twin_after_our_kept_lock_was_removed_by_hand(queued):
 def test_a_queueing_twin_after_the_other_of_two_nested_tfinits_released(queued, proxy):
     site, running, twin = queued(TFINIT, "-v", *stops.shell())
     running.wait_for("holding its lock", 2)
-    ours = site.backend.lock()
+    ours, wait_in_line = site.backend.lock(), proxy.fault
 
     def let_the_twin_in_after_the_release(request):
+        wait_in_line(request)
         if request.method == "GET" and ".tflock" in request.target and not site.backend.lock():
             twin.wait_for(MID_APPLY)
 

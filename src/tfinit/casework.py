@@ -63,9 +63,10 @@ class Casework:
             self._tasks.add(self._read_id(live, recount))
 
     def _record_version(self, live: Live) -> Task[None]:
-        if live.access:
-            yield from learn_version(live.run, live.access, self._patience(PATIENCE))
-        if any(run is live.run for run in self._live_runs()):
+        run, patience = live.run, self._patience(PATIENCE)
+        if live.access:  # not past the run's end, or short runs would pile up behind one another
+            yield from learn_version(run, live.access, lambda: -inf if run.ended else patience())
+        if any(other is run for other in self._live_runs()):
             self.record(live)
 
     def _read_id(self, live: Live, recount: Callable[[], None]) -> Task[None]:
