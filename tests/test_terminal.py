@@ -112,7 +112,8 @@ def test_a_second_ctrl_c_forces(each_site, open_terminal):
     terminal = open_terminal(each_site)
     screen = terminal.enter(f"tfinit {SCRIPT}").holding()
     screen.freeze_providers()
-    terminal.press(CTRL_C).wait_for("Interrupt received")
+    # Until tfinit has read the first, the kernel would merge a second with it.
+    terminal.press(CTRL_C).wait_for("Interrupt received").wait_for("stopping: SIGINT")
     terminal.press(CTRL_C).wait_for("Two interrupts").wait_for("prompt> ", 2)
     assert (each_site.backend.lock(), each_site.report()["reason"]) == (None, "forced")
 
