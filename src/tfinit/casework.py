@@ -5,7 +5,8 @@ from collections.abc import Callable
 from math import inf
 
 from tfinit import aftermath, log
-from tfinit.locks import backends, ownership, release
+from tfinit.locks import backends, ownership
+from tfinit.locks.clients import client_for
 from tfinit.locks.engine import learn_version
 from tfinit.locks.release import Case, Outcome
 from tfinit.process import tree
@@ -76,13 +77,13 @@ class Casework:
             # Only a probe that could leave a lock is worth waiting for once the run has ended.
             return patience() if run.ended is None or (client and client.takes_lock) else -inf
 
-        client = release.client_for(run, live.access, deadline)
+        client = client_for(run, live.access, deadline)
         if not client or not backends.TRAITS[client.access.type].names_holder:
             return
         live.reading_id = True
         try:
             self._tasks.add(learn_version(run, client.access, deadline))
-            holder, _ = yield from client.read()
+            holder = (yield from client.read()).holder
             yield from learn_version(run, client.access, deadline)
         finally:
             live.reading_id = False

@@ -2,22 +2,17 @@
 
 import fcntl
 import os
-import shutil
 import time
-from collections.abc import Mapping
-from contextlib import suppress
 from math import inf
-from typing import Any
 
 from tfinit import aftermath, log
-from tfinit.locks import backends
-from tfinit.locks.client import Access
+from tfinit.locks import access
 from tfinit.locks.release import Case
 from tfinit.process import system, tree
 from tfinit.process.portable import Process
 from tfinit.process.tasks import Task
 from tfinit.report import subject
-from tfinit.runs import names, records, workdir
+from tfinit.runs import records
 from tfinit.runs.census import Census
 from tfinit.runs.records import Record
 from tfinit.runs.run import Run
@@ -117,7 +112,7 @@ class Recovery:
 
         case = Case(
             run,
-            _access(run, self._supervisor.environ, settings.engines),
+            access.for_record(run, self._supervisor.environ, settings.engines),
             verdict.state,
             settings.unlock,
             all_dead=dead,
@@ -148,49 +143,3 @@ def _locked_for_us(fd: int) -> bool:
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
-
-
-def _access(run: Run, environ: Mapping[str, str], globs: tuple[str, ...]) -> Access | None:
-    """The record's address with our credentials. None if the address cannot be made whole."""
-    if run.backend is None:
-        return None
-    kind, recorded = run.backend
-    executable = run.executable
-    if not (names.is_engine(executable, globs) and os.access(executable, os.X_OK)):
-        name = names.family(executable) or os.path.basename(executable)
-        executable = shutil.which(name, path=environ.get("PATH")) or name
-
-    here = "/"
-    with suppress(OSError):
-        here = os.getcwd()
-    env = workdir.anchor_paths(environ, here)
-    config: dict[str, Any] = {}
-    # A directory that is initialised for the same address has what -backend-config gave it.
-    wanted = {name: value for name, value in recorded.items() if not name.isupper()}
-    for directory, data_dir in ((run.directory, run.data_dir), (here, env.get("TF_DATA_DIR"))):
-        found = workdir.backend_in(directory, data_dir) if directory else None
-        if found and backends.address_of(*found) == (kind, wanted):
-            config = dict(found.config)
-
-    ours = backends.address_of(kind, env | config).settings
-    for name in backends.address_names(kind):
-        settings, value = env if name.isupper() else config, recorded.get(name)
-        if value == ours.get(name) or _is_lost_file(name, value):
-            continue
-        if backends.HIDDEN in str(value):
-            return None
-        if value is None:
-            del settings[name]  # probing the wrong server would say "free"
-        else:
-            settings[name] = value if settings is config else str(value)
-    return Access(executable, env, kind, config)
-
-
-def _is_lost_file(name: str, value: Any) -> bool:
-    """A kubeconfig, say, that went with the old checkout: ours has to do."""
-    paths = value if isinstance(value, list) else [value]
-    return bool(value) and workdir.names_a_path(name) and not any(map(_exists, paths))
-
-
-def _exists(path: Any) -> bool:
-    return os.path.exists(os.path.expanduser(str(path)))

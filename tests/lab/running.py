@@ -28,6 +28,12 @@ def is_alive(process):
     return attempt(lambda: process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
 
 
+def is_probe(process):
+    """Also true of a process that is on its way out, and no longer shows its environment."""
+    environ = attempt(process.environ)
+    return environ == {} or "TFINIT_HELPER" in (environ or {})
+
+
 def freeze(process):
     process.suspend()
     threads = f"/proc/{process.pid}/task"
@@ -91,7 +97,8 @@ class Running:
 
     def engines(self):
         providers = self.providers()
-        return [it for it in self.below(("terraform", "tofu")) if it not in providers]
+        found = [it for it in self.below(("terraform", "tofu")) if it not in providers]
+        return [it for it in found if not is_probe(it)]
 
     def providers(self):
         return self.below("terraform-provider-")

@@ -9,7 +9,8 @@ from pathlib import Path
 from lab.running import Running
 from lab.tools import tool
 
-TFINIT = str(Path(sys.executable).with_name("tfinit"))
+# LAB_TFINIT names another build to test, such as an earlier release.
+TFINIT = os.environ.get("LAB_TFINIT") or str(Path(sys.executable).with_name("tfinit"))
 ENGINES = ["terraform", "tofu"]
 APPLY = ["apply", "-auto-approve", "-no-color"]
 MID_APPLY = "time_sleep.slow: Creating..."

@@ -33,6 +33,7 @@ class Access(NamedTuple):
     environ: Mapping[str, str]
     type: str
     config: Mapping[str, Any]
+    doubt: str = ""  # why this may not be the account, cluster or address that the run used
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -52,6 +53,10 @@ class Client(ABC):
 
     @abstractmethod
     def read(self) -> Task[Reading]: ...
+
+    def peek(self, wanted: Callable[[], bool]) -> Task[Reading]:
+        """The holder, while the run is at work. Asks ``wanted`` just before it takes a lock."""
+        return (yield from self.read())
 
     @abstractmethod
     def release(self, lock_id: str) -> Task[None]:
@@ -76,7 +81,9 @@ class Client(ABC):
             return self.deadline() - began > needed
 
         timeout = inf if takes_lock else ATTEMPT
-        (result,) = yield [Job(work, self.deadline, env, directory, timeout, admit=admit)]
+        # An unlock that outlived us would outlive our claim; a probe has its lock to give back.
+        job = Job(work, self.deadline, env, directory, timeout, None, admit, not takes_lock)
+        (result,) = yield [job]
         self._slowest = max(self._slowest, time.monotonic() - began)
         return result
 

@@ -24,6 +24,7 @@ class Reading(NamedTuple):
 
     holder: Holder | None = None
     problem: str | None = None
+    stray: bool = False  # the probe may have taken the lock and failed to give it back
 
 
 def is_id(text: str) -> bool:

@@ -28,7 +28,7 @@ class HttpClient(Client):
 
     def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
         super().__init__(run, access, deadline)
-        self._probe_id = str(uuid.uuid4())  # one for all attempts, so that we know a stray one
+        self._probe_id = run.probe_id or str(uuid.uuid4())
 
     def read(self) -> Task[Reading]:
         result = yield from self.perform(self._probe, self.access.environ, takes_lock=True)

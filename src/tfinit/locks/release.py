@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from tfinit.locks import backends
 from tfinit.locks.client import Access, Client, in_place
-from tfinit.locks.engine import EngineClient, learn_version
+from tfinit.locks.clients import client_for
+from tfinit.locks.engine import learn_version
 from tfinit.locks.holder import Holder
 from tfinit.locks.ownership import Judgement, judge
 from tfinit.process import system
@@ -45,25 +46,6 @@ class Case(NamedTuple):
     may_take_lock: bool = True  # a probe that does can collide with the next command
     dry_run: bool = False
     second: bool = False  # another tfinit has settled it, and may have released it
-
-
-def client_for(run: Run, access: Access | None, deadline: Callable[[], float]) -> Client | None:
-    """None if there is no lock that we could read."""
-    backend = run.backend
-    if not access or not backend or backend.type not in backends.TRAITS:
-        return None
-    if not backends.keeps_locks(backend):
-        return None
-    probe = backends.TRAITS[backend.type].probe
-    if probe == "http":
-        from tfinit.locks.http import HttpClient
-
-        return HttpClient(run, access, deadline)
-    if probe == "consul":
-        from tfinit.locks.consul import ConsulClient
-
-        return ConsulClient(run, access, deadline)
-    return EngineClient(run, access, deadline)
 
 
 def unsettled(run: Run, why: str, access: Access | None = None) -> Outcome:
@@ -114,7 +96,7 @@ def _settle(case: Case, client: Client) -> Task[Outcome]:
     outcome: Outcome | None = None  # by the last good reading, unless we have unlocked since
     sent: Holder | None = None
     while True:
-        holder, problem = yield from client.read()
+        holder, problem, _ = yield from client.read()
         verifying = sent is not None and outcome is None
         if problem and sent:
             why = f"the unlock could not be checked: {problem}"

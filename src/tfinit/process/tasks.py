@@ -14,6 +14,7 @@ from math import inf
 from typing import NamedTuple, TypeVar
 
 from tfinit import log
+from tfinit.process import system
 from tfinit.process.loop import Loop
 from tfinit.process.spawn import close_all_but, exit_code, fork, spawn, start_failure_code
 
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     timeout: float = inf
     output: int | None = None  # a descriptor to write to, in place of `Result.output`
     admit: Callable[[], bool] = lambda: True  # asked just before it starts
+    dies_with_us: bool = False
 
 
 class Result(NamedTuple):
@@ -170,10 +172,17 @@ class Tasks:
 
 
 def _launch(job: Job, writer: int) -> int:
-    work = job.work
+    work, parent = job.work, os.getpid()
+
+    def bind_to_us() -> None:
+        if job.dies_with_us:
+            system.signal_on_parent_death(signal.SIGKILL)
+            if os.getppid() != parent:  # it died before the kernel was told
+                os._exit(1)
 
     def prepare() -> None:
         os.setsid()  # out of reach of the Ctrl-C and the group signals meant for the run
+        bind_to_us()
         os.chdir(job.directory)
         output = os.dup(writer if job.output is None else job.output)
         for source, fd in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
@@ -184,6 +193,7 @@ def _launch(job: Job, writer: int) -> int:
 
     def call() -> None:
         os.setsid()
+        bind_to_us()
         close_all_but([writer])
         os.environ.clear()
         os.environ.update(job.env)

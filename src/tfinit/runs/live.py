@@ -5,7 +5,7 @@ import pwd
 import signal
 import time
 
-from tfinit.locks import backends
+from tfinit.locks import access
 from tfinit.locks.client import Access
 from tfinit.process import system, tree
 from tfinit.process.pipes import Pipe
@@ -142,18 +142,8 @@ class Live:
     def _read_directory(self, directory: str | None) -> None:
         run, environ = self.run, self.environ
         run.directory, run.backend, self.access = directory, None, None
-        if directory is None or environ is None:
-            return
-        run.data_dir = environ.get("TF_DATA_DIR") or None
-        run.workspace = workdir.workspace_in(directory, environ)
-        backend = workdir.backend_in(directory, run.data_dir)
-        if self.asked.plan_file:
-            saved = workdir.backend_in_plan(self.asked.plan_file, directory)
-            run.backend_guessed = saved is None
-            backend, run.workspace = saved or (backend, run.workspace)
-        if backend:
-            self.access = Access(run.executable, workdir.anchor_paths(environ, directory), *backend)
-            run.backend = backends.address_of(self.access.type, self.access.settings)
+        if environ is not None:
+            self.access = access.for_engine(run, environ, self.asked.plan_file)
 
 
 def _who(launch: Launch) -> list[str]:

@@ -77,6 +77,7 @@ def _decode(document: Any) -> Record:
 
     given = document["run"]
     plain = (field for field in dataclasses.fields(Run) if field.name not in ("who", "backend"))
+    given.setdefault("probe_id", None)
     run = Run(**{field.name: checked(given[field.name], field.type) for field in plain})
     process((run.pid, run.born))
     times = (run.started, run.seen_holding, run.interrupted, run.forced, run.ended)
@@ -85,6 +86,8 @@ def _decode(document: Any) -> Record:
     run.who = [checked(who, str) for who in given["who"]]
     if backend := given["backend"]:
         run.backend = backends.address_of(checked(backend["type"], str), backend["settings"])
+        marks = {name: checked(it, str) for name, it in backend.get("marks", {}).items()}
+        run.backend = run.backend._replace(marks=marks)
     return Record(
         run,
         process(document["supervisor"]),

@@ -16,6 +16,7 @@ class Backend(NamedTuple):
 
     type: str
     settings: dict[str, Any]
+    marks: dict[str, str] = {}  # what else tells this place from one with the same settings
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Run:
 
     seen_holding: float | None = None  # the first sighting
     lock_id: str | None = None  # read while it held the lock, or judged to be its own afterwards
+    probe_id: str | None = None  # set for as long as a probe of ours may hold the lock
 
     interrupts: int = 0
     interrupted: float | None = None

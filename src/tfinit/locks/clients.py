@@ -1,0 +1,27 @@
+"""Which client reads a run's lock."""
+
+from collections.abc import Callable
+
+from tfinit.locks import backends
+from tfinit.locks.client import Access, Client
+from tfinit.locks.engine import EngineClient
+from tfinit.runs.run import Run
+
+
+def client_for(run: Run, access: Access | None, deadline: Callable[[], float]) -> Client | None:
+    """None if there is no lock that we could read."""
+    backend = run.backend
+    if not access or not backend or backend.type not in backends.TRAITS:
+        return None
+    if not backends.keeps_locks(backend):
+        return None
+    probe = backends.TRAITS[backend.type].probe
+    if probe == "http":
+        from tfinit.locks.http import HttpClient
+
+        return HttpClient(run, access, deadline)
+    if probe == "consul":
+        from tfinit.locks.consul import ConsulClient
+
+        return ConsulClient(run, access, deadline)
+    return EngineClient(run, access, deadline)
