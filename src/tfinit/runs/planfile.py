@@ -5,6 +5,7 @@ MessagePack. No command prints them, and the init takes no dependency for three 
 """
 
 import io
+import json
 import struct
 import zipfile
 import zlib
@@ -55,6 +56,9 @@ def _field(message: bytes, wanted: int) -> bytes:
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 _SIZED = {
+    0xC4: ("bytes", "B"),
+    0xC5: ("bytes", "H"),
+    0xC6: ("bytes", "I"),
     0xD9: ("text", "B"),
     0xDA: ("text", "H"),
     0xDB: ("text", "I"),
@@ -63,6 +67,10 @@ _SIZED = {
     0xDE: ("map", "H"),
     0xDF: ("map", "I"),
 }
+
+
+class _Type(str):
+    """JSON that precedes the value of a setting which can have any type."""
 
 
 def _unpack(stream: io.BytesIO) -> Any:
@@ -84,6 +92,11 @@ def _unpack(stream: io.BytesIO) -> Any:
         kind, size = "list" if tag >= 0x90 else "map", tag & 0x0F
     if kind == "text":
         return stream.read(size).decode()
+    if kind == "bytes":
+        return _Type(stream.read(size).decode())
     if kind == "list":
-        return [_unpack(stream) for _ in range(size)]
+        items = [_unpack(stream) for _ in range(size)]
+        if size == 2 and isinstance(items[0], _Type):  # as the directory's own file has it
+            return {"type": json.loads(items[0]), "value": items[1]}
+        return items
     return {_unpack(stream): _unpack(stream) for _ in range(size)}
