@@ -12,7 +12,7 @@ from tfinit.files import read_small, replacing
 from tfinit.runs.run import Run
 
 _NAMES_A_PATH = re.compile(
-    r"(.*_(files?|paths?|dir|bundle|cacert|client_cert|client_key)|.*credentials|kubeconfig)",
+    r"(.*_(files?|paths?|dir|bundle|cacert|capath|client_cert|client_key)|.*credentials|kubeconfig)",
     re.IGNORECASE,
 )
 
@@ -40,6 +40,13 @@ def backend_in(directory: str, data_dir: str | None) -> Configured | None:
         return Configured("local", {}) if os.path.isdir(directory) else None
     except (OSError, ValueError, LookupError, AttributeError, TypeError):
         return None
+
+
+def initialised_before(directory: str, data_dir: str | None, when: float) -> bool:
+    try:
+        return os.stat(data_path(directory, data_dir, "terraform.tfstate")).st_mtime <= when
+    except OSError:
+        return False
 
 
 def backend_in_plan(path: str, directory: str) -> tuple[Configured, str] | None:
@@ -80,7 +87,10 @@ def anchor_paths(settings: Mapping[str, Any], directory: str) -> dict[str, Any]:
             return path if os.path.exists(path) else value
         return value
 
-    return {name: anchor(it) if names_a_path(name) else it for name, it in settings.items()}
+    anchored = {name: anchor(it) if names_a_path(name) else it for name, it in settings.items()}
+    if isinstance(paths := settings.get("KUBE_CONFIG_PATHS"), str):
+        anchored["KUBE_CONFIG_PATHS"] = ":".join(anchor(paths.split(":")))
+    return anchored
 
 
 def declares_variables(directory: str) -> bool:
