@@ -68,6 +68,9 @@ def make_backend(server):
         moto = server(servers.Moto)
         return s3(moto=moto, moto_via=server(standins.Proxy, moto.url).url, **how)
 
+    def azure():
+        return backends.Azure(server(standins.AzureFront, server(servers.Azurite).url))
+
     kinds = {
         "s3": s3,
         "dynamodb": lambda: with_dynamodb(lockfile=False),
@@ -80,7 +83,7 @@ def make_backend(server):
         "http-lenient": lambda: backends.Http(server(standins.HttpState, "lenient")),
         "http-gitlab": lambda: backends.Http(server(standins.HttpState, "gitlab")),
         "gcs": lambda: backends.Gcs(server(standins.Bucket)),
-        "azurerm": lambda: backends.Azure(server(standins.Blobs)),
+        "azurerm": azure,
         "remote": lambda: backends.Remote(server(standins.Cloud)),
         "cloud": lambda: backends.Cloud(server(standins.Cloud)),
     }

@@ -3,9 +3,11 @@
 import base64
 import gzip
 import json
+import urllib.error
+import urllib.request
 import uuid
 
-from lab.servers import KEY, SECRET, TOKEN, fetch
+from lab.servers import AZURE_KEY, KEY, SECRET, TOKEN, fetch
 
 
 def _only(server):
@@ -189,13 +191,27 @@ class Azure(Backend):
         return config | {"metadata_host": self.server.host, "use_cli": False}
 
     def env(self):
-        return {"ARM_ACCESS_KEY": base64.b64encode(SECRET.encode()).decode()} | _only(self.server)
+        return {"ARM_ACCESS_KEY": AZURE_KEY} | _only(self.server)
 
     def lock(self):
-        return self.server.blobs.get(f"/state/{self.name}", {}).get("lease")
+        """The lease's ID is known only from its description."""
+        headers, _ = self._get()
+        if headers.get("x-ms-lease-status") != "locked":
+            return None
+        info = headers.get("x-ms-meta-terraformlockid")
+        return json.loads(base64.b64decode(info))["ID"] if info else "undescribed"
 
     def state(self):
-        return self.server.blobs.get(f"/state/{self.name}", {}).get("content")
+        return self._get()[1]
+
+    def _get(self):
+        blob = self.name + ("" if self.workspace == "default" else f"env:{self.workspace}")
+        try:
+            with urllib.request.urlopen(f"http://{self.server.upstream}/lab/state/{blob}") as reply:
+                return reply.headers, reply.read()
+        except urllib.error.HTTPError as error:
+            assert error.code == 404
+            return {}, None
 
 
 class Remote(Backend):

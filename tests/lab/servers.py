@@ -1,7 +1,10 @@
 """Real backend servers, each on loopback with a throwaway directory."""
 
+import base64
 import contextlib
 import datetime
+import email.utils
+import hmac
 import ipaddress
 import json
 import os
@@ -26,6 +29,7 @@ from lab.tools import tool
 from lab.waiting import until
 
 KEY, SECRET, TOKEN = "lab-access-key", "lab-secret-0123456789", "lab-token-0123456789"
+AZURE_KEY = base64.b64encode(SECRET.encode()).decode()
 
 
 def free_ports(count):
@@ -59,13 +63,14 @@ def aws(service, url):
     )
 
 
-def certificate(folder):
-    """A self-signed certificate for loopback, and its key."""
+def certificate(folder, host=None):
+    """A self-signed certificate for loopback or else ``host``, and its key."""
     cert, key = folder / "cert.pem", folder / "key.pem"
     private = rsa.generate_private_key(65537, 2048)
     name = x509.Name.from_rfc4514_string("CN=lab")
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    loopback = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
+    names = x509.SubjectAlternativeName([x509.DNSName(host) if host else loopback])
     made = (
         x509.CertificateBuilder(name, name, private.public_key(), 1, now - day, now + day)
         .add_extension(names, critical=False)
@@ -156,14 +161,50 @@ class Moto(Server):
         )
 
 
-class Consul(Server):
+class Azurite(Server):
+    """Azure's blob storage, with the account ``lab`` and a container that anybody may read."""
+
     def start(self):
-        http, server, lan = free_ports(3)
+        (port,) = free_ports(1)
+        self.url = f"http://127.0.0.1:{port}"
+        self.launch(
+            *(tool("node"), tool("azurite"), "--blobHost", "127.0.0.1", "--blobPort", port),
+            *("--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"),
+            env={"AZURITE_ACCOUNTS": f"lab:{AZURE_KEY}"},
+            ready=lambda: "successfully listens" in self.log.read_text(),
+        )
+        headers = {"x-ms-blob-public-access": "container"}
+        headers |= {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+        lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+        text = "\n".join([*lines, "/lab/lab/state", "restype:container"])
+        signature = base64.b64encode(hmac.digest(SECRET.encode(), text.encode(), "sha256"))
+        headers["Authorization"] = f"SharedKey lab:{signature.decode()}"
+        url = f"{self.url}/lab/state?restype=container"
+        urllib.request.urlopen(urllib.request.Request(url, None, headers, method="PUT")).close()
+
+
+class Consul(Server):
+    """``guarded``: it denies all but TOKEN, and also listens on TLS and on a Unix socket."""
+
+    def __init__(self, guarded=False):
+        self.guarded = guarded
+
+    def start(self):
+        http, https, server, lan = free_ports(4)
         self.url = f"http://127.0.0.1:{http}"
         ports = {"http": http, "server": server, "serf_lan": lan}
         ports |= dict.fromkeys(("serf_wan", "dns", "grpc"), -1)
+        settings = {"disable_update_check": True, "ports": ports}
+        if self.guarded:
+            ports["https"], self.secure_url = https, f"https://127.0.0.1:{https}"
+            self.socket_url = f"unix://{self.folder}/socket"
+            self.certificate, key = certificate(self.folder, "consul.invalid")
+            settings |= {"cert_file": str(self.certificate), "key_file": str(key)}
+            settings["addresses"] = {"http": f"127.0.0.1 {self.socket_url}"}
+            tokens = {"master": TOKEN, "agent": TOKEN}
+            settings["acl"] = {"enabled": True, "default_policy": "deny", "tokens": tokens}
         config = self.folder / "consul.json"
-        config.write_text(json.dumps({"disable_update_check": True, "ports": ports}))
+        config.write_text(json.dumps(settings))
 
         def ready():
             session = f"{self.url}/v1/session/create"

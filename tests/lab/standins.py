@@ -98,8 +98,12 @@ class HttpState(Web):
         self.manner = manner
         self.secure = manner == "gitlab"
         self.locks, self.states = {}, {}
+        self.fault = lambda request: None  # may return an answer in place of the right one
 
     def answer(self, request):
+        return self.fault(request) or self.serve(request)
+
+    def serve(self, request):
         login = base64.b64encode(f"{KEY}:{SECRET}".encode()).decode()
         if request.headers.get("Authorization") != f"Basic {login}":
             return 401, {}
@@ -159,7 +163,9 @@ class Proxy(Web):
             headers = {k: v for k, v in request.headers.items() if k != "Expect"}
             connection.request(request.method, request.target, request.body, headers)
             reply = connection.getresponse()
-            kept = {k: v for k, v in reply.getheaders() if k != "Transfer-Encoding"}
+            kept = {
+                k: v for k, v in reply.getheaders() if k not in ("Transfer-Encoding", "Connection")
+            }
             return reply.status, reply.read(), kept
         finally:
             connection.close()
@@ -207,21 +213,16 @@ def _crc32c(data):
     return base64.b64encode((crc ^ 0xFFFFFFFF).to_bytes(4)).decode()
 
 
-class Blobs(Web):
-    """A stand-in for Azure's blob storage, and for the metadata service that leads to it."""
+class AzureFront(Proxy):
+    """The metadata service that leads an engine to Azurite, and the TLS that it expects there."""
 
     secure = True
-
-    def __init__(self):
-        self.blobs = {}
 
     def answer(self, request):
         if request.path == "/metadata/endpoints":
             return 200, self._environment()
-        with self.mutex:
-            status, content, headers = self._answer(request)
-        headers = {"Content-Length": len(content), "Content-Type": "application/xml"} | headers
-        return status, content * (request.method != "HEAD"), headers
+        request.headers.replace_header("Host", "lab.blob.localhost")  # this names the account
+        return super().answer(request)
 
     def _environment(self):
         # The engines ask for https://ACCOUNT.blob.SUFFIX; this makes all but loopback a user name.
@@ -231,26 +232,6 @@ class Blobs(Web):
         urls = dict.fromkeys(("resourceManager", "microsoftGraphResourceId"), self.url)
         return {"name": "lab", "authentication": login, "suffixes": suffixes} | urls
 
-    def _answer(self, request):
-        given = {name.lower(): value for name, value in request.headers.items()}
-        part = dict(parse_qsl(urlsplit(request.target).query)).get("comp")
-        if part == "list":
-            return 200, b"<EnumerationResults><Blobs/></EnumerationResults>", {}
-        if request.method == "PUT" and not part:
-            self.blobs.setdefault(request.path, {"lease": None})["content"] = request.body
-        if not (blob := self.blobs.get(request.path)):
-            return 404, b"", {"x-ms-error-code": "BlobNotFound"}
-        if request.method != "PUT":
-            lease = {"x-ms-lease-status": "locked" if blob["lease"] else "unlocked"}
-            return 200, blob["content"], blob["metadata"] | lease
-        if part != "lease":
-            blob["metadata"] = {k: v for k, v in given.items() if k.startswith("x-ms-meta-")}
-            return 200 if part else 201, b"", {}
-        if blob["lease"] != given.get("x-ms-lease-id"):
-            return 409, b"", {}
-        blob["lease"] = given.get("x-ms-proposed-lease-id")
-        return (201, b"", {"x-ms-lease-id": blob["lease"]}) if blob["lease"] else (200, b"", {})
-
 
 class Cloud(Web):
     """A stand-in for the few HCP Terraform calls of a run in local execution mode."""
@@ -258,7 +239,7 @@ class Cloud(Web):
     secure = True
 
     def __init__(self):
-        self.locked = set()
+        self.workspaces, self.locked = set(), set()
         self.states = {}
         self.refuse_uploads = False
 
@@ -281,7 +262,15 @@ class Cloud(Web):
         if path.endswith("/entitlement-set"):
             return 200, _resource("entitlement-sets", "org", operations=True)
         if match := re.fullmatch(r"(?:/organizations/\w+/workspaces/|/workspaces/ws-)(\w+)", path):
-            return 200, self._workspace(match[1])
+            return (200, self._workspace(match[1])) if match[1] in self.workspaces else (404, {})
+        if path == "/organizations/org/workspaces":
+            if request.method == "GET":
+                pages = {"pagination": {"current-page": 1, "total-pages": 1}}
+                listed = [self._workspace(name)["data"] for name in self.workspaces]
+                return 200, {"data": listed, "meta": pages}
+            name = json.loads(request.body)["data"]["attributes"]["name"]
+            self.workspaces.add(name)
+            return 201, self._workspace(name)
         if match := re.fullmatch(r"/download/(\w+)", path):
             return 200, self.states[match[1]]
         if path.endswith(("/vars", "/all-vars")):

@@ -1,4 +1,4 @@
-"""Real engines and servers, installed from conda-forge on first use.
+"""Real engines and servers, installed from conda-forge or npm on first use.
 
 ``python -m lab.tools [NAME...]`` installs them ahead of time.
 """
@@ -7,6 +7,7 @@ import asyncio
 import fcntl
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -27,22 +28,28 @@ TOOLS = {
     "postgres": ("postgresql=17.10", "bin/postgres"),
     "tini": ("tini=0.19.0", "bin/tini"),  # built without -s
     "actionlint": ("actionlint=1.7.12", "bin/actionlint"),
+    "node": ("nodejs=22.22.3", "bin/node"),
+    "azurite": ("azurite@3.37.0", "node_modules/azurite/dist/src/blob/main.js"),  # from npm
 }
 
 
 def tool(name):
     """The path of a tool, which is installed first if need be."""
     package, inside = TOOLS[name]
-    prefix = HOME / package.replace("=", "-")
+    prefix = HOME / package.replace("=", "-").replace("@", "-")
     done = prefix / ".installed"
     if not done.exists():
+        node = tool("node") if "@" in package else None  # before the lock, which it takes too
         HOME.mkdir(parents=True, exist_ok=True)
         with open(HOME / ".lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not done.exists():
                 print(f"installing {package}", file=sys.stderr)
                 shutil.rmtree(prefix, ignore_errors=True)
-                asyncio.run(_install(package, prefix))
+                if node:
+                    _install_from_npm(package, prefix, node)
+                else:
+                    asyncio.run(_install(package, prefix))
                 done.touch()
     return prefix / inside
 
@@ -54,6 +61,23 @@ async def _install(package, prefix):
         ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, prefix, show_progress=False)
+
+
+def _install_from_npm(package, prefix, node):
+    options = ["--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
+    subprocess.run(
+        [
+            node.with_name("npm"),
+            "install",
+            "--loglevel=error",
+            "--prefix",
+            prefix,
+            *options,
+            package,
+        ],
+        env=os.environ | {"PATH": f"{node.parent}:{os.environ['PATH']}"},
+        check=True,
+    )
 
 
 if __name__ == "__main__":
