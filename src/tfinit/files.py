@@ -1,11 +1,14 @@
 """Files that are whole or absent, and somewhere private to put them."""
 
+import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
+
+_ROOM = 1 << 16  # for what a hook or an engine is given, or writes, in a scratch directory
 
 
 @contextmanager
@@ -27,16 +30,35 @@ def replacing(path: str, mode: int = 0o600, durable: bool = True) -> Iterator[Bi
 
 
 @contextmanager
-def scratch() -> Iterator[str]:
-    """A private directory, in memory if possible: what goes into it can hold credentials."""
-    try:
-        folder = tempfile.mkdtemp(prefix="tfinit-", dir="/dev/shm")
-    except OSError:
-        folder = tempfile.mkdtemp(prefix="tfinit-")
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def scratch(secrets: Mapping[str, str] = {}) -> Iterator[str]:
+    """A private directory in the first place with room. ``secrets`` are its files, by path."""
+    for place in filter(None, ("/dev/shm", os.environ.get("TMPDIR"), "/tmp", "/var/tmp")):
+        with ExitStack() as cleanup:
+            try:
+                folder = tempfile.mkdtemp(prefix="tfinit-", dir=place)
+                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+                for name, text in secrets.items():
+                    _hide(os.path.join(folder, name), text, cleanup)
+                with tempfile.TemporaryFile(dir=folder) as trial:
+                    trial.write(bytes(_ROOM))
+            except OSError:
+                continue
+            yield folder
+            return
+    raise OSError(errno.ENOSPC, "no room for a scratch directory")
+
+
+def _hide(path: str, text: str, cleanup: ExitStack) -> None:
+    """Make ``path`` a link into our memory, so that not even SIGKILL leaves the text behind."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with suppress(AttributeError, OSError):  # without memfd or /proc, it is an ordinary file
+        fd = os.memfd_create("tfinit")
+        cleanup.callback(os.close, fd)
+        link = f"{os.path.realpath('/proc/self')}/fd/{fd}"
+        if os.lstat(link).st_uid == os.geteuid():  # or our children could not follow it
+            os.symlink(link, path)
+    with open(path, "w") as file:
+        file.write(text)
 
 
 def read_small(path: str, limit: int = 1 << 20) -> bytes:

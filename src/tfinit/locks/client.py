@@ -18,9 +18,12 @@ TO_TAKE_A_LOCK = 1.0  # at least this must be left for a probe that could leave 
 
 # What a failure is put down to. The text itself is never shown: it can quote credentials.
 _CAUSES = {
+    r"no room for a scratch": "there is no room in /dev/shm or the temporary directory",
+    r"^3\d\d ": "the backend answered with a redirect that could not be followed",
     r"(?i)encrypt": "the state is encrypted",
     r"(?i)\b40[13]\b|denied|forbidden|unauthorized|credential": "the backend refused access",
     r"(?i)refused|no such host|unreachable|reset by|not known": "the backend is unreachable",
+    r"timed out": "the backend did not answer",
     r"(?i)certificate|x509": "the backend's certificate was not accepted",
     r"\b5\d\d\b": "the backend answered with an error",
 }
@@ -50,6 +53,7 @@ class Client(ABC):
     def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
         self.run, self.access, self.deadline = run, access, deadline
         self._slowest = 0.0
+        self._started = False  # the last job did
 
     @abstractmethod
     def read(self) -> Task[Reading]: ...
@@ -71,14 +75,16 @@ class Client(ABC):
         env: Mapping[str, str],
         directory: str = "/",
         takes_lock: bool = False,
+        wanted: Callable[[], bool] = lambda: True,
     ) -> Task[Result]:
-        began = inf
+        began, self._started = inf, False
 
         def admit() -> bool:
             nonlocal began
             needed = max(TO_TAKE_A_LOCK, 1.5 * self._slowest) if takes_lock else 0
             began = time.monotonic()
-            return self.deadline() - began > needed
+            self._started = self.deadline() - began > needed and wanted()
+            return self._started
 
         timeout = inf if takes_lock else ATTEMPT
         # An unlock that outlived us would outlive our claim; a probe has its lock to give back.

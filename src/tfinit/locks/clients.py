@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tfinit.locks import backends
+from tfinit.locks.azure import AzureClient
 from tfinit.locks.client import Access, Client
 from tfinit.locks.engine import EngineClient
 from tfinit.runs.run import Run
@@ -24,4 +25,6 @@ def client_for(run: Run, access: Access | None, deadline: Callable[[], float]) -
         from tfinit.locks.consul import ConsulClient
 
         return ConsulClient(run, access, deadline)
+    if backend.type == "azurerm":
+        return AzureClient(run, access, deadline)
     return EngineClient(run, access, deadline)

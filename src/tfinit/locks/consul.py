@@ -6,12 +6,13 @@ workspace. A lock's ID is its holder's session, and destroying that can touch no
 
 import base64
 import json
+import os
+import re
 import shlex
 from urllib.parse import quote, urlencode
 
 from tfinit.files import read_small
 from tfinit.locks import holder, web
-from tfinit.locks.backends import address_of
 from tfinit.locks.client import Client, problem_in
 from tfinit.locks.holder import Holder, Reading
 from tfinit.process.tasks import Task
@@ -35,27 +36,34 @@ class ConsulClient(Client):
         yield from self.perform(lambda: str(self._send("PUT", path)), self.access.environ)
 
     def manual(self, lock_id: str) -> str:
-        url = address_of("http", {"address": self._server()}).settings["address"]
-        request = shlex.quote(f"{url}/v1/session/destroy/{lock_id}")
-        return f'curl -f -X PUT -H "X-Consul-Token: $CONSUL_HTTP_TOKEN" {request}'
+        server, socket = self._server()
+        request = ["--unix-socket", socket] if socket else []
+        request.append(f"{re.sub('://[^/]*@', '://', server)}/v1/session/destroy/{lock_id}")
+        return f'curl -f -X PUT -H "X-Consul-Token: $CONSUL_HTTP_TOKEN" {shlex.join(request)}'
 
     def _probe(self) -> str:
         path, workspace = self.access.get("path"), self.run.workspace
         path = (path if workspace == "default" else f"{path}-env:{workspace}").strip("/")
-        status, body = self._send("GET", f"kv/{quote(path)}/.lock", recurse="")
-        if status not in (200, 404):
-            return f"{status} {body}"
-        entries = {it["Key"]: it for it in json.loads(body if status == 200 else "[]")}
-        session = entries.get(f"{path}/.lock", {}).get("Session", "")
+        # A list has the description too, but silently omits what the token may not read.
+        for query in ({"recurse": ""}, {}):
+            status, body = self._send("GET", f"kv/{quote(path)}/.lock", **query)
+            if status not in (200, 404):
+                return f"{status} {body}"
+            entries = {it["Key"]: it for it in json.loads(body if status == 200 else "[]")}
+            if session := entries.get(f"{path}/.lock", {}).get("Session", ""):
+                break
         info = base64.b64decode(entries.get(f"{path}/.lockinfo", {}).get("Value") or "")
         return f"200 {session} {info.decode(errors='replace')}"
 
-    def _server(self) -> str:
+    def _server(self) -> tuple[str, str]:
+        """Its URL, and the path of its socket if it has one."""
         get = self.access.get
         address: str = get("address", "CONSUL_HTTP_ADDR") or "127.0.0.1:8500"
+        if address.startswith("unix://"):
+            return "http://localhost", address.removeprefix("unix://")
         secure = get("CONSUL_HTTP_SSL").lower() in ("1", "t", "true")
         scheme = get("scheme") or ("https" if secure else "http")
-        return address if "://" in address else f"{scheme}://{address}"
+        return address if "://" in address else f"{scheme}://{address}", ""
 
     def _send(self, method: str, path: str, **query: str) -> tuple[int, str]:
         get = self.access.get
@@ -72,9 +80,19 @@ class ConsulClient(Client):
             headers["X-Consul-Token"] = token.strip()
         trust = web.Trust(
             get("CONSUL_HTTP_SSL_VERIFY").lower() in ("0", "f", "false"),
-            text_of("ca_file", "CONSUL_CACERT"),
+            text_of("ca_file", "CONSUL_CACERT") or _certificates_in(get("CONSUL_CAPATH")),
             text_of("cert_file", "CONSUL_CLIENT_CERT"),
             text_of("key_file", "CONSUL_CLIENT_KEY"),
+            re.sub(r":\d+$", "", get("CONSUL_TLS_SERVER_NAME")),
         )
-        url = f"{self._server()}/v1/{path}?{urlencode({**query, 'consistent': ''})}"
-        return web.request(method, url, headers, trust)
+        server, socket = self._server()
+        url = f"{server}/v1/{path}?{urlencode({**query, 'consistent': ''})}"
+        return web.request(method, url, headers, trust, socket=socket)
+
+
+def _certificates_in(folder: str) -> str:
+    """The engines read every file there, whereas OpenSSL would want them named by hash."""
+    paths = [os.path.join(at, name) for at, _, names in os.walk(folder) for name in names]
+    return "\n".join(
+        read_small(it).decode("ascii", "ignore") for it in filter(os.path.isfile, paths)
+    )

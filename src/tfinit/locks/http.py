@@ -16,11 +16,12 @@ from collections.abc import Callable
 from tfinit.locks import holder, web
 from tfinit.locks.client import Access, Client, problem_in
 from tfinit.locks.holder import Reading
-from tfinit.process.tasks import Task
+from tfinit.process.tasks import Result, Task
 from tfinit.runs.run import Run
 
 PROBE = "tfinit-probe"
 HELD = (409, 423)
+PAUSES = (0, 0.05, 0.15, 0.4, 0.9)  # before each attempt, while the probe may hold the lock
 
 
 class HttpClient(Client):
@@ -31,7 +32,17 @@ class HttpClient(Client):
         self._probe_id = run.probe_id or str(uuid.uuid4())
 
     def read(self) -> Task[Reading]:
-        result = yield from self.perform(self._probe, self.access.environ, takes_lock=True)
+        return self.peek(lambda: True)
+
+    def peek(self, wanted: Callable[[], bool]) -> Task[Reading]:
+        if not self._setting("unlock_address"):
+            return Reading(problem="there is no unlock_address, so a probe could not unlock")
+        result = yield from self.perform(self._probe, self.access.environ, "/", True, wanted)
+        verdict, _, answer = result.output.partition(" ")
+        reading = self._understand(result._replace(output=answer))
+        return reading._replace(stray=self._started and verdict != "clean")
+
+    def _understand(self, result: Result) -> Reading:
         status, _, body = result.output.partition(" ")
         if status == "200":
             return Reading()
@@ -50,16 +61,31 @@ class HttpClient(Client):
         url = settings.get("unlock_address") or settings.get("TF_HTTP_UNLOCK_ADDRESS") or ""
         request = ["-X", self._setting("unlock_method") or "UNLOCK", url]
         request += ["-H", "Content-Type: application/json", "-d", json.dumps({"ID": lock_id})]
-        return f'curl -f -u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD" {shlex.join(request)}'
+        for name in self.access.get("headers") or ():
+            request += ["-H", f"{name}: VALUE"]
+        return f'curl -fL -u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD" {shlex.join(request)}'
 
     def _probe(self) -> str:
-        if not self._setting("unlock_address"):
-            return "a lock that we took could not be given back"
-        status, body = self._send("lock", self._probe_id)
-        found = holder.from_json(body)
-        if status == 200 or (found and found.id == self._probe_id):
-            status, body = self._send("unlock", self._probe_id)
-        return f"{status} {body}"
+        """Whether it left a lock, and the last answer.
+
+        Each attempt starts with a lock request. An unlock that seemed to fail may have worked, and
+        on a lenient server a second one would free the next holder.
+        """
+        stray = False
+        for pause in PAUSES:
+            time.sleep(pause)
+            status, body = self._send("lock", self._probe_id)
+            found = holder.from_json(body) if status in HELD else None
+            if status == 200 or (found and found.id == self._probe_id):
+                status, _ = self._send("unlock", self._probe_id)
+                stray, body = status != 200, ""
+            elif found:
+                stray = False
+            elif status in (web.NO_ANSWER, 303) or status >= 500:
+                stray = True
+            if not stray:
+                break
+        return f"{'stray' if stray else 'clean'} {status} {body}"
 
     def _send(self, verb: str, lock_id: str) -> tuple[int, str]:
         info = {"ID": lock_id, "Operation": PROBE, "Info": self._probe_id, "Path": ""}
@@ -68,6 +94,7 @@ class HttpClient(Client):
         body = json.dumps(info).encode()
         digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
         headers = {"Content-Type": "application/json", "Content-MD5": digest}
+        headers |= self.access.get("headers") or {}
         if user := self._setting("username"):
             headers |= web.basic(f"{user}:{self._setting('password')}")
         trust = web.Trust(

@@ -3,12 +3,18 @@
 import base64
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote, urljoin, urlsplit
 
 from tfinit.files import scratch
 
 if TYPE_CHECKING:
     import ssl
+
+NOT_SENT, NO_ANSWER = 0, 1  # in place of a status
+MOST_REDIRECTS = 10
+PATIENCE = 10.0
 
 
 class Trust(NamedTuple):
@@ -18,6 +24,7 @@ class Trust(NamedTuple):
     authority: str = ""
     certificate: str = ""
     key: str = ""
+    server_name: str = ""  # to expect in its certificate, if not the URL's
 
 
 def basic(user_and_password: str) -> dict[str, str]:
@@ -25,30 +32,72 @@ def basic(user_and_password: str) -> dict[str, str]:
 
 
 def request(
-    method: str, url: str, headers: Mapping[str, str], trust: Trust, body: bytes | None = None
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    trust: Trust,
+    body: bytes | None = None,
+    socket: str = "",
 ) -> tuple[int, str]:
-    """Status and body; or 0 and the reason, if there was no answer."""
+    """Status and body, or else the reason. ``socket`` is a Unix socket to send it through."""
     import http.client
-    import urllib.parse
+    import urllib.error
+
+    # After the others an engine asks again with GET, and would take a login page for a lock.
+    followed = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
+    try:
+        for _ in range(MOST_REDIRECTS):
+            old = urlsplit(url)
+            login, _, host = old.netloc.rpartition("@")
+            headers = {**(basic(unquote(login)) if login else {}), **headers}
+            url = old._replace(netloc=host).geturl()
+            with _open(method, url, headers, trust, body, socket) as reply:
+                status, text = reply.status, reply.read(1 << 13).decode(errors="replace")
+                if status not in followed or not reply.headers["Location"]:
+                    break
+                url = urljoin(url, reply.headers["Location"])
+            new = urlsplit(url)
+            if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
+                headers = {name: it for name, it in headers.items() if name.startswith("Content-")}
+                trust, socket = Trust(trust.skip_verification, trust.authority), ""
+        return status, text
+    except (urllib.error.URLError, ValueError) as error:
+        return NOT_SENT, str(error)
+    except (OSError, http.client.HTTPException) as error:
+        return NO_ANSWER, str(error)
+
+
+def _open(
+    method: str, url: str, headers: Mapping[str, str], trust: Trust, body: bytes | None, path: str
+) -> Any:
+    import http.client
+    import socket
+    import urllib.error
     import urllib.request
 
-    try:
-        parts = urllib.parse.urlsplit(url)
-        login, _, host = parts.netloc.rpartition("@")
-        headers = {**(basic(urllib.parse.unquote(login)) if login else {}), **headers}
-        # Handlers by hand, so that no redirect takes the credentials elsewhere.
-        opener = urllib.request.OpenerDirector()
-        opener.add_handler(urllib.request.UnknownHandler())
-        opener.add_handler(urllib.request.HTTPHandler())
-        if parts.scheme == "https":
+    class OverSocket(http.client.HTTPConnection):
+        def connect(self) -> None:
+            self.sock = socket.socket(socket.AF_UNIX)
+            self.sock.connect(path)
+
+    class Handler(urllib.request.HTTPHandler):
+        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+            return self.do_open(OverSocket if path else http.client.HTTPConnection, request)
+
+    # Handlers by hand, since urllib's own redirects take the credentials anywhere.
+    opener, parts = urllib.request.OpenerDirector(), urlsplit(url)
+    opener.add_handler(urllib.request.UnknownHandler())
+    opener.add_handler(Handler())
+    if parts.scheme == "https":
+        try:
             opener.add_handler(urllib.request.HTTPSHandler(context=_context(trust)))
-        if parts.hostname not in ("localhost", "127.0.0.1", "::1"):  # as in the engines
-            opener.add_handler(urllib.request.ProxyHandler())
-        target = parts._replace(netloc=host).geturl()
-        with opener.open(urllib.request.Request(target, body, headers, method=method)) as reply:
-            return reply.status, reply.read(1 << 13).decode(errors="replace")
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        return 0, str(error)
+        except OSError as error:
+            raise urllib.error.URLError(error) from error
+    if parts.hostname not in ("localhost", "127.0.0.1", "::1"):  # as in the engines
+        opener.add_handler(urllib.request.ProxyHandler())
+    return opener.open(
+        urllib.request.Request(url, body, dict(headers), method=method), None, PATIENCE
+    )
 
 
 def _context(trust: Trust) -> "ssl.SSLContext":
@@ -59,9 +108,9 @@ def _context(trust: Trust) -> "ssl.SSLContext":
     if trust.skip_verification:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if trust.certificate:
-        with scratch() as folder:
-            path = os.path.join(folder, "client.pem")
-            with open(path, "w") as file:
-                file.write(f"{trust.certificate}\n{trust.key}")
-            context.load_cert_chain(path)
+        with scratch({"client.pem": f"{trust.certificate}\n{trust.key}"}) as folder:
+            context.load_cert_chain(os.path.join(folder, "client.pem"))
+    if trust.server_name:  # http.client has no way to give it
+        wrap = partial(context.wrap_socket, server_hostname=trust.server_name)
+        vars(context)["wrap_socket"] = lambda sock, **_: wrap(sock)
     return context
