@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from lab import backends, servers, standins
+from lab.kernels import KERNELS
 from lab.running import Running
 from lab.sites import ENGINES, TFINIT, Site, base_env
 
@@ -91,13 +92,24 @@ def make_backend(server):
 
 
 @pytest.fixture
-def make_site(tmp_path, make_backend):
+def kernel():
+    return "current"
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("each_kernel") and "kernel" in metafunc.fixturenames:
+        metafunc.parametrize("kernel", KERNELS)
+
+
+@pytest.fixture
+def make_site(tmp_path, make_backend, kernel):
     """A directory that is not yet initialised."""
     sites = []
 
     def make(engine="terraform", backend="s3", **how):
         backend = make_backend(backend) if isinstance(backend, str) else backend
         sites.append(Site(tmp_path / f"site{len(sites)}", engine, backend, **how))
+        sites[-1].kernel = kernel
         return sites[-1]
 
     yield make

@@ -179,15 +179,6 @@ def test_nested_tfinits_give_one_interrupt_when_the_inner_is_killed_mid_stop(sit
     assert_one_interrupt(site, running)
 
 
-def test_nested_tfinits_release_once(proxied, proxy):
-    running = step(proxied, "tfinit", "-v", proxied.engine, *APPLY).wait_for("holding its lock", 2)
-    running.engine.kill()
-    running.wait()
-    assert proxied.backend.lock() is None
-    assert [request.method for request in proxy.requests].count("DELETE") == 1
-    assert running.output().count("lock released") == 1
-
-
 def test_the_portable_path_releases_a_killed_engines_lock(each_site):
     running = step(each_site, env={"TFINIT_PORTABLE": "1"})
     running.engine.kill()

@@ -53,7 +53,7 @@ def test_what_is_missing_is_named(tfinit, arguments):
 
 def test_an_empty_variable_is_unset(tfinit):
     env = {option.envvar: "" for option in cli.cli.params if option.envvar}
-    assert len(env) == 13
+    assert len(env) == 15
     done = tfinit("true", env=env)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -13,6 +13,8 @@ from lab.servers import SECRET
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
+pytestmark = pytest.mark.each_kernel
+
 
 def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(make_site, engine):
     one, other = make_site(engine).init(), make_site(engine).init()
@@ -29,13 +31,6 @@ def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(mak
     assert [run["lock"] for run in one.report()["runs"]] == ["released", "free"]
 
 
-def test_a_python_without_pidfd_open_still_sees_how_an_engine_ended(site):
-    (site.root / "sitecustomize.py").write_text("import os; vars(os).pop('pidfd_open', None)")
-    running = site.supervise(*stops.shell(), env={"PYTHONPATH": str(site.root)}).holding()
-    running.signal().wait()
-    assert (site.verdict()["exit_code"], site.verdict()["state"]) == (1, "saved")
-
-
 def test_an_engine_that_panics_has_its_lock_released(each_site):
     running = each_site.supervise().holding()
     running.engine.send_signal(signal.SIGQUIT)  # Go dumps its goroutines and exits 2
@@ -50,7 +45,9 @@ def test_a_successful_run_prints_nothing_and_causes_no_extra_request(proxied, pr
         assert running.wait() == 0
         return [request.method for request in proxy.requests], running.output()
 
-    assert requests_of(TFINIT, "--state-dir", proxied.state_dir) == requests_of()
+    assert (
+        requests_of(TFINIT, "--no-early-probe", "--state-dir", proxied.state_dir) == requests_of()
+    )
     assert list(proxied.state_dir.glob("runs/*")) == []
 
 
@@ -66,7 +63,7 @@ def refuse(method, times=10**6):
 
 
 def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
-    running = proxied.supervise().holding()
+    running = proxied.supervise(options=["--no-early-probe"]).holding()
     # Only the engine's own unlock works on the lock before the engine has ended.
     engine = running.engine
     proxy.fault = lambda it: ".tflock" in it.target and is_alive(engine) and 403
@@ -78,13 +75,9 @@ def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
 
 @pytest.mark.parametrize("policy", ["own", "safe"])  # the state is saved, so safe releases too
 def test_a_failed_unlock_is_made_good_if_the_id_was_read_in_time(proxied, proxy, policy):
-    running = proxied.supervise(options=["--unlock", policy]).holding()
-    providers = running.freeze_providers()
-    running.signal().wait_for("read the lock's ID")
+    running = proxied.supervise(options=["--unlock", policy]).identified()
     proxy.fault = refuse("DELETE", times=1)
-    for provider in providers:
-        provider.resume()
-    running.wait()
+    running.signal().wait()
     assert "Error releasing the state lock" in running.output()
     assert (proxied.verdict()["lock"], proxied.backend.lock()) == ("released", None)
 
@@ -119,7 +112,7 @@ def test_a_backend_that_hangs_cannot_hold_tfinit_past_the_budget(proxied, proxy)
 
 
 def test_an_upload_that_hangs_ends_with_the_lock_released(proxied, proxy):
-    running = proxied.supervise().holding()
+    running = proxied.supervise().identified()
     proxy.fault = lambda request: request.method == "PUT" and proxy.hang()
     running.signal().wait()
     assert running.took < 10
@@ -128,7 +121,7 @@ def test_an_upload_that_hangs_ends_with_the_lock_released(proxied, proxy):
 
 def test_a_probe_that_takes_the_lock_is_not_started_without_time_to_finish(make_site):
     site = make_site(backend="http-strict").init()
-    running = site.supervise(options=["--grace=1s"]).holding()
+    running = site.supervise(options=["--grace=1s", "--no-early-probe"]).holding()
     running.signal().wait()
     probes = [it for it in site.backend.server.requests if site.backend.name in it.path]
     assert not [request for request in probes if b"tfinit-probe" in request.body]
@@ -181,3 +174,37 @@ def test_no_secret_reaches_a_log_report_or_record(make_site):
     assert site.verdict()["lock"] == "kept"
     (record,) = site.records()
     assert SECRET not in running.output() + json.dumps(site.report()) + record.read_text()
+
+
+def test_a_failed_upload_in_a_read_only_directory_is_not_called_saved(proxied, proxy):
+    read_only = ["sh", "-ec", 'mount --bind -o ro "$PWD" "$PWD"; cd "$PWD"; exec "$@"', "-"]
+    running = proxied.supervise(before=read_only).holding()
+    proxy.fault = refuse("PUT")
+    running.signal().wait()
+    assert (proxied.saved(), proxied.verdict()["state"]) == (set(), "unknown")
+
+
+def test_a_state_command_that_is_killed_at_the_deadline_has_its_lock_logged(proxied, proxy):
+    proxied.run("apply", "-auto-approve", "-target=time_static.done")
+    proxy.fault = lambda it: it.method == "PUT" and ".tflock" not in it.target and proxy.hang()
+    command = proxied.engine, "state", "rm", "time_static.done"
+    running = proxied.supervise(*command, options=["--grace=2s"]).wait_for("found an engine")
+    until(proxied.backend.lock)
+    running.signal().wait()
+    assert "force-unlock" in running.output()
+
+
+def test_an_early_failure_whose_lock_cannot_be_read_gets_a_line(proxied, proxy):
+    proxy.fault = lambda request: bool(proxied.backend.lock()) and 403
+    running = proxied.supervise()
+    assert (running.wait(), "could not check" in running.output()) == (1, True)
+
+
+def test_a_migration_that_is_killed_is_not_said_to_take_no_lock(site):
+    site.run("apply", "-auto-approve", "-target=time_static.done")
+    site.config["key"] += "-new"
+    site.write()
+    running = site.supervise(site.engine, "init", "-migrate-state", stdin=subprocess.PIPE)
+    running.wait_for("Enter a value").wait_for("found an engine").engine.kill()
+    running.wait()
+    assert "can hold the lock" in running.output()

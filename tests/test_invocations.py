@@ -8,16 +8,8 @@ import pytest
 
 from lab import stops
 from lab.servers import KEY, SECRET
-from lab.sites import APPLY, MID_APPLY
+from lab.sites import APPLY, ENCRYPTION, MID_APPLY
 from lab.waiting import until
-
-ENCRYPTION = {
-    "key_provider": {
-        "pbkdf2": {"key": {"passphrase": "a long enough passphrase", "iterations": 200000}}
-    },
-    "method": {"aes_gcm": {"method": {"keys": "${key_provider.pbkdf2.key}"}}},
-    "state": {"method": "method.aes_gcm.method", "enforced": True},
-}
 
 
 def assert_released(site, running, after=MID_APPLY):

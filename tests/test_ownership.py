@@ -1,188 +1,221 @@
-"""The ownership rule against a simulated lock that identical runs compete for."""
+"""The ownership rule, one piece of evidence at a time. ``test_simulation`` puts them in motion."""
 
-import random
+import dataclasses
 import signal
-from dataclasses import dataclass
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
+from tfinit.locks.backends import HIDDEN
 from tfinit.locks.holder import Holder
-from tfinit.locks.ownership import judge, misfit_of
+from tfinit.locks.ownership import (
+    FRESH,
+    STRAIGHT_AFTER,
+    EarlyRead,
+    Scene,
+    Sighting,
+    judge,
+    may_read_early,
+    trusts,
+)
 from tfinit.runs.run import Backend, Run
 
 WHO, VERSION = "runner@pod", "1.9.0"
-S3 = Backend("s3", {"bucket": "state", "key": "network"})
+S3 = Backend("s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"})
+CONSUL, CLOUD = Backend("consul", {}), Backend("cloud", {})
+LOCK = Holder("id", WHO, "OperationTypeApply", VERSION, 11.0)
+DEAD = Scene(dead=True)
 
 
-@dataclass
-class Actor:
-    """An engine as it really is; ``run`` is what its tfinit has seen of it."""
-
-    run: Run
-    queues: bool
-    phase: str = "starting"
-    info: Holder | None = None
-    unlocked_by_hand: bool = False
-
-
-class Simulation:
-    """Runs with one user, host, operation and version, stepped in a random order.
-
-    Two things that no rule could tell are left out: a kill from outside in the instant between an
-    engine's unlock and its exit, and judging a run after its lock was removed by hand.
-    """
-
-    def __init__(self, chance):
-        self.chance, self.now, self.lock, self.actors = chance, 0.0, None, []
-
-    def step(self):
-        chance = self.chance
-        self.now += chance.uniform(0.001, 1)
-        living = [actor for actor in self.actors if actor.phase != "ended"]
-        if not living or chance.random() < 0.15:
-            run = Run(len(self.actors), 0, "terraform", "apply", self.now, chance.random() < 0.9)
-            run.who, run.version, run.backend = [WHO], VERSION, S3
-            self.actors.append(Actor(run, queues=chance.random() < 0.6))
-        elif chance.random() < 0.1:
-            self.end(chance.choice(living), signal.SIGKILL)
-        else:
-            self.advance(chance.choice(living))
-
-    def advance(self, actor):
-        run, chance = actor.run, self.chance
-        if actor.phase == "starting":
-            actor.info = Holder(f"id{run.pid}", WHO, "OperationTypeApply", VERSION, self.now)
-            actor.phase = "locking" if run.locking else "working"
-        elif actor.phase == "locking" and self.lock is None:
-            self.lock, actor.phase = actor.info, "working"
-        elif actor.phase == "locking" and not actor.queues:
-            self.end(actor, 1 << 8)
-        elif actor.phase == "working" and chance.random() < 0.7:
-            self.watch(actor)
-        elif actor.phase == "working":
-            if self.lock == actor.info and chance.random() < 0.9:  # an unlock can fail
-                self.lock = None
-            if run.interrupts > 1:  # cancelled, it can hang until it is killed
-                actor.phase = "hanging"
-            else:
-                self.end(actor, 1 << 8 if run.interrupts or self.lock == actor.info else 0)
-
-    def watch(self, actor):
-        """Each thing that tfinit does or sees may or may not come in time."""
-        run, luck = actor.run, self.chance.random()
-        if luck < 0.5 and run.locking:
-            run.seen_holding = run.seen_holding or self.now
-        elif luck < 0.8:
-            run.interrupts = min(run.interrupts + 1, 2)
-        elif run.interrupts == 1 and self.lock and not misfit_of(run, self.lock):
-            run.lock_id = self.lock.id
-
-    def end(self, actor, status):
-        actor.phase, actor.run.ended, actor.run.status = "ended", self.now, status
-
-
-def verdicts(chance, rule, steps=150):
-    """(actor, lock, whether the rule would release it), for every run at every moment."""
-    simulation = Simulation(chance)
-    for _ in range(steps):
-        simulation.step()
-        lock, now = simulation.lock, simulation.now
-        for actor in simulation.actors[-8:] if lock else ():
-            if not actor.unlocked_by_hand:
-                yield actor, lock, rule(actor.run, lock, now)
-        owner = lock and simulation.actors[int(lock.id[2:])]
-        if owner and owner.phase == "ended" and chance.random() < 0.2:
-            if rule(owner.run, lock, now) == "ours":
-                owner.run.lock_id = lock.id  # as a release notes it
-            else:
-                owner.unlocked_by_hand = True
-            simulation.lock = None
-
-
-def our_rule(run, lock, now):
-    return judge(run, lock, run.ended is not None, [], now).owner
-
-
-def simple_rule(run, lock, now):
-    during = run.ended is not None and run.started <= lock.created <= run.ended
-    return "ours" if lock.who in run.who and during else "foreign"
-
-
-@given(st.integers())
-def test_only_a_dead_runs_own_lock_is_ever_ours(seed):
-    for actor, lock, owner in verdicts(random.Random(seed), our_rule):
-        assert owner != "ours" or (lock == actor.info and actor.phase == "ended")
-
-
-@given(st.integers())
-def test_a_runs_own_lock_is_never_called_foreign(seed):
-    for actor, lock, owner in verdicts(random.Random(seed), our_rule):
-        assert owner != "foreign" or lock != actor.info
-
-
-@given(st.integers())
-def test_a_run_that_was_seen_holding_and_killed_is_always_released(seed):
-    for actor, lock, owner in verdicts(random.Random(seed), our_rule):
-        run = actor.run
-        if lock == actor.info and run.seen_holding and run.died and run.interrupts < 2:
-            assert owner == "ours"
-
-
-def test_the_simulation_catches_the_simple_rule():
-    def wrong(seed):
-        results = verdicts(random.Random(seed), simple_rule)
-        return any(owner == "ours" and lock != actor.info for actor, lock, owner in results)
-
-    assert sum(map(wrong, range(100))) > 50
+def at_work(**changes):
+    run = Run(7, 0, "terraform", "apply", 10.0, True, who=[WHO], version=VERSION, backend=S3)
+    return dataclasses.replace(run, **{"seen_holding": 12.0} | changes)
 
 
 def killed(**changes):
-    run = Run(7, 0, "terraform", "apply", 10.0, True, who=[WHO], version=VERSION, backend=S3)
-    run.seen_holding, run.ended, run.status = 12.0, 20.0, signal.SIGKILL
-    vars(run).update(changes)
-    return run
+    return at_work(**{"ended": 20.0, "status": signal.SIGKILL} | changes)
 
 
-LOCK = Holder("id", WHO, "OperationTypeApply", VERSION, 11.0)
-REMOTE = {"backend": Backend("remote", {}), "left_providers": True}
+def owner(run, lock=LOCK, **scene):
+    judgement = judge(run, lock, DEAD._replace(**scene))
+    return judgement.owner if judgement else "free"
+
+
+# Learning the ID
 
 
 @pytest.mark.parametrize(
-    ("run", "lock", "owner"),
+    ("run", "allowed"),
+    [
+        ({}, True),
+        ({"backend": CONSUL}, True),
+        ({"backend": Backend("http", {"lock_address": "http://server/lock"})}, True),
+        ({"seen_holding": None}, False),
+        ({"interrupts": 1}, False),
+        ({"ended": 20.0}, False),
+        ({"clock_stepped": True}, False),
+        ({"backend_guessed": True}, False),
+        ({"backend": None}, False),
+        ({"backend": Backend("s3", {"bucket": "state"})}, False),
+        *(
+            ({"backend": Backend(kind, {"tablestore_table": "locks"})}, False)
+            for kind in ("remote", "cloud", "oss", "cos", "oci", "local", "pg", "unheard-of")
+        ),
+    ],
+    ids=str,
+)
+def test_the_lock_is_read_early_only_where_that_is_useful_and_harmless(run, allowed):
+    assert may_read_early(at_work(**run)) == allowed
+
+
+@pytest.mark.parametrize(
+    ("run", "lock", "trusted"),
+    [
+        ({}, {}, True),
+        ({"interrupts": 1}, {}, False),
+        ({"ended": 20.0}, {}, False),
+        ({"version": ""}, {}, False),
+        ({}, {"who": "runner@other"}, False),
+        ({}, {"operation": "OperationTypePlan"}, False),
+        ({}, {"version": "1.9.1"}, False),
+        ({}, {"created": 9.0}, False),
+        ({}, {"created": 13.0}, False),
+        ({}, {"created": None}, False),
+    ],
+    ids=str,
+)
+def test_an_id_is_trusted_only_if_its_lock_fits_an_undisturbed_run(run, lock, trusted):
+    read = EarlyRead(LOCK._replace(**lock), ended=1.0)
+    assert bool(trusts(at_work(**run), read, Sighting(at=2.0, began=1.5))) == trusted
+
+
+@pytest.mark.parametrize(
+    ("read_ended", "sighting", "trusted"),
+    [
+        pytest.param(1.0, Sighting(2.0, 0.0), "provider", id="fresh, old provider"),
+        pytest.param(FRESH, Sighting(FRESH, None), "prompt", id="fresh, prompt"),
+        pytest.param(1.0, Sighting(60.0, 0.0), "firm", id="fresh, and at work long after"),
+        pytest.param(1.0, Sighting(0.9, 0.0), None, id="sighted before the read's end"),
+        pytest.param(FRESH + 1, Sighting(60.0, FRESH + 2), "firm", id="late, new provider"),
+        pytest.param(FRESH + 1, Sighting(60.0, FRESH), None, id="late, old provider"),
+        pytest.param(FRESH + 1, Sighting(60.0, None), None, id="late, prompt"),
+    ],
+)
+def test_an_id_is_trusted_only_if_the_run_is_seen_holding_afterwards(read_ended, sighting, trusted):
+    assert trusts(at_work(), EarlyRead(LOCK, read_ended), sighting) == trusted
+
+
+@pytest.mark.parametrize(("created", "trusted"), [(11.0, "provider"), (15.0, None)])
+def test_of_a_run_that_was_found_late_only_a_lock_from_its_first_moments_is_trusted(
+    created, trusted
+):
+    read = EarlyRead(LOCK._replace(created=created), 1.0, found_late=True)
+    assert trusts(at_work(seen_holding=100.0), read, Sighting(2.0, 0.0)) == trusted
+
+
+# With a trusted ID
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"status": 0},
+        {"status": 1 << 8, "interrupts": 2},
+        {"status": None},
+        {"status": None, "ended": None},
+        {"contested": True},
+        {"version": ""},
+        {"started": 15.0, "seen_holding": 16.0, "clock_stepped": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("source", ["watched", "record", "moved record"])
+def test_the_id_decides_however_the_run_ended(run, source):
+    assert owner(killed(lock_id="id", **run), source=source) == "ours"
+    assert owner(killed(lock_id="other", **run), source=source) == "foreign"
+
+
+def test_consul_may_have_given_the_run_a_new_id():
+    run = killed(backend=CONSUL, lock_id="other")
+    assert owner(run) == "unknown"
+    assert owner(run, LOCK._replace(who="runner@other")) == "foreign"
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
+    [
+        ({}, "unknown"),
+        ({"lock_id": "id"}, "unknown"),
+        ({"lock_id": "its own"}, "ours"),
+        ({"seen_holding": None}, "ours"),
+        ({"workspace": "other"}, "ours"),
+    ],
+    ids=str,
+)
+def test_only_a_sibling_that_was_seen_holding_outweighs_the_id(other, verdict):
+    assert owner(killed(lock_id="id"), others=[at_work(**other)]) == verdict
+
+
+# Without one
+
+
+@pytest.mark.parametrize(
+    ("run", "lock", "verdict"),
     [
         ({}, {}, "ours"),
+        ({"locking": False}, {}, "foreign"),
         ({}, {"who": "runner@other"}, "foreign"),
+        ({}, {"who": ""}, "unknown"),
         ({}, {"operation": "OperationTypePlan"}, "foreign"),
         ({}, {"operation": "init"}, "unknown"),
         ({}, {"version": "1.9.1"}, "foreign"),
-        ({}, {"created": None}, "unknown"),
         ({"version": ""}, {}, "unknown"),
         ({"version": "1.9.0-beta1"}, {}, "ours"),
+        ({}, {"created": None}, "unknown"),
+        ({}, {"created": 9.0}, "foreign"),
+        ({}, {"created": 13.0}, "foreign"),
+        ({"clock_stepped": True}, {}, "unknown"),
+        ({"clock_stepped": True}, {"created": 9.0}, "unknown"),
+        ({"seen_holding": None}, {}, "unknown"),
+        ({"seen_holding": None}, {"created": 21.0}, "foreign"),
+        ({"interrupts": 1}, {}, "unknown"),
+        ({"contested": True}, {}, "unknown"),
         ({"status": None}, {}, "unknown"),
         ({"status": None, "left_providers": True}, {}, "ours"),
         ({"status": 1 << 8, "left_providers": True}, {}, "unknown"),
+        ({"status": 2 << 8}, {}, "ours"),
         ({"status": 2 << 8, "detailed_exit_code": True}, {}, "unknown"),
         ({"status": 11 << 8}, {}, "ours"),
-        ({"status": 0, "lock_id": "id"}, {}, "unknown"),
         ({"backend_guessed": True}, {}, "unknown"),
-        ({"backend": Backend("consul", {})}, {"created": 15.0}, "unknown"),
+        ({"backend": CONSUL}, {"created": 15.0}, "unknown"),
         ({}, {"who": "bot", "stamped_by_server": True}, "ours"),
         ({}, {"created": 13.0, "stamped_by_server": True}, "unknown"),
-        (REMOTE, {}, "ours"),
-        (REMOTE | {"left_providers": False}, {}, "unknown"),
-        (REMOTE | {"recovered": True}, {}, "unknown"),
-        (REMOTE | {"recovered": True, "lock_id": "id"}, {}, "unknown"),
-        (REMOTE | {"ended": 10.5}, {}, "unknown"),
+        ({"probe_id": "probe"}, {}, "ours"),
+        ({"probe_id": "probe"}, {"id": "probe", "created": 21.0}, "unknown"),
+        ({"probe_id": "probe"}, {"operation": "state-rm"}, "unknown"),
     ],
+    ids=str,
 )
-def test_each_piece_of_evidence_counts(run, lock, owner):
-    assert judge(killed(**run), LOCK._replace(**lock), True, [], 21.0).owner == owner
+def test_each_piece_of_evidence_counts(run, lock, verdict):
+    assert owner(killed(**run), LOCK._replace(**lock)) == verdict
 
 
 @pytest.mark.parametrize(
-    ("other", "owner"),
+    ("run", "source", "verdict"),
+    [
+        ({}, "record", "ours"),
+        ({}, "moved record", "unknown"),
+        ({"ended": None, "status": None}, "record", "unknown"),
+        ({"ended": None, "status": None}, "format 1", "ours"),
+        ({"ended": None, "status": None, "interrupts": 1}, "format 1", "unknown"),
+    ],
+    ids=str,
+)
+def test_a_recovery_needs_the_kill_on_the_original_record(run, source, verdict):
+    assert owner(killed(**run), source=source) == verdict
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"),
     [
         ({}, "unknown"),
         ({"backend": None}, "unknown"),
@@ -191,11 +224,61 @@ def test_each_piece_of_evidence_counts(run, lock, owner):
         ({"workspace": "other"}, "ours"),
         ({"started": 11.5}, "ours"),
         ({"locking": False}, "ours"),
+        ({"seen_holding": 21.0}, "foreign"),
+        ({"seen_holding": 21.0, "clock_stepped": True}, "unknown"),
+        ({"seen_holding": 21.0, "backend_guessed": True}, "unknown"),
+    ],
+    ids=str,
+)
+def test_a_live_engine_that_could_own_it_prevents_a_release(other, verdict):
+    assert owner(killed(), others=[at_work(**{"seen_holding": None} | other)]) == verdict
+
+
+def test_a_later_holder_is_no_heir_if_part_of_the_address_is_hidden():
+    backend = Backend("http", {"lock_address": f"http://server/lock{HIDDEN}"})
+    later = at_work(backend=backend, seen_holding=21.0)
+    assert owner(killed(backend=backend), others=[later]) == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("run", "scene", "verdict"),
+    [
+        ({}, {}, "ours"),
+        ({"left_providers": False}, {}, "unknown"),
+        ({"seen_holding": None}, {}, "unknown"),
+        ({}, {"since_end": STRAIGHT_AFTER}, "unknown"),
+        ({}, {"source": "record"}, "unknown"),
+        ({"lock_id": "id"}, {"source": "record"}, "unknown"),
+        ({"lock_id": "id"}, {"doubt": "another account"}, "unknown"),
+    ],
+    ids=str,
+)
+def test_a_lock_that_names_no_holder_is_ours_only_straight_after_a_kill(run, scene, verdict):
+    run = killed(**{"backend": CLOUD, "left_providers": True} | run)
+    assert owner(run, Holder("id"), **scene) == verdict
+
+
+# Either way
+
+
+@pytest.mark.parametrize("lock_id", [None, "id"])
+def test_nothing_is_ours_until_the_run_and_its_children_are_dead(lock_id):
+    assert owner(killed(lock_id=lock_id), dead=False) == "unknown"
+
+
+def test_no_lock_is_free():
+    assert owner(killed(), None) == "free"
+
+
+@pytest.mark.parametrize(
+    ("lock_id", "lock", "verdict"),
+    [
+        ("id", LOCK, "ours"),
+        ("id", None, "unknown"),
+        ("other", LOCK, "unknown"),
+        (None, LOCK, "unknown"),
+        (None, None, "unknown"),
     ],
 )
-def test_a_live_engine_that_could_own_it_prevents_a_release(other, owner):
-    assert judge(killed(), LOCK, True, [killed(ended=None, **other)], 21.0).owner == owner
-
-
-def test_a_child_that_lives_prevents_a_release():
-    assert judge(killed(), LOCK, False, [], 21.0).owner == "unknown"
+def test_in_a_place_that_may_be_the_wrong_one_only_the_id_shows_anything(lock_id, lock, verdict):
+    assert owner(killed(lock_id=lock_id), lock, doubt="another account") == verdict

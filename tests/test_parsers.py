@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfinit import log, status
-from tfinit.aftermath import first_verdict
+from tfinit.aftermath import pending
 from tfinit.kubernetes.container import calls
 from tfinit.locks import backends, holder
-from tfinit.runs import invocation, names, planfile, records
-from tfinit.settings import parse_duration
+from tfinit.runs import invocation, liveness, names, planfile, record, records
+from tfinit.settings import Settings, parse_duration
 
-RECORD = next(Path(__file__).with_name("records").iterdir()).read_bytes()
+SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).with_name("records").iterdir())]
+RECORD = SAMPLES[-1]
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -126,20 +127,30 @@ def test_any_json_gives_no_holder_or_one_of_text(document):
     assert found is None or all(isinstance(field, str) for field in found[:4])
 
 
-def test_a_record_survives_being_written_and_read():
-    record = records.decode(RECORD)
-    assert records.decode(records.encode(record)) == record
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_record_survives_being_written_and_read(sample):
+    opened = record.decode(sample)
+    assert record.decode(record.encode(opened)) == opened
+
+
+def test_the_format_has_every_field_of_a_record_and_is_written_as_in_the_sample():
+    opened, stored = record.decode(RECORD), json.loads(RECORD)
+    assert json.loads(record.encode(opened)) == stored
+    assert (stored["run"].keys(), stored.keys()) == (
+        vars(opened.run).keys(),
+        {"version", *vars(opened)},
+    )
 
 
 @given(st.integers(0, len(RECORD) - 2))
 def test_a_torn_record_is_refused(length):
     with pytest.raises(ValueError, match="torn"):
-        records.decode(RECORD[:length])
+        record.decode(RECORD[:length])
 
 
 @given(st.data(), values)
 def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
-    document = place = json.loads(RECORD)
+    document = place = json.loads(data.draw(st.sampled_from(SAMPLES)))
     while True:
         key = data.draw(st.sampled_from(list(place) if isinstance(place, dict) else [0]))
         if not (place[key] and isinstance(place[key], dict | list) and data.draw(st.booleans())):
@@ -147,18 +158,19 @@ def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
         place = place[key]
     place[key] = value
     try:
-        record = records.decode(json.dumps(document).encode())
+        opened = record.decode(json.dumps(document).encode())
     except ValueError:
         return
-    verdict = first_verdict(record.run, None)
+    verdict = pending(opened.run, "why")
     assert json.dumps(verdict.as_json()) and verdict.lock_line()
-    assert status._plan(record, records.condition("/absent/a-1.json", record), "own")
+    signs = records.Watch("/absent/a-1.json").signs(opened)
+    assert status._plan(opened, signs, liveness.judge(opened, signs), Settings())
 
 
 def test_a_record_cannot_bring_in_other_settings_than_an_address():
     document = json.loads(RECORD)
     document["run"]["backend"]["settings"] |= {"LD_PRELOAD": "x", "secret_key": "x"}
-    assert records.decode(json.dumps(document).encode()) == records.decode(RECORD)
+    assert record.decode(json.dumps(document).encode()) == record.decode(RECORD)
 
 
 def test_an_address_has_no_secret():

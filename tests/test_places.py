@@ -3,7 +3,6 @@
 import base64
 import json
 import shutil
-import signal
 
 import pytest
 import yaml
@@ -11,20 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lab import places, servers, standins
+from lab.recovering import as_format_1, evict
 from lab.sites import TFINIT
-from lab.waiting import until
 from tfinit.locks import access, aws, kubeconfig
 from tfinit.locks.client import Access
 from tfinit.runs.run import Run
-
-
-def evict(site, **how):
-    running = site.supervise(options=["--state-dir", site.state_dir], **how).holding()
-    until(lambda: json.loads(site.records()[0].read_text())["run"]["version"])
-    running.signal(signal.SIGKILL).wait()
-    until(lambda: not running.survivors())
-    assert site.backend.lock()
-    return site
 
 
 def recover(site, before=(), **how):
@@ -61,7 +51,7 @@ def test_another_state_behind_the_same_path_is_never_asked(make_site, server, en
     record = dev.records()[0].read_text()
     assert servers.TOKEN not in record and dev.backend.name not in record
     if not marked:
-        places.edit_backend(dev, lambda backend: backend.pop("marks", None))
+        as_format_1(dev)
     away = dev.folder.rename(dev.root / "away")
     web.requests.clear()
     assert recover(dev, cwd=prod.folder) == "unknown"
@@ -115,8 +105,26 @@ def test_another_accounts_table_does_not_show_the_lock_to_be_free(in_prod, accou
     assert recover(site, env=accounts.prod.keys() | {"AWS_PROFILE": None}) == "free"
 
 
+def test_a_lock_file_does_not_vouch_for_another_accounts_table(in_prod):
+    in_prod.config["use_lockfile"] = True
+    site = evict(in_prod.init("-reconfigure"))
+    assert recover(site, env={"AWS_PROFILE": "dev"}) == "unknown"
+    assert (recover(site), site.backend.lock()) == ("released", None)
+
+
+def test_another_containers_role_may_be_in_another_account(in_prod, accounts):
+    with places.CredentialAgent(accounts) as agent:
+        in_prod.env |= {
+            "AWS_PROFILE": None,
+            "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{agent.url}/prod",
+        }
+        evict(in_prod)
+        dev = {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{agent.url}/dev"}
+        assert (recover(in_prod, env=dev), recover(in_prod)) == ("unknown", "released")
+
+
 def test_a_profile_that_turns_to_another_account_during_the_run(in_prod, accounts):
-    running = in_prod.supervise().holding()
+    running = in_prod.supervise().identified()
     in_prod.keys.write_text(accounts.dev.profile("prod"))
     kill(running)
     assert (in_prod.verdict()["lock"], bool(in_prod.backend.lock())) == ("unknown", True)
@@ -148,7 +156,7 @@ credential_process = fetch --password SECRET
         ({}, {"AWS_PROFILE": "role"}, "account 2"),
         ({"profile": "role"}, {"AWS_PROFILE": "helper"}, "account 2"),
         ({}, {"AWS_PROFILE": "helper"}, "profile helper with helper #"),
-        ({}, {"AWS_CONFIG_FILE": "/absent"}, "the role of the machine or container"),
+        ({}, {"AWS_CONFIG_FILE": "/absent"}, "the role of machine or container #"),
         ({}, {"AWS_WEB_IDENTITY_TOKEN_FILE": "t", "AWS_ROLE_ARN": ROLE(3)}, "account 3"),
         ({"assume_role": [{"role_arn": ROLE(9)}, {"role_arn": ROLE(4)}]}, {}, "account 4"),
         ({"access_key": "minio"}, {"AWS_PROFILE": "role"}, "access key #"),

@@ -47,7 +47,7 @@ def test_the_supervisor_exits_by_itself_if_no_term_follows(site):
 
 
 def test_the_hook_returns_only_once_the_lock_is_released_on_the_supervisors_clock(site):
-    running = site.supervise(*stops.controller(site, "ignore"), options=["--grace=8s"]).holding()
+    running = site.supervise(*stops.controller(site, "ignore"), options=["--grace=8s"]).identified()
     freeze(running.engine)
     assert prestop(site, running, "--grace=1h").wait() == 0
     assert site.backend.lock() is None
@@ -144,8 +144,8 @@ def test_the_termination_message_has_the_verdict_and_the_manual_command(site):
 
 def test_a_sigkill_in_mid_stop_leaves_the_truth_so_far(site):
     running, message = with_message(site)
-    running.holding().freeze_providers()
-    running.signal().wait_for("read the lock's ID")
+    running.identified().freeze_providers()
+    running.signal().wait_for("Interrupt received")
     until(lambda: site.backend.lock() in message.read_text(), message.read_text, timeout=5)
     running.signal(signal.SIGKILL).wait()
     assert "not finished" in message.read_text()

@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 import pytest
 
 from lab import backends, servers, standins
+from lab.recovering import kill_container
 from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
@@ -32,11 +33,8 @@ def kill(running):
 
 
 def evict(site):
-    """Leave a lock and its record."""
     running = site.supervise(options=["--state-dir", site.state_dir]).holding()
-    until(lambda: any(json.loads(it.read_text())["run"]["version"] for it in site.records()))
-    running.signal(signal.SIGKILL).wait()
-    until(lambda: not running.survivors())
+    kill_container(running if site.backend.type in ("remote", "cloud") else running.identified())
 
 
 def recover(site, *arguments, grace="10s", **how):
@@ -171,12 +169,10 @@ def test_the_probe_gives_its_lock_back_after_a_502(make_site, manner, lost):
                 web.fault = lambda request: None
                 if lost == "LOCK":
                     web.serve(request)
-                # Too little is then left for a second probe.
-                running.signal()
                 return 502, b""
 
         web.fault = once
-        running = site.supervise(options=["--grace", "1s"], stdin=subprocess.PIPE).holding()
+        running = site.supervise(options=["--no-early-probe"]).holding()
         web.locks.clear()
         running.engine.kill()
         running.wait()

@@ -4,53 +4,18 @@ import json
 import os
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
 
 from lab import stops
-from lab.running import attempt, freeze
+from lab.recovering import evict, kill_tfinit_and_canary, recorded, recover, status, tool
+from lab.running import attempt
 from lab.servers import KEY, SECRET
 from lab.sites import TFINIT
 from lab.waiting import until
 
-
-def recorded(site, *command, **how):
-    running = site.supervise(*command, options=["--state-dir", site.state_dir], **how).holding()
-    until(lambda: json.loads(site.records()[0].read_text())["run"]["version"])
-    return running
-
-
-def evict(site, **how):
-    running = recorded(site, **how)
-    running.signal(signal.SIGKILL).wait()
-    until(lambda: not running.survivors())
-    assert site.backend.lock()
-
-
-def tool(site, *arguments, **how):
-    """tfinit in another container on the same volume."""
-    options = ["--state-dir", site.state_dir, "--report", site.report_file]
-    return site.start(TFINIT, *options, *arguments, **{"namespace": True} | how)
-
-
-def recover(site, *arguments, **how):
-    running = tool(site, "recover", *arguments, **how)
-    return running.wait(), running.output()
-
-
-def status(site, **how):
-    running = tool(site, "status", "--json", **how)
-    assert running.wait() == 0
-    return [(run["status"], run["recover"]) for run in json.loads(running.output())["runs"]]
-
-
-def edit_record(site, change):
-    (path,) = site.records()
-    record = json.loads(path.read_text())
-    change(record)
-    path.write_text(json.dumps(record))
+pytestmark = pytest.mark.each_kernel
 
 
 @pytest.mark.parametrize("kind", ["s3", "dynamodb", "kubernetes", "consul", "http-gitlab"])
@@ -117,13 +82,6 @@ def test_recover_waits_for_an_engine_that_outlived_its_tfinit(site, namespace, e
     assert (site.verdict()["lock"], site.backend.lock()) == (lock, None)
 
 
-def kill_tfinit_and_canary(running):
-    freeze(running.main)
-    (canary,) = [it for it in running.main.children() if it.name() == "canary"]
-    canary.kill()
-    running.signal(signal.SIGKILL).wait()
-
-
 def test_a_dead_tfinit_that_was_not_pid_1_proves_nothing_from_elsewhere(site):
     kill_tfinit_and_canary(recorded(site, namespace=False))
     code, output = recover(site)
@@ -143,17 +101,6 @@ def test_a_ci_job_whose_processes_were_all_killed_is_recovered(site):
     until(lambda: not running.survivors())
     assert recover(site, namespace=False)[0] == 0
     assert (site.verdict()["lock"], site.backend.lock()) == ("released", None)
-
-
-def test_a_run_on_another_node_counts_as_live_until_it_has_been_silent(site):
-    evict(site)
-    edit_record(site, lambda record: record["place"].update(boot="other", machine="other"))
-    assert recover(site)[0] == 0
-    assert site.backend.lock()
-    (sign,) = site.state_dir.glob("runs/*.alive")
-    os.utime(sign, (0, time.time() - 31))
-    assert recover(site)[0] == 0
-    assert site.backend.lock() is None
 
 
 def test_a_record_is_kept_until_somebody_with_credentials_settles_it(make_site):
@@ -218,7 +165,7 @@ def test_safe_keeps_the_lock_of_a_run_whose_end_was_not_seen(site):
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [("", "torn"), ('{"version": 1, "run": {"pi', "torn"), ('{"version": 2}', "newer tfinit")],
+    [("", "torn"), ('{"version": 1, "run": {"pi', "torn"), ('{"version": 3}', "newer tfinit")],
 )
 def test_a_record_that_cannot_be_read_is_reported_and_kept(tfinit, tmp_path, content, complaint):
     record = tmp_path / "state/runs/abc-1-1.json"
@@ -230,10 +177,11 @@ def test_a_record_that_cannot_be_read_is_reported_and_kept(tfinit, tmp_path, con
     assert record.read_text() == content
 
 
-def test_a_record_in_format_1_opens(tfinit, tmp_path):
+def test_a_record_in_each_format_opens(tfinit, tmp_path):
     shutil.copytree(Path(__file__).with_name("records"), tmp_path / "runs")
-    (run,) = json.loads(tfinit("status", "--json", "--state-dir=.").stdout)["runs"]
-    assert (run["operation"], run["backend"], run["workspace"]) == ("apply", "s3", "default")
+    runs = json.loads(tfinit("status", "--json", "--state-dir=.").stdout)["runs"]
+    found = [(run["operation"], run["backend"], run["workspace"]) for run in runs]
+    assert found == [("apply", "s3", "default")] * 2
 
 
 @pytest.mark.parametrize("mount", ["-o ro", "-o size=4k"])

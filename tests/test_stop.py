@@ -9,6 +9,8 @@ from lab import stops
 from lab.running import freeze
 from lab.sites import MID_APPLY
 
+pytestmark = pytest.mark.each_kernel
+
 
 def assert_clean(site, running, reason="stopped", state="saved"):
     assert site.backend.lock() is None
@@ -66,8 +68,8 @@ def test_three_terms_are_one_interrupt(each_site):
     running = each_site.supervise().holding()
     providers = running.freeze_providers()
     running.signal().wait_for("Interrupt received")
-    running.signal().wait_for("read the lock's ID")
     running.signal().wait_for("waiting for the engine")
+    running.signal()
     for provider in providers:
         provider.resume()
     running.wait()
@@ -110,7 +112,7 @@ def test_drain_lets_the_engine_finish_and_keeps_its_exit_code(make_site):
 
 
 def test_an_engine_that_answers_nothing_is_killed_and_its_lock_released(each_site):
-    running = each_site.supervise().holding()
+    running = each_site.supervise().identified()
     lock = each_site.backend.lock()
     freeze(running.engine)
     assert running.signal().wait() == 137

@@ -5,6 +5,7 @@ one that held it first. `assert_spared` checks that too: these tests tell the tw
 """
 
 import os
+import shutil
 import signal
 import subprocess
 from datetime import datetime
@@ -12,7 +13,9 @@ from datetime import datetime
 import pytest
 
 from lab import stops
-from lab.running import AS_ROOT, attempt, freeze
+from lab.pod import exec_in
+from lab.recovering import record_of, recover, tool
+from lab.running import AS_ROOT, attempt, freeze, is_probe
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
@@ -68,6 +71,10 @@ def test_a_twin_that_took_the_lock_while_our_engine_waited(each_site):
     assert holder["ID"] in each_site.verdict()["manual_command"]
 
 
+def takes_lock(request):
+    return request.method == "PUT" and ".tflock" in request.target
+
+
 @pytest.fixture
 def queued(make_site, make_backend, proxy, engine):
     """Our run holds the lock, and a twin has been queueing since before its first provider."""
@@ -75,10 +82,10 @@ def queued(make_site, make_backend, proxy, engine):
 
     def wait_in_line(request):
         # An engine gives up if the lock goes between its refused write and its read of the holder.
-        if request.method == "PUT" and ".tflock" in request.target:
+        if takes_lock(request):
             until(lambda: proxy.closing.is_set() or not site.backend.lock())
 
-    def begin(*command, **how):
+    def begin(*command, early=False, **how):
         twins = []
 
         def start_twin_once_we_hold_the_lock(request):
@@ -87,8 +94,13 @@ def queued(make_site, make_backend, proxy, engine):
                 twins[0] = site.twin(QUEUE).wait_for("Acquiring state lock")
 
         proxy.fault = start_twin_once_we_hold_the_lock
-        running = site.supervise(*command, **how).holding()
+        env = {"TFINIT_NO_EARLY_PROBE": str(not early)}
+        running = site.supervise(*command, env=env, **how).holding()
         proxy.fault = wait_in_line
+        # From then on the twin's next attempt only waits for the lock to go.
+        until(lambda: sum(map(takes_lock, proxy.requests)) > 2)
+        if early:
+            running.identified()
         return site, running, twins[0]
 
     return begin
@@ -106,10 +118,10 @@ def test_a_twin_that_had_been_queueing_and_took_over_when_our_engine_unlocked(qu
 
 
 def test_a_queueing_twin_when_our_engine_unlocked_but_had_to_be_killed(queued):
-    site, running, twin = queued(options=["--grace=1h"])
+    site, running, twin = queued(options=["--grace=1h"], early=True)
     running.freeze_providers()
     engine = running.engine
-    running.signal().wait_for("read the lock's ID")
+    running.signal().wait_for("Interrupt received")
     running.main.suspend()
     engine.send_signal(signal.SIGINT)
     twin.wait_for(MID_APPLY)
@@ -152,9 +164,48 @@ def test_a_queueing_twin_after_our_kept_lock_was_removed_by_hand(queued):
     assert_spared(site, holder, "foreign")
 
 
-def test_a_queueing_twin_after_the_other_of_two_nested_tfinits_released(queued, proxy):
-    site, running, twin = queued(TFINIT, "-v", *stops.shell())
-    running.wait_for("holding its lock", 2)
+EARLY_OR_NOT = pytest.mark.parametrize("early", [True, False], ids=["with its ID", "without"])
+
+
+@EARLY_OR_NOT
+def test_a_queueing_twin_while_our_engine_waits_for_the_reply_to_its_unlock(
+    queued, proxy, minio, early
+):
+    site, running, _twin = queued(early=early)
+    wait_in_line, holders = proxy.fault, []
+
+    def unlock_and_answer_late(request):
+        if request.method == "DELETE" and not holders:
+            minio.s3.delete_object(Bucket="state", Key=site.backend.key + ".tflock")
+            holders.append(until(site.backend.holder))
+            running.wait_for("waiting for the engine")
+            until(lambda: not any(map(is_probe, running.below(("terraform", "tofu")))))
+            return 204
+        return wait_in_line(request)
+
+    proxy.fault = unlock_and_answer_late
+    running.signal().wait()
+    assert_spared(site, holders[0], "foreign" if early else "unknown")
+
+
+@EARLY_OR_NOT
+def test_a_queueing_twin_after_a_signal_that_the_parent_doubled(queued, proxy, early):
+    script = f"{stops.SCRIPT} & trap 'kill -INT $!' TERM; wait; wait"
+    site, running, twin = queued(*stops.shell(script), early=early, options=["--grace=20"])
+    running.freeze_providers()
+    for process in running.main.children(recursive=True):  # its group
+        process.terminate()
+    twin.wait_for("Creating...")
+    holder = site.backend.holder()
+    running.wait()
+    assert_spared(site, holder, "foreign" if early else "unknown")
+
+
+@EARLY_OR_NOT
+def test_a_queueing_twin_after_nested_tfinits_and_a_new_container(queued, proxy, early):
+    options = ["--state-dir=../state"]
+    command = TFINIT, "-v", *options, *stops.shell()
+    site, running, twin = queued(*command, early=early, options=options)
     ours, wait_in_line = site.backend.lock(), proxy.fault
 
     def let_the_twin_in_after_the_release(request):
@@ -164,8 +215,67 @@ def test_a_queueing_twin_after_the_other_of_two_nested_tfinits_released(queued, 
 
     proxy.fault = let_the_twin_in_after_the_release
     kill_engine(running)
-    assert site.backend.lock() not in (None, ours)
-    assert running.output().count("lock released") == 1
+    theirs, proxy.fault = site.backend.lock(), wait_in_line
+    assert (theirs in (None, ours), running.output().count("lock released")) == (False, 1)
+    assert (tool(site, "true").wait(), site.backend.lock()) == (0, theirs)
+
+
+@EARLY_OR_NOT
+def test_a_queueing_twin_and_a_record_whose_last_update_failed(queued, proxy, early):
+    site, running, twin = queued(early=early, options=["--state-dir=../state"])
+    until(lambda: record_of(site)["run"]["version"])
+    read_only = ["mount", "--bind", "-o", "ro", site.state_dir, site.state_dir]
+    assert exec_in(site, running, *read_only).wait() == 0
+    running.signal().wait()
+    twin.wait_for(MID_APPLY)
+    theirs = site.backend.lock()
+    assert (recover(site)[0], site.backend.lock()) == (0 if early else 1, theirs)
+
+
+@pytest.mark.parametrize("cause", ["a precondition", "an unseen interrupt at a prompt"])
+def test_a_queueing_twin_when_our_run_failed_at_once_and_lingers(proxied, proxy, minio, cause):
+    site, twins, holders = proxied, [], []
+    (site.folder / "variables.tf").write_text('variable "ok" {}')
+    check = {"condition": "${var.ok}", "error_message": "no"}
+    site.resources["time_static"]["done"]["lifecycle"] = {"precondition": [check]}
+    site.write()
+
+    def unlock_and_answer_late(request):
+        if takes_lock(request) and sum(map(takes_lock, proxy.requests)) > 2:
+            until(lambda: proxy.closing.is_set() or not site.backend.lock())
+        elif not twins and site.backend.lock():
+            twins.append(site.twin(QUEUE, "-var=ok=true"))
+            until(lambda: sum(map(takes_lock, proxy.requests)) > 2)
+        elif request.method == "DELETE" and not holders:
+            minio.s3.delete_object(Bucket="state", Key=site.backend.key + ".tflock")
+            holders.append(until(site.backend.holder))
+            site.started[0].wait_for("read the lock's ID")
+            return 204
+
+    proxy.fault = unlock_and_answer_late
+    if cause == "a precondition":
+        running = site.supervise(site.engine, *APPLY, "-var=ok=false")
+    else:
+        running = site.supervise(site.engine, "apply", stdin=subprocess.PIPE)
+        running.wait_for("holding its lock").engine.send_signal(signal.SIGINT)
+    running.wait()
+    assert (site.backend.lock(), site.verdict()["lock"] == "released") == (holders[0]["ID"], False)
+
+
+def test_a_queueing_twin_and_a_copy_of_a_record_that_was_settled_since(queued, proxy):
+    site, running, twin = queued(options=["--state-dir=../state"])
+    wait_in_line, copy = proxy.fault, site.root / "copy"
+
+    def copy_before_the_first_probe(request):
+        if not copy.exists() and record_of(site)["run"]["ended"]:
+            shutil.copytree(site.state_dir, copy)
+        wait_in_line(request)
+
+    proxy.fault = copy_before_the_first_probe
+    kill_engine(running)
+    twin.wait_for(MID_APPLY)
+    theirs, site.state_dir = site.backend.lock(), copy
+    assert (recover(site)[0], site.backend.lock()) == (1, theirs)
 
 
 @pytest.mark.parametrize(

@@ -120,9 +120,9 @@ def test_a_second_ctrl_c_forces(each_site, open_terminal):
 
 @pytest.mark.parametrize("options", ["", "-g"])
 def test_a_third_ctrl_c_kills_and_the_lock_is_released(site, terminal, options):
-    screen = terminal.enter(f"tfinit {options} {SCRIPT}").holding()
+    screen = terminal.enter(f"tfinit {options} {SCRIPT}").identified()
     freeze(screen.engine)
-    terminal.press(CTRL_C).wait_for("read the lock's ID")
+    terminal.press(CTRL_C).wait_for("stopping: SIGINT")
     terminal.press(CTRL_C).wait_for("killed the engine's providers")
     terminal.press(CTRL_C).wait_for("prompt> ", 2)
     assert (site.backend.lock(), site.verdict()["lock"]) == (None, "released")

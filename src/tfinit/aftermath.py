@@ -1,55 +1,46 @@
 """What follows a run's end, seen live or found in a record: state first, then children, lock."""
 
-import signal
+import os
 import time
-from collections.abc import Collection
 
 from tfinit import log
+from tfinit.locks import backends
 from tfinit.locks.client import Access
 from tfinit.locks.release import Case, Outcome, settle, unsettled
-from tfinit.process import tree
-from tfinit.process.portable import Process
 from tfinit.process.tasks import Task
 from tfinit.report import Verdict
 from tfinit.runs import workdir
 from tfinit.runs.run import Run
 
-TO_DIE = 2.0
+
+def rescue_state(run: Run, state_dir: str | None, since: float, watched: bool) -> None:
+    """Note and copy a state that was not uploaded. Do it at once: its directory may soon go."""
+    if run.directory and not run.succeeded and os.path.isdir(run.directory) and watched:
+        run.read_only = not os.access(run.directory, os.W_OK)
+    if run.unsaved is None and (found := workdir.failed_upload(run, since)):
+        run.unsaved = found
+        if state_dir:
+            with log.contained("copy errored.tfstate to the state directory"):
+                run.unsaved = workdir.rescue(found, run, state_dir)
 
 
-def first_verdict(run: Run, state_dir: str | None) -> Verdict:
-    """What can be said before any probe. Call it at once: the directory may be about to go."""
-    unsaved = workdir.failed_upload(run)
-    if unsaved and state_dir:
-        with log.contained("copy errored.tfstate to the state directory"):
-            unsaved = workdir.rescue(unsaved, run, state_dir)
-    outcome = pending(run, "it has not been checked yet")
-    return Verdict(run, outcome, run.state(upload_failed=bool(unsaved)), unsaved)
+def pending(run: Run, why: str, access: Access | None = None) -> Verdict:
+    """What can be said before any probe."""
+    takes_none = Outcome("unchecked", "the run takes no lock")
+    return Verdict(run, unsettled(run, why, access) if run.locking else takes_none, run.state())
 
 
-def pending(run: Run, why: str, access: Access | None = None) -> Outcome:
-    if not run.locking:
-        return Outcome("unchecked", "the run takes no lock")
-    return unsettled(run, why, access)
-
-
-def end_leftovers(members: Collection[Process]) -> Task[bool]:
-    """Kill what a run left running. True once all of it is dead."""
-    for member in members:
-        with log.contained("end a process that a run left"):
-            tree.send(member, signal.SIGKILL)
-    patience = time.monotonic() + TO_DIE
-    while any(map(tree.alive, members)):
-        if time.monotonic() > patience:
-            return False
-        yield 0.002
-    return True
-
-
-def final_verdict(first: Verdict, case: Case) -> Task[Verdict]:
+def final_verdict(case: Case, watched: bool) -> Task[Verdict]:
+    """``watched``: the run ended just now, so nobody can have unlocked for it by hand."""
+    run = case.run
     try:
         outcome = yield from settle(case)
     except Exception as fault:
         log.fault("settle a lock", fault)
-        outcome = unsettled(case.run, "tfinit failed while it was checking")
-    return first._replace(outcome=outcome, settled=time.time())
+        outcome = unsettled(run, "tfinit failed while it was checking")
+    unlocked = None
+    if outcome.lock_id:
+        unlocked = False
+    elif watched and not outcome.remains and run.backend and backends.keeps_locks(run.backend):
+        unlocked = True
+    return Verdict(run, outcome, run.state(unlocked), time.time())

@@ -55,7 +55,7 @@ class Main(click.Group):
             formatter.write(f"\n{section}:\n")
             for option in members:
                 spelled = " ".join([", ".join(sorted(option.opts, key=len)), option.metavar or ""])
-                formatter.write(f"  {spelled:<24}{option.help}\n")
+                formatter.write(f"  {spelled:<23} {option.help}\n")
         formatter.write(EXAMPLES)
 
 
@@ -91,28 +91,37 @@ def _only(*wanted: str) -> list[click.Parameter]:
     return [option for option in SHARED if option.name in wanted]
 
 
+def _without(among: list[options.Option], *unwanted: str) -> list[click.Parameter]:
+    return [option for option in among if option.name not in unwanted]
+
+
 @click.command(add_help_option=False)
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
     settings, environ = _settings(ctx), system.own_environ()
     is_engine = names.is_engine(argv[0], settings.engines)
-    if is_engine and (cache := ctx.find_root().params["plugin_cache"]):
+    locks = False
+    if is_engine:
         from tfinit.runs import invocation
 
-        if invocation.parse(argv[1:], environ).operation == "init":
+        asked = invocation.parse(argv[1:], environ)
+        locks = asked.locking
+        if asked.operation == "init" and (cache := ctx.find_root().params["plugin_cache"]):
             isolation = "-I" if sys.flags.isolated else "-P"
             argv = (sys.executable, isolation, "-m", "tfinit.plugin_cache", cache, *argv)
-    supervisor = Supervisor(settings, environ, Program(argv, environ, ctx.obj, is_engine))
+    supervisor = Supervisor(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks))
     if settings.state_dir:
         with log.contained("read the state directory"):
             from tfinit.recovery import Recovery
+            from tfinit.runs import records
 
+            records.mark_as_used(settings.state_dir)
             Recovery(supervisor).begin(settings.state_dir)
     return supervisor.run()
 
 
-@cli.command(params=[option for option in SHARED if option.name != "forward_first"])
+@cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
 @click.option("--pid", type=click.IntRange(1, 2**31 - 1), help="Only this process and those below.")
 @click.option("--wait-only", is_flag=True, help="Signal nothing; wait until the runs have ended.")
 @click.pass_context
@@ -130,25 +139,48 @@ def prestop(ctx: click.Context, /, pid: int | None, wait_only: bool, **_: Any) -
     return prestop.stop(settings._replace(forward_first=False), system.own_environ(), pid)
 
 
-@cli.command(params=[*_only("grace", "engine"), *options.RESULTS])
+@cli.command(params=[*_only("grace", "engine"), *_without(options.RESULTS, "no_early_probe")])
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+@click.option(
+    "--accept",
+    metavar="RUN|all",
+    multiple=True,
+    help="You have checked this run's state: release what --unlock safe kept; drop its warning.",
+)
 @click.pass_context
-def recover(ctx: click.Context, /, dry_run: bool, **_: Any) -> int:
+def recover(ctx: click.Context, /, dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
     """Settle the runs that a killed tfinit left in --state-dir."""
+    from tfinit import status
     from tfinit.recovery import Recovery
+    from tfinit.runs import records
 
     settings = _settings(ctx)
     state_dir = _state_dir(settings)
+    accepted = {
+        word.lower() for given in accept for word in given.replace(",", " ").split() or [""]
+    }
+    if accepted - {"all"}:
+        known = {it["id"] for it in status.rows(state_dir, settings) + status.warnings(state_dir)}
+        for stray in sorted(accepted - known - {"all"}):
+            raise click.UsageError(
+                f"--accept: no run {stray!r} is recorded in {state_dir}; "
+                "write it like an ID that tfinit status shows, or all"
+            )
     settings = settings._replace(hook=None) if dry_run else settings
     supervisor = Supervisor(settings, system.own_environ())
-    recovery = Recovery(supervisor, wait=True, dry_run=dry_run)
+    recovery = Recovery(supervisor, on_demand=True, dry_run=dry_run, accept=accepted)
     supervisor.code_without_command = lambda: 1 if recovery.unsettled else 0
-    if not recovery.begin(state_dir):
+    if complaint := records.complaint_about(state_dir):
+        # An empty one may be a new volume, which must not fail the first pod that has it.
+        recovery.unsettled = int(not os.path.isdir(state_dir))
+        log.emit("error" if recovery.unsettled else "warning", complaint)
+        supervisor.ledger.problems.append(complaint)
+    elif not recovery.begin(state_dir):
         log.info("nothing to recover")
     return supervisor.run()
 
 
-@cli.command(params=_only("state_dir", "unlock"))
+@cli.command(params=_only("state_dir", "unlock", "assume_dead_after"))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.pass_context
 def status(ctx: click.Context, /, as_json: bool, **_: Any) -> int:
@@ -156,12 +188,15 @@ def status(ctx: click.Context, /, as_json: bool, **_: Any) -> int:
     import json
 
     from tfinit import status
+    from tfinit.runs import records
 
     settings = _settings(ctx)
-    rows = status.rows(_state_dir(settings), settings.unlock)
-    click.echo(
-        json.dumps({"version": 1, "runs": rows}, indent=2) if as_json else status.table(rows)
-    )
+    state_dir = _state_dir(settings)
+    if complaint := records.complaint_about(state_dir):
+        log.warning(complaint)
+    runs, warnings = status.rows(state_dir, settings), status.warnings(state_dir)
+    document = {"version": 1, "runs": runs, "warnings": warnings}
+    click.echo(json.dumps(document, indent=2) if as_json else status.text(runs, warnings))
     return 0
 
 

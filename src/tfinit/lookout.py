@@ -59,6 +59,10 @@ class Lookout:
         if self.fleet or self._globs or self.pace.stale():
             self.scan()
 
+    def prepare(self) -> "Fleet":
+        self.fleet = self.fleet or self._make_fleet()
+        return self.fleet
+
     def walk(self) -> list[Sight]:
         return self._find(self._tasks.pids | (self.fleet.canaries.pids if self.fleet else set()))
 
@@ -68,7 +72,7 @@ class Lookout:
             self.sights = self.walk()
             self.pace.walked(cpu)
             if not self.fleet and names.engines_among(self.sights, self._globs):
-                self.fleet = self._make_fleet()
+                self.prepare()
                 self.sights = self.walk()  # the imports took a while
             if self.fleet and self.fleet.update(self.sights):
                 self.pace.wake = 0

@@ -115,8 +115,10 @@ RESULTS = _section(
     (
         "--unlock",
         "Release our lock; only with a saved state; never.",
-        {"type": _one_of("own", "safe", "never")},
+        {"type": _one_of(*settings.POLICIES)},
     ),
+    ("--no-early-probe", "Do not read a lock's ID while its run works.", _FLAG),
+    ("--assume-dead-after", "Take this long a silence for death.", {"type": _LIMIT}),
     ("--state-dir", "Keep run records and rescued state here.", {"type": _DIR}),
     ("--hook", "Run this with sh -c before exiting.", {"type": Spelled("CMD", str)}),
     ("--hook-timeout", "Kill the hook after this long (10s).", {"type": _LIMIT}),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 from tfinit import log
 from tfinit.files import replacing
 from tfinit.locks.client import in_place
+from tfinit.locks.ownership import NOT_YET
 from tfinit.locks.release import Outcome
 from tfinit.runs.run import Run, State
 
 MOST_RUNS = 100
 
-_STATES: dict[State, str] = {
+STATES: dict[State, str] = {
     "saved": "",
     "uncertain": "the run was cut short, so resources may be untracked",
     "errored": "the upload failed",
@@ -26,39 +28,73 @@ class Verdict(NamedTuple):
     run: Run
     outcome: Outcome
     state: State
-    unsaved: str | None = None  # the state that could not be uploaded
     settled: float | None = None
+    calm: bool = False  # its lock could not be read, but nothing suggests that the run failed
+    state_dir: str | None = None  # where its record is
 
     @property
     def restore(self) -> str | None:
-        return in_place(self.run, "state", "push", self.unsaved) if self.unsaved else None
+        return in_place(self.run, "state", "push", self.run.unsaved) if self.run.unsaved else None
+
+    @property
+    def unremarkable(self) -> bool:
+        """Nothing shows that its state was saved, but nor does anything suggest otherwise."""
+        hidden = self.state == "unknown" and self.run.ended is not None
+        return hidden and (self.calm or self.outcome.lock in ("free", "unchecked", "foreign"))
 
     @property
     def needs_attention(self) -> bool:
-        return self.outcome.remains or self.state != "saved"
+        return self.outcome.remains or not (self.state == "saved" or self.unremarkable)
+
+    @property
+    def released_in_doubt(self) -> bool:
+        return self.run.unlock_sent and self.run.state(unlocked=False) != "saved"
+
+    @property
+    def crashed(self) -> bool:
+        run = self.run
+        left_its_lock = run.status is None and not run.interrupts and bool(self.outcome.lock_id)
+        return (run.died or left_its_lock) and not run.forced
 
     def lock_line(self) -> str:
         lock, why, _, _, manual = self.outcome
         line = f"lock {lock}" if lock == "free" else f"lock {lock}: {why}"
         if not manual:
             return line
+        if self.state_dir:
+            accept = (
+                f"`tfinit recover --state-dir {shlex.quote(self.state_dir)} --accept {self.run.id}`"
+            )
+            if lock == "kept" and "--unlock is safe" in why:
+                return f"{line}. Check the state, then run {accept}, or by hand: {manual}"
+            if why.startswith(NOT_YET.why) and not self.outcome.holder:
+                return f"{line}. Once you know that it is dead, run {accept}"
         advice = "To release it" if lock == "kept" else "If it is stale, release it with"
         return f"{line}. {advice}: {manual}"
 
     def state_line(self) -> str:
-        line = ": ".join(filter(None, (f"state {self.state}", _STATES[self.state])))
+        if self.unremarkable:
+            hidden = "this system hides the engine's exit code"
+            if self.run.read_only:
+                hidden = "a failed upload leaves none in a read-only directory"
+            return f"state unknown: there is no sign of a loss, but {hidden}"
+        line = ": ".join(filter(None, (f"state {self.state}", STATES[self.state])))
         return f"{line}. Restore it with: {self.restore}" if self.restore else line
 
     def say(self) -> None:
         where = subject(self.run)
-        log.emit("error" if self.outcome.remains else "info", self.lock_line(), **where)
-        log.emit("info" if self.state == "saved" else "error", self.state_line(), **where)
+        log.emit(
+            "error" if self.outcome.remains and not self.calm else "info", self.lock_line(), **where
+        )
+        calm = self.state == "saved" or self.unremarkable
+        log.emit("info" if calm else "error", self.state_line(), **where)
 
     def as_json(self) -> dict[str, Any]:
         run, outcome = self.run, self.outcome
         holder = outcome.holder
         times = ("started", "seen_holding", "interrupted", "forced", "ended")
         return {
+            "id": run.id,
             "lock": outcome.lock,
             "lock_id": outcome.lock_id,
             "state": self.state,
@@ -71,7 +107,7 @@ class Verdict(NamedTuple):
                 "operation": holder.operation,
                 "created": timestamp(holder.created),
             },
-            "unsaved_state": self.unsaved,
+            "unsaved_state": run.unsaved,
             "restore_command": self.restore,
             "operation": run.operation,
             "directory": run.directory,
@@ -151,4 +187,4 @@ def timestamp(time: float | None) -> str | None:
 
 
 def _key(run: Run) -> str:
-    return f"{run.id}-{run.started}"  # a recovered run may have had the same pid elsewhere
+    return f"{run.key}-{run.started}"  # a recovered run may have had the same pid elsewhere

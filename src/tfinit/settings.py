@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 Policy = Literal["own", "safe", "never"]
+POLICIES: tuple[Policy, ...] = ("own", "safe", "never")  # each stricter than the last
+
+
+def stricter(one: Policy, other: Policy) -> Policy:
+    return max(one, other, key=POLICIES.index)
 
 
 class Settings(NamedTuple):
@@ -13,6 +18,8 @@ class Settings(NamedTuple):
     drain: float | None = None
     forward_first: bool = False
     unlock: Policy = "own"
+    no_early_probe: bool = False
+    assume_dead_after: float | None = None
     hook: str | None = None
     hook_timeout: float = 10.0
     state_dir: str | None = None

@@ -18,6 +18,7 @@ SWEEP_GAP = 0.02  # a sender that signals every process in turn reaches the engi
 CANCEL = 1.0  # for an engine to unlock by itself between a second Ctrl-C and the kill of a third
 FORCE_BY_HAND = 4.0  # the forcing steps after a second Ctrl-C spread over this
 PROGRESS_EVERY = 5.0
+READ = 1.0  # the most that a standalone `prestop` spends on reading lock IDs
 LEFTOVER = 0.1  # for a leftover to end by itself, and again after it was asked to
 LINGER = 2.0  # for the SIGTERM that follows a preStop hook
 
@@ -63,6 +64,7 @@ class Engine(NamedTuple):
     id: str
     rescue: bool = False  # ignores interrupts, and is left to finish
     has_inner: bool = False  # another engine runs inside it
+    reading: bool = False  # its lock's ID is being read, by a `prestop` that came only now
 
 
 class World(NamedTuple):
@@ -85,6 +87,7 @@ class Shutdown:
         self._now = 0.0
         self._entered = 0.0
         self._runs = 0
+        self._limit = inf
         self._forced_by_hand = inf
         self._killed_by_hand = inf
         self._next_progress = inf
@@ -110,7 +113,12 @@ class Shutdown:
 
     def give_up(self, now: float) -> None:
         """A person will not wait for the releases."""
-        self.times = self.times._replace(finish=min(self.times.finish, now))
+        self.limit(now)
+
+    def limit(self, finish: float) -> None:
+        """Releases have to end by then, whatever our own budget."""
+        self._limit = min(self._limit, finish)
+        self.times = self.times._replace(finish=min(self.times.finish, finish))
 
     def advance(self, world: World, now: float) -> list[Action]:
         self._now, self.wake = now, inf
@@ -137,9 +145,11 @@ class Shutdown:
     def _drain(self, world: World) -> Iterator[Action]:
         if self.settings.forward_first:
             yield from self._once(Do.FORWARD)
+        reading = any(engine.reading for engine in world.engines)
+        wait = min(READ, (self.times.force - self._entered) / 3) if reading else SWEEP_GAP
         if not world.engines:
             self._enter(Phase.RELEASE)
-        elif self._reached(self._entered + SWEEP_GAP) and self._reached(
+        elif self._reached(self._entered + wait) and self._reached(
             min(self.times.interrupt, self._forced_by_hand)
         ):
             self._enter(Phase.INTERRUPT)
@@ -231,6 +241,7 @@ class Shutdown:
         if self.began is not None:
             began = self.began
             self.times = Budget(*(began + time for time in share_out(self.settings, self._runs)))
+            self.limit(self._limit)
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._entered = phase, self._now

@@ -3,19 +3,22 @@
 from typing import Any
 
 from tfinit import log
-from tfinit.locks import backends
-from tfinit.report import timestamp
-from tfinit.runs import records
-from tfinit.runs.records import Condition, Record
-from tfinit.settings import Policy
+from tfinit.locks import backends, ownership
+from tfinit.report import STATES, timestamp
+from tfinit.runs import liveness, records
+from tfinit.runs.liveness import Liveness, Signs
+from tfinit.runs.record import Record
+from tfinit.settings import Settings
 
-_COLUMNS = ("status", "operation", "backend", "workspace", "directory", "started", "recover")
+_RUN = ("operation", "backend", "workspace", "directory", "started")
+_COLUMNS = ("status", *_RUN, "recover", "id")
+_WARNING_COLUMNS = ("state", *_RUN, "released", "id")
 
 
-def rows(state_dir: str, policy: Policy) -> list[dict[str, Any]]:
+def rows(state_dir: str, settings: Settings) -> list[dict[str, Any]]:
     found = []
     for path in records.listing(state_dir):
-        row: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"record": path}
+        row: dict[str, Any] = dict.fromkeys((*_COLUMNS, "why")) | {"record": path}
         try:
             record = records.load(path)
         except FileNotFoundError:
@@ -24,37 +27,66 @@ def rows(state_dir: str, policy: Policy) -> list[dict[str, Any]]:
             cause = error.strerror if isinstance(error, OSError) else error
             found.append(row | {"status": "unreadable", "recover": f"keep {path}: {cause}"})
             continue
-        run, condition = record.run, records.condition(path, record)
-        row |= {"status": condition, "operation": run.operation, "workspace": run.workspace}
-        row |= {"backend": run.backend and run.backend.type, "directory": run.directory}
-        row |= {"started": timestamp(run.started), "recover": _plan(record, condition, policy)}
-        found.append(row)
+        signs = records.Watch(path).signs(record)
+        life = liveness.judge(record, signs, settings.assume_dead_after)
+        row |= {"status": life.condition, "why": life.why}
+        found.append(row | _about(record) | {"recover": _plan(record, signs, life, settings)})
     return sorted(found, key=lambda row: row["started"] or "")
 
 
-def table(found: list[dict[str, Any]]) -> str:
-    if not found:
-        return "No recorded runs."
-    lines = [[column.upper() for column in _COLUMNS]]
-    lines += [[log.printable(row[column] or "-") for column in _COLUMNS] for row in found]
+def warnings(state_dir: str) -> list[dict[str, Any]]:
+    found = []
+    for record in records.warnings(state_dir).values():
+        state = record.run.state(unlocked=False)
+        row = {"state": state, "why": STATES[state], "unsaved_state": record.run.unsaved}
+        found.append(row | _about(record) | {"released": timestamp(record.released)})
+    return sorted(found, key=lambda row: row["started"] or "")
+
+
+def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]]) -> str:
+    parts = [_table(runs, _COLUMNS) if runs else "No recorded runs."]
+    if warned:
+        parts.append(
+            "Warning: these runs' locks were released, but their states may lack resources."
+        )
+        parts.append(_table(warned, _WARNING_COLUMNS))
+        parts.append("Check each state, then run: tfinit recover --accept ID")
+    return "\n\n".join(parts)
+
+
+def _about(record: Record) -> dict[str, Any]:
+    run = record.run
+    row = {"id": run.id, "operation": run.operation, "backend": run.backend and run.backend.type}
+    return row | {
+        "workspace": run.workspace,
+        "directory": run.directory,
+        "started": timestamp(run.started),
+    }
+
+
+def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
+    lines = [[column.upper() for column in columns]]
+    lines += [[log.printable(row[column] or "-") for column in columns] for row in found]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _plan(record: Record, condition: Condition, policy: Policy) -> str:
+def _plan(record: Record, signs: Signs, life: Liveness, settings: Settings) -> str:
     run = record.run
-    traits = backends.TRAITS.get(run.backend.type) if run.backend else None
-    if condition == "live":
-        return "leave it alone"
-    if condition == "orphaned":
+    if life.condition == "orphaned":
         return "wait for the engine"
-    if not run.backend or not traits:
+    if life.proof_due and life.condition == "unsure":
+        return "watch its heartbeat, then settle it"
+    if life.condition == "live":
+        return "leave it alone"
+    if not run.backend or run.backend.type not in backends.TRAITS:
         return "report it: the backend is not known"
     if not backends.keeps_locks(run.backend):
         return "remove the record"
-    died = run.died if run.ended else not record.outlived
-    evidence = run.seen_holding and traits.names_holder and (run.lock_id or died)
-    saved = run.ended and run.state(upload_failed=False) == "saved"
-    if condition == "dead" and evidence and (policy == "own" or (policy == "safe" and saved)):
-        return "release its lock, if that is still held"
-    return "check its lock and report"
+    scene = ownership.Scene(life.condition == "dead", liveness.source(record, signs))
+    policy = record.policy_with(settings.unlock)
+    if ownership.judge_end(run, scene).owner != "ours" or policy == "never":
+        return "check its lock and report"
+    if policy == "safe" and run.state(unlocked=False) != "saved":
+        return "keep its lock until it is accepted"
+    return "release its lock, if that is still held"

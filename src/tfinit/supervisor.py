@@ -9,6 +9,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from tfinit import log
+from tfinit.kubernetes import door
 from tfinit.kubernetes.door import Door
 from tfinit.lookout import Find, Lookout, descendants
 from tfinit.process import system, tree
@@ -74,6 +75,7 @@ class Supervisor:
             self._parent = ParentWatch(self.settings.parent_death)
         with log.contained("listen for `tfinit prestop`"):
             self._door = Door(self.loop, self.requests.on_prestop)
+            door.listen(self.loop, door.NESTING, lambda fd: self.lookout.prepare().admit_outer(fd))
 
     def _step(self) -> None:
         now = time.monotonic()
@@ -103,20 +105,22 @@ class Supervisor:
     def _start_command(self, command: Command) -> None:
         self.loop.take_signals()
         if self.shutdown.began is None:
+            if command.program.locks:  # it could be over before the imports are
+                self.lookout.prepare()
             command.start(self.loop)
             self.lookout.scan()
         else:
             command.code = 128 + self.requests.first.number
 
     def _world(self) -> World:
-        fleet, door = self.lookout.fleet, self._door
+        fleet, entrance = self.lookout.fleet, self._door
         return World(
             engines=fleet.engines() if fleet else (),
             command=bool(self.command and self.command.code is None),
             tasks=len(self.tasks),
             leftovers=bool(self._leftovers()),
-            callers=len(door.callers) if door else 0,
-            unanswered=bool(door and door.unanswered),
+            callers=len(entrance.callers) if entrance else 0,
+            unanswered=bool(entrance and entrance.unanswered),
         )
 
     def _leftovers(self) -> list[Process]:
@@ -240,6 +244,9 @@ class Supervisor:
         self.tasks.abandon()
         if "ledger" in vars(self):
             self.ledger.on_change()
+            for verdict in self.ledger.verdicts.values():
+                if verdict.outcome.remains and not verdict.settled:  # time ran out
+                    verdict.say()
         if self.settings.report:
             from tfinit import report
 
@@ -252,10 +259,10 @@ class Supervisor:
     def reason(self) -> str:
         fleet = self.lookout.fleet
         began = self.shutdown.began if self.requests.cause else None
-        if self._killed_command or self.requests.insisted or (fleet and fleet.forced):
+        if self._killed_command or self.requests.insisted or (fleet and fleet.cases.forced):
             return "forced"
         # A crash long before the stop is in its run's verdict, but is not why we exit.
-        if fleet and fleet.last_crash > (-inf if began is None else began - 1):
+        if fleet and fleet.cases.last_crash > (-inf if began is None else began - 1):
             return "crashed"
         return "exited" if began is None else "stopped"
 

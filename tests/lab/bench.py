@@ -141,7 +141,7 @@ def until_unlocked(minio, act, *wrapper):
         running = site.init().start(*wrapper, site.engine, *APPLY).wait_for(MID_APPLY)
         proxy.fault = lambda it: it.method == "DELETE" and deleted.append(time.perf_counter())
         main, engine = running.main, running.engine
-        time.sleep(0.5)
+        time.sleep(kinds.UNDER_WAY)
         began = time.perf_counter()
         act(site, main, engine)
         running.popen.wait()

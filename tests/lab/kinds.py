@@ -14,6 +14,7 @@ from lab.sites import APPLY, MID_APPLY, TFINIT, Site
 from lab.terminal import Terminal
 from lab.waiting import until
 
+UNDER_WAY = 1.5  # seconds from the slow resource's beginning to the stop
 BUDGET = 10
 KINDS = {}
 
@@ -32,14 +33,14 @@ class Scene:
         command = command or (self.site.engine, *APPLY)
         argv = [*before, self.init, *(ours if self.ours else ()), "--", *command]
         self.running = self.site.start(*argv, namespace=namespace).wait_for(MID_APPLY)
-        time.sleep(0.3)
+        time.sleep(UNDER_WAY)
         return self.running
 
     def type(self, line):
         self.terminal = Terminal(self.site)
         self.running = self.terminal.enter(f"{shlex.quote(str(self.init))} -- {line}; exit")
         self.running.wait_for(MID_APPLY)
-        time.sleep(0.3)
+        time.sleep(UNDER_WAY)
         return self.terminal
 
     @contextlib.contextmanager

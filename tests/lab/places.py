@@ -1,6 +1,5 @@
 """Places that look alike: states behind one path, AWS accounts, clusters, tagged workspaces."""
 
-import json
 from urllib.parse import parse_qsl, urlsplit
 
 import yaml
@@ -91,6 +90,22 @@ class InProd(backends.S3):
         return {"AWS_PROFILE": "prod"}
 
 
+class CredentialAgent(standins.Web):
+    """Hands out the keys of the account that the path names, as a container's agent does."""
+
+    def __init__(self, accounts):
+        self.accounts = accounts
+
+    def answer(self, request):
+        keys = getattr(self.accounts, request.path.strip("/")).keys()
+        return 200, {
+            "AccessKeyId": keys["AWS_ACCESS_KEY_ID"],
+            "SecretAccessKey": keys["AWS_SECRET_ACCESS_KEY"],
+            "Token": keys["AWS_SESSION_TOKEN"],
+            "Expiration": "2099-01-01T00:00:00Z",
+        }
+
+
 class OtherCluster(standins.Web):
     """It must never be asked anything."""
 
@@ -115,8 +130,7 @@ class TaggedCloud(standins.Cloud):
     """Lists the workspace that bears a tag's name."""
 
     def _answer(self, request):
-        if request.path.endswith("/workspaces") and request.method == "GET":
-            name = dict(parse_qsl(urlsplit(request.target).query))["search[tags]"]
+        if name := dict(parse_qsl(urlsplit(request.target).query)).get("search[tags]"):
             page = {"pagination": {"current-page": 1, "total-pages": 1}}
             return 200, {"data": [self._workspace(name)["data"]], "meta": page}
         if request.path.endswith("tag-bindings"):
@@ -131,12 +145,5 @@ class TaggedCloud(standins.Cloud):
 
 class ByTags(backends.Cloud):
     def config(self, engine):
+        self.server.workspaces.add(self.name)
         return super().config(engine) | {"workspaces": {"tags": [self.name]}}
-
-
-def edit_backend(site, change):
-    """Change the backend in the site's only record."""
-    (path,) = site.records()
-    record = json.loads(path.read_text())
-    change(record["run"]["backend"])
-    path.write_text(json.dumps(record))

@@ -34,15 +34,17 @@ def is_probe(process):
     return environ == {} or "TFINIT_HELPER" in (environ or {})
 
 
+def thread_states(process):
+    states = set()
+    for thread in attempt(lambda: os.listdir(f"/proc/{process.pid}/task"), []):
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/task/{thread}/stat") as stat:
+            states.add(stat.read().rpartition(") ")[2][:1])
+    return states
+
+
 def freeze(process):
     process.suspend()
-    threads = f"/proc/{process.pid}/task"
-
-    def stopped(thread):
-        with open(f"{threads}/{thread}/stat") as stat:
-            return stat.read().rpartition(") ")[2][0] == "T"
-
-    until(lambda: attempt(lambda: all(map(stopped, os.listdir(threads)))), "a process to stop")
+    until(lambda: thread_states(process) == {"T"}, "a process to stop")
 
 
 class Running:
@@ -77,12 +79,21 @@ class Running:
             assert self.output().count(text) >= times or not over, f"no {text!r} in {self.output()}"
             return self.output().count(text) >= times
 
-        until(seen, lambda: f"{text!r} in {self._describe()}", timeout=120)
+        until(seen, lambda: f"{text!r} in {self._describe()}", timeout=90)
         return self
 
     def holding(self):
         """Wait until the apply is half done, and tfinit has seen it."""
-        return self.wait_for("time_sleep.slow: Creating...").wait_for("holding its lock")
+        self.wait_for("time_sleep.slow: Creating...").wait_for("holding its lock")
+        # That line comes before the call to the provider, and a stop that overtakes it is lost.
+        busy = self.providers()
+        busy += filter(None, [attempt(provider.parent) for provider in busy])
+        until(lambda: not any({"R", "D"} & thread_states(process) for process in busy * 3))
+        return self
+
+    def identified(self, times=1):
+        """Wait until tfinit also knows the ID of the run's lock."""
+        return self.holding().wait_for("read the lock's ID", times)
 
     def below(self, prefix):
         """The processes whose executable's name starts with ``prefix``, oldest first."""

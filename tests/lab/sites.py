@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from lab.kernels import imitating
 from lab.running import Running
 from lab.tools import tool
 
@@ -14,6 +15,13 @@ TFINIT = os.environ.get("LAB_TFINIT") or str(Path(sys.executable).with_name("tfi
 ENGINES = ["terraform", "tofu"]
 APPLY = ["apply", "-auto-approve", "-no-color"]
 MID_APPLY = "time_sleep.slow: Creating..."
+ENCRYPTION = {
+    "key_provider": {
+        "pbkdf2": {"key": {"passphrase": "a long enough passphrase", "iterations": 200000}}
+    },
+    "method": {"aes_gcm": {"method": {"keys": "${key_provider.pbkdf2.key}"}}},
+    "state": {"method": "method.aes_gcm.method", "enforced": True},
+}
 
 
 def base_env(home):
@@ -40,6 +48,7 @@ class Site:
         self.report_file, self.state_dir = self.root / "report.json", self.root / "state"
         self.name, self.engine, self.backend = engine, str(tool(engine)), backend
         self.started = []
+        self.kernel = "current"
         (self.root / "rc").write_text(
             f'provider_installation {{\n filesystem_mirror {{ path = "{tool("providers")}" }}\n}}'
         )
@@ -76,6 +85,7 @@ class Site:
 
     def start(self, *argv, env=(), cwd=None, **how):
         log = self.root / f"output-{len(self.started)}"
+        how = {"preexec_fn": imitating(self.kernel)} | how
         running = Running(argv, cwd or self.folder, self.env | dict(env), log, **how)
         self.started.append(running)
         return running

@@ -28,7 +28,7 @@ def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int
     for sight in sights:  # parents first, so only the outermost supervisors are called
         if sight.parent in covered:
             covered.add(sight.process.pid)
-        elif line := door.knock(sight.process.pid):
+        elif line := door.call(sight.process.pid, door.STOPPING):
             lines.append(line)
             covered.add(sight.process.pid)
     supervisors = {it.process.pid for it in sights if it.parent not in covered} & covered

@@ -59,7 +59,9 @@ def for_record(run: Run, environ: Mapping[str, str], globs: tuple[str, ...]) -> 
     env = workdir.anchor_paths(environ, here)
     ways: list[Access | None] = []
     for config, is_the_runs in _configs(run, backend, here, env.get("TF_DATA_DIR")):
-        access = _readdressed(Access(executable, env, backend.type, config), backend)
+        access = _readdressed(
+            Access(executable, env, backend.type, config, from_record=True), backend
+        )
         if access and (backend.marks or _needs_no_marks(access, backend, is_the_runs)):
             # Our own kubeconfig may have the run's cluster under another name.
             aims = backend, backend._replace(marks={})
@@ -90,7 +92,7 @@ def _configs(
         directory, data_dir = place
         if not directory or not (found := workdir.backend_in(directory, data_dir)):
             continue
-        kind, address, _ = backends.address_of(*found)
+        kind, address = found.type, _address_as_in(backend, found.config)
         if (kind, {k: v for k, v in address.items() if k in known}) == (backend.type, wanted):
             # Every pod has a /workspace, so the path alone does not make it the run's.
             is_old = workdir.initialised_before(directory, data_dir, run.started)
@@ -98,10 +100,16 @@ def _configs(
     yield {}, False
 
 
+def _address_as_in(backend: Backend, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As that record would have it: format 1 left out every empty setting."""
+    address = backends.address_of(backend.type, settings).settings
+    return {name: value for name, value in address.items() if backend.marks or value != ""}
+
+
 def _readdressed(access: Access, backend: Backend) -> Access | None:
     """With the recorded address in place of ours. None if we lack a part that is hidden there."""
     env, config = dict(access.environ), dict(access.config)
-    ours = backends.address_of(access.type, access.settings).settings
+    ours = _address_as_in(backend, access.settings)
     lost = _lost_files(backend, env)
     for name in backends.recorded_names(backend):
         settings, value = env if name.isupper() else config, backend.settings.get(name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tfinit.locks.client import Access
 from tfinit.locks.local_files import expand, text_of
+from tfinit.process import system
 
 
 def account(access: Access, digest: Callable[[str], str]) -> str:
@@ -25,7 +26,9 @@ def account(access: Access, digest: Callable[[str], str]) -> str:
             return f"account {number}"
         if helper := profile.get("credential_process"):
             return f"profile {_profile_name(access)} with helper {digest(helper)}"
-        return "the role of the machine or container"
+        # Only the same machine, and the same container's credentials there, are the same role.
+        uri = get("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+        return f"the role of machine or container {digest(system.place().boot + uri)}"
 
     if role := _role(get("assume_role")) or get("role_arn"):
         return _account_in_arn(role)

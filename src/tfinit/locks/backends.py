@@ -161,6 +161,8 @@ def recorded_names(backend: Backend) -> list[str]:
 def address_of(kind: str, settings: Mapping[str, Any]) -> Backend:
     """Where a lock is, with no secret."""
     names = [name for name in address_names(kind) if settings.get(name) not in (None, "")]
+    if settings.get("workspace_key_prefix") == "" and kind == "s3":  # not the same as unset
+        names.append("workspace_key_prefix")
     return Backend(kind, {name: _without_secrets(settings[name], name) for name in names})
 
 

@@ -37,6 +37,7 @@ class Access(NamedTuple):
     type: str
     config: Mapping[str, Any]
     doubt: str = ""  # why this may not be the account, cluster or address that the run used
+    from_record: bool = False  # so the state may have been deleted since
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -49,6 +50,7 @@ class Access(NamedTuple):
 
 class Client(ABC):
     takes_lock = False  # reading a free lock takes it for a moment
+    peek_takes_lock = False
 
     def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
         self.run, self.access, self.deadline = run, access, deadline
@@ -92,6 +94,13 @@ class Client(ABC):
         (result,) = yield [job]
         self._slowest = max(self._slowest, time.monotonic() - began)
         return result
+
+
+def probe_id_for(run: Run) -> str:
+    """Made from the record, so that a recovery knows a stray probe even if no write got through."""
+    import uuid
+
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"tfinit {run.key} {run.started} {run.who!a}"))
 
 
 def problem_in(result: Result) -> Reading:

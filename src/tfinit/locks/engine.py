@@ -50,9 +50,15 @@ class EngineClient(Client):
         self.takes_lock = self._traits.probe == "state-rm"
         self._in_place = False
         self._stray = False
-        self._exists = run.seen_holding is not None and not run.recovered
+        self._table_in_doubt = bool(access.doubt) and len(self._halves()) > 1
+        self._exists = run.seen_holding is not None and not access.from_record
 
     def read(self) -> Task[Reading]:
+        if self._table_in_doubt:  # the lock file is the same from every account
+            table = yield from self._without("use_lockfile")._read()
+            if not table.holder or table.holder.id != self.run.lock_id:
+                return table
+            self._table_in_doubt = False
         reading = yield from self._read()
         if reading.problem and len(self._halves()) > 1:
             reading = yield from self._read_each_half()
@@ -68,6 +74,9 @@ class EngineClient(Client):
         if self._traits.probe == "state-rm":
             return Reading(problem="it cannot be read without taking it")
         result = yield from self._in_scratch([*_FORCE_UNLOCK, NO_SUCH_ID], *self._target())
+        if "encrypt" in result.output.lower() and not holder.from_output(result.output):
+            self._in_place = True
+            result = yield from self._engine([*_FORCE_UNLOCK, NO_SUCH_ID], may_init=False)
         return self._understand(result, locked=False)
 
     def release(self, lock_id: str) -> Task[None]:
@@ -133,12 +142,14 @@ class EngineClient(Client):
     def _halves(self) -> list[str]:
         return [key for key in self._traits.free if not key or self.access.get(key)]
 
+    def _without(self, half: str) -> "EngineClient":
+        config = {name: it for name, it in self.access.config.items() if name != half}
+        return EngineClient(self.run, self.access._replace(config=config), self.deadline)
+
     def _read_each_half(self) -> Task[Reading]:
         """With one of two locks missing, OpenTofu does not show who holds the other."""
         for half in self._halves():
-            config = {name: it for name, it in self.access.config.items() if name != half}
-            access = self.access._replace(config=config)
-            reading = yield from EngineClient(self.run, access, self.deadline)._read()
+            reading = yield from self._without(half)._read()
             if reading.holder or reading.problem:
                 return reading
         return Reading()

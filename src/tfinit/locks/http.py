@@ -10,14 +10,12 @@ import json
 import os
 import shlex
 import time
-import uuid
 from collections.abc import Callable
 
 from tfinit.locks import holder, web
-from tfinit.locks.client import Access, Client, problem_in
+from tfinit.locks.client import Client, probe_id_for, problem_in
 from tfinit.locks.holder import Reading
 from tfinit.process.tasks import Result, Task
-from tfinit.runs.run import Run
 
 PROBE = "tfinit-probe"
 HELD = (409, 423)
@@ -25,11 +23,11 @@ PAUSES = (0, 0.05, 0.15, 0.4, 0.9)  # before each attempt, while the probe may h
 
 
 class HttpClient(Client):
-    takes_lock = True
+    takes_lock = peek_takes_lock = True
 
-    def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
-        super().__init__(run, access, deadline)
-        self._probe_id = run.probe_id or str(uuid.uuid4())
+    @property
+    def _probe_id(self) -> str:
+        return self.run.probe_id or probe_id_for(self.run)
 
     def read(self) -> Task[Reading]:
         return self.peek(lambda: True)

@@ -18,10 +18,12 @@ from tfinit.locks import backends
 from tfinit.locks.client import Access
 from tfinit.process import system
 
+_SALT = os.urandom(16).hex()  # one for all of our runs, so that their marks compare
+
 
 def of(access: Access, salt: str | None = None) -> dict[str, str]:
     """Reads small local files, and nothing else."""
-    marks = {"salt": salt or os.urandom(16).hex()}
+    marks = {"salt": salt or _SALT}
     hidden = backends.hidden_parts(access.type, access.settings)
 
     def digest(value: Any) -> str:

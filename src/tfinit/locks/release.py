@@ -1,18 +1,20 @@
 """Settling a dead run's lock: probe, judge, unlock, verify."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
 from tfinit.locks import backends
-from tfinit.locks.client import Access, Client, in_place
+from tfinit.locks.access import refreshed, why_none
+from tfinit.locks.client import Access, Client, in_place, probe_id_for
 from tfinit.locks.clients import client_for
 from tfinit.locks.engine import learn_version
-from tfinit.locks.holder import Holder
-from tfinit.locks.ownership import Judgement, judge
-from tfinit.process import system
+from tfinit.locks.holder import Holder, Reading
+from tfinit.locks.ownership import Judgement, Scene, judge, may_be_a_probes
+from tfinit.process import system, tree
+from tfinit.process.portable import Process
 from tfinit.process.tasks import Task
-from tfinit.runs.run import Run, State
+from tfinit.runs.run import Run
 from tfinit.settings import Policy
 
 Lock = Literal["free", "released", "kept", "foreign", "unknown", "unchecked"]
@@ -36,24 +38,38 @@ class Outcome(NamedTuple):
 class Case(NamedTuple):
     run: Run
     access: Access | None
-    state: State
     policy: Policy
-    all_dead: bool
-    others: Callable[[], Sequence[Run]]
+    scene: Callable[[], Scene]
     deadline: Callable[[], float]
-    save: Callable[[], None]  # brings the run's record up to date
-    retry: bool = True
-    may_take_lock: bool = True  # a probe that does can collide with the next command
+    # Brings the run's record up to date. False if one is left that could mislead a recovery.
+    save: Callable[[], bool]
+    retry: bool = True  # after a first read that failed
     dry_run: bool = False
-    second: bool = False  # another tfinit has settled it, and may have released it
+    children: Collection[Process] = ()  # to be ended before its lock is released
+    refusal: str = ""  # why we may only look
 
 
 def unsettled(run: Run, why: str, access: Access | None = None) -> Outcome:
     """A lock that we could not look at. The engine's own lock error shows the missing ID."""
     lock_id = run.lock_id or "LOCK_ID"
+    if run.backend and not access:  # enough for the words of the command
+        access = Access(run.executable, {}, run.backend.type, run.backend.settings)
     client = client_for(run, access, time.monotonic)
     manual = client.manual(lock_id) if client else in_place(run, "force-unlock", lock_id)
     return Outcome("unknown", why, manual=manual)
+
+
+def on_record(run: Run, read: Task[Reading], save: Callable[[], object]) -> Task[Reading]:
+    """A read that takes a free lock, noted in the record for as long as it may hold it."""
+    strayed = bool(run.probe_id)
+    run.probe_id = run.probe_id or probe_id_for(run)
+    save()
+    reading = yield from read
+    holder, problem, stray = reading
+    if not stray and not (strayed and (problem or (holder and may_be_a_probes(run, holder)))):
+        run.probe_id = None
+        save()
+    return reading
 
 
 def settle(case: Case) -> Task[Outcome]:
@@ -72,20 +88,25 @@ def settle(case: Case) -> Task[Outcome]:
 
 
 def _settle_alone(case: Case) -> Task[Outcome]:
-    """Nested tfinits see the same run, and only the first to get here may release."""
+    """``prestop --pid`` can be pointed at an engine that has a tfinit of its own."""
+    case = case._replace(access=case.access and refreshed(case.run, case.access))
     client = client_for(case.run, case.access, case.deadline)
     if client is None:
-        return unsettled(case.run, "the backend's full address is not in the record")
-    if client.takes_lock and not case.may_take_lock:
-        return Outcome("unchecked", "a probe would take the lock for a moment")
+        return unsettled(case.run, why_none(case.run))
+    if client.takes_lock and case.dry_run:
+        holder = None if client.peek_takes_lock else (yield from client.peek(lambda: True)).holder
+        if not holder:
+            return Outcome("unchecked", "a probe would take the lock for a moment")
     waits = 0
-    while not (give_up := system.claim(f"settle-{case.run.id}")):
+    while not (give_up := system.claim(f"settle-{case.run.key}")):
         waits += 1
+        if waits == 2:  # `prestop --wait-only` holds the claim too, but only for an instant
+            case.run.contested = True
+            case.save()
         if not (yield from _pause(case, 0.02)):
             return unsettled(case.run, "another tfinit is settling it", case.access)
     try:
-        # `prestop --wait-only` holds the claim too, but only for an instant.
-        return (yield from _settle(case._replace(second=waits > 1), client))
+        return (yield from _settle(case, client))
     finally:
         give_up()
 
@@ -96,23 +117,34 @@ def _settle(case: Case, client: Client) -> Task[Outcome]:
     outcome: Outcome | None = None  # by the last good reading, unless we have unlocked since
     sent: Holder | None = None
     while True:
-        holder, problem, _ = yield from client.read()
+        read = client.read()
+        if client.takes_lock:
+            read = client.peek(lambda: True) if case.dry_run else on_record(run, read, case.save)
+        holder, problem, stray = yield from read
         verifying = sent is not None and outcome is None
-        if problem and sent:
+        if stray or (problem and run.probe_id and not sent):
+            why = "tfinit took the lock to read it, and may not have given it back"
+            outcome = Outcome("unknown", why, manual=client.manual(_probes_lock(client)))
+        elif problem and sent:
             why = f"the unlock could not be checked: {problem}"
             outcome = outcome or Outcome("unknown", why, sent.id, sent, client.manual(sent.id))
         elif problem:
-            outcome = outcome or unsettled(run, f"it could not be read: {problem}", case.access)
+            if not outcome and not case.retry:
+                return unsettled(run, f"it could not be read: {problem}", case.access)
+            why, lock_id = f"it could not be read: {problem}", run.lock_id or "LOCK_ID"
+            outcome = outcome or Outcome("unknown", why, manual=client.manual(lock_id))
         elif sent and (holder is None or holder.id != sent.id):
-            return Outcome("released", "the run had left it", sent.id)
-        elif holder is None:
-            return Outcome("free", "the backend holds no lock")
-        elif sent and not backends.TRAITS[client.access.type].names_holder:
+            return Outcome("released", "the run ended without unlocking", sent.id)
+        elif sent and holder and not backends.TRAITS[client.access.type].names_holder:
             # Its ID is the same for every holder, so a second unlock could hit the next one.
             why = "it is held after the unlock, perhaps by a new run"
             return Outcome("unknown", why, holder=holder, manual=client.manual(holder.id))
+        elif not (judgement := (yield from _judge(case, client, holder))):
+            return Outcome("free", "the backend holds no lock")
+        elif holder is None or (client.access.doubt and judgement.owner != "ours"):
+            return unsettled(run, judgement.why, case.access)
         else:
-            owner, why, may_change = yield from _judge(case, client, holder)
+            owner, why, may_change = judgement
             manual = None if owner == "foreign" else client.manual(holder.id)
             if owner != "ours":
                 outcome = Outcome(owner, why, holder=holder, manual=manual)
@@ -126,35 +158,45 @@ def _settle(case: Case, client: Client) -> Task[Outcome]:
                 yield from client.release(holder.id)
                 sent, outcome = holder, None
                 continue
-        if not case.retry or not (yield from _pause(case, PAUSE)):
+        if not (yield from _pause(case, PAUSE)):
             return outcome
 
 
-def _judge(case: Case, client: Client, holder: Holder) -> Task[Judgement]:
+def _probes_lock(client: Client) -> str:
+    """Only on http is a probe's lock taken under an ID that we chose."""
+    return (client.access.type == "http" and client.run.probe_id) or "LOCK_ID"
+
+
+def _judge(case: Case, client: Client, holder: Holder | None) -> Task[Judgement | None]:
     run = case.run
-    if run.seen_holding and not run.version:
+    if holder and run.seen_holding and not run.version and not run.lock_id:
         yield from learn_version(run, client.access, case.deadline)
-    judgement = judge(run, holder, case.all_dead, case.others(), time.time())
-    if judgement.owner != "ours" or run.lock_id:
+    judgement = judge(run, holder, case.scene()._replace(doubt=client.access.doubt))
+    if not holder or not judgement or judgement.owner != "ours" or case.dry_run:
         return judgement
+    if any(system.presence(child) != "gone" for child in case.children):
+        dead = yield from tree.end_all(case.children)
+        return Judgement("unknown", "the run's children were not yet shown to be dead", dead)
     # Once our lock is gone, a twin that was queueing behind it fits the same evidence.
-    if case.second:
-        return Judgement("unknown", "another tfinit has already dealt with the run's lock")
-    if not case.dry_run:
-        run.lock_id = holder.id
-        case.save()
+    known, sent = bool(run.lock_id), run.unlock_sent
+    run.lock_id, run.unlock_sent = holder.id, sent or not _refusal(case, "")
+    if (not known or run.unlock_sent != sent) and not case.save() and not known:
+        run.lock_id, run.unlock_sent = None, False
+        return Judgement("unknown", "its ID could not be put on the run's record")
     return judgement
 
 
 def _refusal(case: Case, evidence: str) -> str | None:
     """Why a lock that is ours stays."""
-    backend = case.run.backend
-    if case.state == "errored" and backend and not backends.TRAITS[backend.type].names_holder:
+    run, state = case.run, case.run.state(unlocked=False)
+    if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
         return "the engine keeps it on purpose after a failed upload"
     if case.policy == "never":
         return "it is the run's, but --unlock is never"
-    if case.policy == "safe" and case.state != "saved":
-        return f"it is the run's, but --unlock is safe and the state is {case.state}"
+    if case.policy == "safe" and state != "saved":
+        return f"it is the run's, but --unlock is safe and the state is {state}"
+    if case.refusal:
+        return f"it is the run's, but {case.refusal}"
     return f"it would be released: {evidence}" if case.dry_run else None
 
 

@@ -20,6 +20,7 @@ class Program(NamedTuple):
     env: Mapping[str, str]
     blocked: frozenset[int]  # the signal mask that we were started with
     is_engine: bool
+    locks: bool
 
 
 class Command:
@@ -45,7 +46,7 @@ class Command:
         return bool(self.pid) and self.code is None
 
     def start(self, loop: Loop) -> None:
-        argv, env, blocked, _ = self.program
+        argv, env, blocked, *_ = self.program
         foreground = self.own_group and terminal_group() == self.group
 
         def prepare() -> None:

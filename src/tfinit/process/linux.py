@@ -10,9 +10,11 @@ import struct
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from math import inf
 
 from tfinit.process.portable import (
     FROM_TERMINAL,
+    HOST_PIDS,
     Launch,
     Place,
     Portable,
@@ -33,7 +35,22 @@ PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
 CROWD = 256
 IN_CLOSE_NOWRITE = 0x10
-HOST_PIDS = "pid:[4026531836]"  # the kernel gives the first PID namespace a fixed number
+LOCAL_FILESYSTEMS = {
+    b"ext2",
+    b"ext3",
+    b"ext4",
+    b"xfs",
+    b"btrfs",
+    b"zfs",
+    b"f2fs",
+    b"tmpfs",
+    b"overlay",
+}
+# By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
+MEMORY_FILES = {
+    "": ("/sys/fs/cgroup", "max", "current", b"inactive_file"),
+    "memory": ("/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", b"total_inactive_file"),
+}
 READ_CALL = {"x86_64": b"0", "aarch64": b"63"}.get(os.uname().machine)
 
 # Fields of /proc/PID/stat, counted from the one after the name.
@@ -166,6 +183,45 @@ class Linux(Portable):
             _link("/proc/self/ns/pid"),
         )
 
+    def booted(self) -> float:
+        # psutil's answer is in whole seconds.
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def spare_memory(self) -> float:
+        spare = inf
+        for line in os.fsdecode(_read("/proc/self/cgroup")).splitlines():
+            _, controllers, path = line.split(":", 2)
+            while controllers in MEMORY_FILES:  # a limit on any group above ours counts too
+                root, limit_in, used_in, idle_key = MEMORY_FILES[controllers]
+                limit, used, stat = (
+                    _read(f"{root}{path}/memory.{name}").split()
+                    for name in (limit_in, used_in, "stat")
+                )
+                if limit and used and limit[0].isdigit():
+                    idle = dict(zip(stat[::2], stat[1::2], strict=False)).get(idle_key, 0)
+                    spare = min(spare, int(limit[0]) - int(used[0]) + int(idle))
+                if path == (path := os.path.dirname(path)):
+                    break
+        return spare
+
+    def shares_locks(self, fd: int) -> bool:
+        mount = _read(f"/proc/self/fdinfo/{fd}").partition(b"mnt_id:")[2].split()[:1]
+        for line in _read("/proc/self/mountinfo").splitlines():
+            if line.split()[:1] == mount:
+                return line.partition(b" - ")[2].split()[0] in LOCAL_FILESYSTEMS
+        return False
+
+    def _zombie(self, pid: int) -> Process | None:
+        fields = _stat(pid)[1]
+        dead = fields and fields[STATE] in b"ZX" and self.sees_processes
+        return Process(pid, int(fields[START])) if dead else None
+
+    def open_executable(self, pid: int) -> int | None:
+        try:
+            return os.open(f"/proc/{pid}/exe", os.O_PATH)
+        except OSError:
+            return None
+
     def pids(self) -> list[int]:
         return [int(name) for name in _list("/proc") if name.isdigit()]
 
@@ -209,9 +265,7 @@ class Linux(Portable):
         return _link(f"/proc/{pid}/cwd").removesuffix(" (deleted)") or None
 
     def started_at(self, process: Process) -> float:
-        # psutil's answer rests on a boot time in whole seconds.
-        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        return booted + process.born / os.sysconf("SC_CLK_TCK")
+        return self.booted() + process.born / os.sysconf("SC_CLK_TCK")
 
     def started_by(self, process: Process) -> float:
         return min(time.time(), self.started_at(process._replace(born=process.born + 1)))

@@ -10,11 +10,15 @@ import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import NamedTuple
+from math import inf
+from typing import Literal, NamedTuple
 
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH}
 FROM_TERMINAL |= {signal.SIGTTIN, signal.SIGTTOU}
+HOST_PIDS = "pid:[4026531836]"  # Linux gives its first PID namespace a fixed number
+
+Presence = Literal["alive", "gone", "hidden"]
 
 
 class Process(NamedTuple):
@@ -111,7 +115,49 @@ class Portable:
 
         return Place(os.uname().nodename, str(round(psutil.boot_time())), "")
 
+    def booted(self) -> float:
+        import psutil
+
+        return psutil.boot_time()
+
+    def spare_memory(self) -> float:
+        """Bytes that this container may still use."""
+        return inf
+
+    def shares_locks(self, fd: int) -> bool:
+        """Whether this file's filesystem is known to show every process the same locks."""
+        return False
+
     # Other processes
+
+    def presence(self, process: Process) -> Presence:
+        if sight := self.look(process.pid):
+            return "alive" if sight.process == process else "gone"
+        if self._zombie(process.pid):
+            return "gone"
+        try:
+            os.kill(process.pid, 0)  # needs no descriptor, and no right to look
+        except ProcessLookupError:
+            return "gone"
+        except OSError:
+            pass
+        return "hidden"
+
+    def exists(self, process: Process) -> bool:
+        """Whether it is seen alive, or dead and not yet collected."""
+        return self.presence(process) == "alive" or self._zombie(process.pid) == process
+
+    def _zombie(self, pid: int) -> Process | None:
+        import psutil
+
+        with suppress(psutil.Error):
+            if (it := psutil.Process(pid)).status() == psutil.STATUS_ZOMBIE:
+                return Process(pid, round(it.create_time() * 1000))
+        return None
+
+    def open_executable(self, pid: int) -> int | None:
+        """A descriptor for the program that it runs, whatever becomes of the file's name."""
+        return None
 
     def pids(self) -> list[int]:
         import psutil

@@ -1,11 +1,19 @@
 """Finding and signalling processes."""
 
 import os
-from collections.abc import Container, Iterable
+import signal
+import time
+from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tfinit.process import system
 from tfinit.process.portable import Process, Sight
+
+if TYPE_CHECKING:
+    from tfinit.process.tasks import Task
+
+TO_DIE = 2.0
 
 
 def below(root: int, skip: Container[int] = ()) -> list[Sight]:
@@ -38,6 +46,19 @@ def send(process: Process, number: int) -> None:
     if alive(process):
         with suppress(ProcessLookupError):
             os.kill(process.pid, number)
+
+
+def end_all(processes: Collection[Process]) -> "Task[bool]":
+    """Kill them. True once all are seen gone."""
+    for process in processes:
+        with suppress(OSError):
+            send(process, signal.SIGKILL)
+    patience = time.monotonic() + TO_DIE
+    while any(system.presence(process) != "gone" for process in processes):
+        if time.monotonic() > patience:
+            return False
+        yield 0.002
+    return True
 
 
 def group_of(pid: int) -> int | None:

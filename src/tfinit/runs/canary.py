@@ -41,7 +41,6 @@ class Canaries:
         return {canary.pid for canary in self._by_group.values()}
 
     def guard(self, live: Live, command_group: int, keeper: Keeper | None) -> None:
-        record = keeper.path(live.run) if keeper else ""
         keep = [keeper.fd] if keeper and keeper.fd is not None else []
         group = command_group if tree.group_of(live.process.pid) == command_group else 0
         if group not in self._by_group:
@@ -49,7 +48,13 @@ class Canaries:
         canary = self._by_group[group]
         canary.wards.append(live)
         rescue = invocation.is_rescue(live.run.operation)
-        canary.line.send("guard", live.process, rescue, live.outer and live.outer.process, record)
+        canary.line.send("guard", live.process, rescue, live.outer and live.outer.process)
+
+    def entrust(self, live: Live, record: str) -> None:
+        """Name the record to keep up if we are killed: none, if another tfinit will."""
+        for canary in self._by_group.values():
+            if live in canary.wards:
+                canary.line.send("record", live.process, record)
 
     def forget(self, live: Live) -> None:
         for group, canary in list(self._by_group.items()):

@@ -15,6 +15,7 @@ from tfinit.process.pipes import Pipe, Pipes
 from tfinit.process.portable import Process, Received
 from tfinit.process.spawn import close_all_but
 from tfinit.runs import records
+from tfinit.runs.liveness import HEARTBEAT
 
 SAME_BLOW = 0.1  # a kill of everything, one process at a time, reaches the rest within this
 TICK = 0.05
@@ -46,8 +47,10 @@ class Line:
 
 
 class _Ward:
-    def __init__(self, engine: Process, rescue: bool, outer: list[int] | None, record: str) -> None:
-        self.engine, self.rescue, self.record = engine, rescue, record
+    def __init__(self, engine: Process, rescue: bool, outer: list[int] | None) -> None:
+        self.engine, self.rescue = engine, rescue
+        self.record = ""
+        self.interrupts = 0
         self.outer = Process(*outer) if outer else None
         self.fd = system.open_process(engine)
         self.pipes: list[Pipe] = []
@@ -61,7 +64,8 @@ class _Ward:
 
     def note_end(self) -> None:
         with suppress(OSError, ValueError):
-            record = records.note_end(self.record, system.exit_status(self.engine, self.fd))
+            status = system.exit_status(self.engine, self.fd)
+            record = records.note_end(self.record, status, self.interrupts)
             for member in record.members:  # a recovery in another container could not
                 tree.send(member, signal.SIGKILL)
 
@@ -75,6 +79,7 @@ class CanaryProcess:
         self._line = Line(end)
         self._wards: dict[Process, _Ward] = {}
         self._alone = False
+        self._life_files = keep
         self._loop = Loop(self._on_signal)
         self._loop.watch(self._line.fd, self._listen)
 
@@ -90,24 +95,34 @@ class CanaryProcess:
         while self._wards:
             self._loop.take_signals()
             pipes.check()
+            self._beat()
             for ward in list(self._wards.values()):
-                if not tree.alive(ward.engine):
+                ward.interrupts = max(ward.interrupts, system.interrupts(ward.engine))
+                if system.presence(ward.engine) == "gone":
                     pipes.let_go(ward.pipes)
                     ward.note_end()
                     system.forget_interrupts(ward.engine)
                     del self._wards[ward.engine]
                 elif self._may_interrupt(ward) and system.count_interrupt(ward.engine, 1):
                     ward.rescue = True  # even if the count could not be kept, once is all
+                    ward.interrupts = max(ward.interrupts, 1)
                     tree.send(ward.engine, signal.SIGINT)
             self._loop.wait(time.monotonic() + TICK)
+
+    def _beat(self) -> None:
+        for fd in self._life_files:
+            with suppress(OSError):
+                if abs(time.time() - os.fstat(fd).st_mtime) > HEARTBEAT:
+                    os.utime(fd)
 
     def _may_interrupt(self, ward: _Ward) -> bool:
         return not ward.rescue and all(it.outer != ward.engine for it in self._wards.values())
 
     def _on_signal(self, received: Received) -> None:
         if received.number in (signal.SIGINT, signal.SIGTERM):
-            for engine in self._wards:
-                system.count_interrupt(engine, 1)
+            for ward in self._wards.values():
+                ward.interrupts += 1
+                system.count_interrupt(ward.engine, 1)
             self._line.send("heard", *received, time.time())
 
     def _listen(self) -> None:
@@ -122,5 +137,7 @@ class CanaryProcess:
             elif kind == "guard":
                 engine = Process(*details[0])
                 self._wards[engine] = _Ward(engine, *details[1:])
+            elif kind == "record":
+                self._wards[Process(*details[0])].record = details[1]
             elif (ward := self._wards.pop(Process(*details[0]), None)) and ward.fd is not None:
                 os.close(ward.fd)

@@ -49,19 +49,21 @@ class Census:
         if any(live.run.directory == directory for live in self.live.values()):
             return
         engines = {engine.pid for engine in names.engines_among(sights, self._globs)}
-        for process, parent, _, executable in sights:
-            stray = names.is_provider(executable) and parent not in engines
+        for sight in sights:
+            process = sight.process
+            stray = names.is_provider(sight) and sight.parent not in engines
             if (
                 stray
                 and process.born >= ended.run.born
                 and system.directory(process.pid) == directory
             ):
                 ended.providers.add(process)
+                ended.workers.add(process)
                 ended.members.add(process)
 
     def _engine_at(self, sight: Sight, outer: Live | None) -> Live | None:
         known = self.live.get(sight.process)
-        if known and known.run.executable == sight.executable:
+        if known and (known.run.executable == sight.executable or known.runs_same_file()):
             return known
         if known and sight.executable and sight.executable != known.argv0:
             self._drop_shim(known)  # it has executed the real thing

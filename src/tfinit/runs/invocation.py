@@ -12,6 +12,7 @@ LOCKS_AS = {
     "destroy": "OperationTypeApply",
     "refresh": "OperationTypeRefresh",
     "import": "OperationTypeInvalid",
+    "console": "OperationTypeInvalid",  # though not in every version
     "taint": "taint",
     "untaint": "untaint",
     "state mv": "state-mv",
@@ -19,14 +20,20 @@ LOCKS_AS = {
     "state push": "state-push",
     "state replace-provider": "state-replace-provider",
 }
-# These start no provider or provisioner before they hold the lock.
-SIGHTABLE = {"plan", "apply", "destroy", "refresh", "import"}
+FAILS_IF_UNLOCK_DOES = {"plan", "apply", "destroy", "refresh"}
 
 _GROUPS = {"state", "workspace", "providers"}
 _TAKES_VALUE = {
     *("var", "var-file", "target", "target-file", "exclude", "exclude-file", "replace", "invoke"),
     *("lock-timeout", "parallelism", "state", "state-out", "backup", "out", "config"),
-    *("generate-config-out", "json-into", "deprecation", "backend-config", "plugin-dir"),
+    *(
+        "generate-config-out",
+        "json-into",
+        "deprecation",
+        "backend-config",
+        "plugin-dir",
+        "policies",
+    ),
 }
 _FALSE = {"0", "f", "F", "false", "FALSE", "False"}
 
@@ -75,7 +82,18 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
 
 
 def writes_state(operation: str) -> bool:
-    return operation in LOCKS_AS and operation != "plan"
+    return operation in LOCKS_AS and operation not in ("plan", "console")
+
+
+def locks_first(operation: str, family: str | None) -> bool:
+    """Whether it starts no provider or provisioner, and asks nothing, before it holds the lock."""
+    if operation == "console":
+        return family == "tofu"  # some versions of Terraform take no lock for it
+    return operation in FAILS_IF_UNLOCK_DOES or operation == "import"
+
+
+def may_lock_briefly(operation: str) -> bool:
+    return operation in ("init", "workspace new", "workspace delete")
 
 
 def is_rescue(operation: str) -> bool:

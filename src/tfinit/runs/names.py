@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Sequence
 
+from tfinit.process import system
 from tfinit.process.portable import Process, Sight
 
+_PROVIDER = "terraform-provider-"
 _ENGINE = re.compile(r"(terraform|tofu)(?:[-_.]?v?[0-9][\w.+-]*)?")
 
 
@@ -31,5 +33,11 @@ def engines_among(sights: Sequence[Sight], globs: Sequence[str]) -> list[Process
     return [it.process for it in sights if is_engine(it.executable, globs, it.name)]
 
 
-def is_provider(executable: str) -> bool:
-    return os.path.basename(executable).startswith("terraform-provider-")
+def is_provider(sight: Sight) -> bool:
+    if os.path.basename(sight.executable).startswith(_PROVIDER):
+        return True
+    # A link to a file of another name, or a script. The kernel keeps 15 bytes of the name.
+    called = sight.executable and sight.name.startswith(_PROVIDER[:15])
+    launch = system.launch(sight.process.pid) if called else None
+    words = launch.argv[:3] if launch else []
+    return any(os.path.basename(word).startswith(_PROVIDER) for word in words)

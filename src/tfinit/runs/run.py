@@ -1,13 +1,17 @@
-"""All that is known about one engine's life. Pure, and free of secrets: a record holds this."""
+"""All that was observed of one engine's life. Pure, and free of secrets: a record holds this."""
 
 import os
 import signal
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tfinit.runs.invocation import writes_state
 
 State = Literal["saved", "uncertain", "errored", "unknown"]
+# What vouches for a lock's ID: work that surely followed the read, or only a provider or prompt
+# that was there soon after it.
+IdProof = Literal["firm", "provider", "prompt"]
 PANIC, GO_FATAL = 11, 2
 
 
@@ -38,23 +42,33 @@ class Run:
     backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
 
     seen_holding: float | None = None  # the first sighting
-    lock_id: str | None = None  # read while it held the lock, or judged to be its own afterwards
+    clock_stepped: bool = False  # before that, so its times say nothing about a lock's
+    lock_id: str | None = None  # trusted after the early read, or judged to be its own afterwards
+    id_proof: IdProof = "firm"
     probe_id: str | None = None  # set for as long as a probe of ours may hold the lock
+    contested: bool = False  # another tfinit may have released its lock
+    unlock_sent: bool = False
 
-    interrupts: int = 0
+    interrupts: int = 0  # those that we know of
     interrupted: float | None = None
     forced: float | None = None
     lost_providers: bool = False  # they were signalled while it worked
 
-    ended: float | None = None
+    ended: float | None = None  # only if somebody saw it end
     status: int | None = None  # as from wait(); None if it was not to be had
-    left_providers: bool = False
-    died_with_tfinit: bool = False
-    recovered: bool = False  # it is being judged from its record
+    left_providers: bool = False  # they or its provisioners outlived it, however briefly
+    unsaved: str | None = None  # the file with the state that it could not upload
+    read_only: bool = False  # its directory is, so a failed upload would have left no file
+
+    @property
+    def key(self) -> str:
+        """Tells it from every other run in its PID namespace."""
+        return f"{self.pid}-{self.born}"
 
     @property
     def id(self) -> str:
-        return f"{self.pid}-{self.born}"
+        """What a person calls it by."""
+        return f"{zlib.crc32(f'{self.key}-{self.started}'.encode()):08x}"
 
     @property
     def exit_code(self) -> int | None:
@@ -74,19 +88,27 @@ class Run:
 
     @property
     def died(self) -> bool:
-        """It ended without running its own clean-up."""
+        """It is shown to have ended without running its own clean-up."""
         code = self.exit_code
         if code is None:
-            return self.left_providers or self.died_with_tfinit
+            return self.left_providers
         if code == GO_FATAL:
             return self.left_providers or not self.detailed_exit_code
         return code == PANIC or (code < 0 and not self.never_began)
 
-    def state(self, upload_failed: bool) -> State:
-        if upload_failed:
+    def state(self, unlocked: bool | None = None) -> State:
+        """``unlocked``: whether its lock was gone right after its end, if anybody looked."""
+        if self.unsaved:
             return "errored"
         if not writes_state(self.operation) or self.never_began or self.succeeded:
             return "saved"
-        if self.ended is None or (self.status is None and not self.left_providers):
+        if self.ended is None:
             return "unknown"
-        return "uncertain" if self.died or self.lost_providers or self.interrupts > 1 else "saved"
+        if self.died or self.lost_providers or self.interrupts > 1:
+            return "uncertain"
+        if self.read_only and (self.status is not None or unlocked):
+            return "unknown"
+        if self.status is not None:
+            return "saved"
+        # An engine unlocks only after it has saved.
+        return "unknown" if unlocked is None else "saved" if unlocked else "uncertain"

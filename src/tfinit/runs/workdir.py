@@ -101,19 +101,19 @@ def declares_variables(directory: str) -> bool:
         return True
 
 
-def failed_upload(run: Run) -> str | None:
+def failed_upload(run: Run, since: float) -> str | None:
     """The ``errored.tfstate`` that this run wrote."""
     if run.directory and not run.succeeded:
         path = os.path.join(run.directory, "errored.tfstate")
         with suppress(OSError):
-            if os.path.isfile(path) and os.stat(path).st_mtime >= run.started:
+            if os.path.isfile(path) and os.stat(path).st_mtime >= since:
                 return path
     return None
 
 
 def rescue(source: str, run: Run, state_dir: str) -> str:
     """Copy a state that was not uploaded to where it outlives the directory."""
-    target = os.path.join(state_dir, "rescued", f"{int(run.started)}-{run.id}.tfstate")
+    target = os.path.join(state_dir, "rescued", f"{int(run.started)}-{run.key}.tfstate")
     with open(source, "rb") as state, replacing(target) as copy:
         shutil.copyfileobj(state, copy)
     return target

@@ -1,0 +1,72 @@
+"""Leaving a run record behind, and tfinit's commands on it."""
+
+import json
+import signal
+
+from lab.running import freeze
+from lab.sites import TFINIT
+from lab.waiting import until
+
+
+def recorded(site, *command, options=(), **how):
+    options = ["--state-dir", site.state_dir, *options]
+    return site.supervise(*command, options=options, **how).identified()
+
+
+def kill_container(running):
+    running.signal(signal.SIGKILL).wait()
+    until(lambda: not running.survivors())
+
+
+def evict(site, *command, **how):
+    kill_container(recorded(site, *command, **how))
+    assert site.backend.lock()
+    return site
+
+
+def kill_tfinit_and_canary(running):
+    freeze(running.main)
+    (canary,) = [it for it in running.main.children() if it.name() == "canary"]
+    canary.kill()
+    running.signal(signal.SIGKILL).wait()
+
+
+def tool(site, *arguments, **how):
+    """tfinit in another container on the same volume."""
+    options = ["--state-dir", site.state_dir, "--report", site.report_file]
+    return site.start(TFINIT, *options, *arguments, **{"namespace": True} | how)
+
+
+def recover(site, *arguments, **how):
+    running = tool(site, "recover", *arguments, **how)
+    return running.wait(), running.output()
+
+
+def listed(site, **how):
+    running = tool(site, "status", "--json", **how)
+    assert running.wait() == 0
+    return json.loads(running.output())
+
+
+def status(site, **how):
+    return [(run["status"], run["recover"]) for run in listed(site, **how)["runs"]]
+
+
+def record_of(site):
+    (path,) = site.records()
+    return json.loads(path.read_text())
+
+
+def edit_record(site, change):
+    record = record_of(site)
+    change(record)
+    site.records()[0].write_text(json.dumps(record))
+
+
+def as_format_1(site):
+    def downgrade(record):
+        record["version"] = 1
+        record["run"] |= {"lock_id": None, "died_with_tfinit": False}
+        del record["run"]["backend"]["marks"]
+
+    edit_record(site, downgrade)

@@ -1,0 +1,281 @@
+"""The one read of a lock's ID while its run is at work, and what it is good for."""
+
+import os
+import shutil
+import signal
+import subprocess
+import threading
+
+import pytest
+
+from lab import standins, stops
+from lab.backends import Http
+from lab.recovering import kill_container, record_of, recover
+from lab.running import attempt, is_alive, is_probe
+from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
+from lab.waiting import until
+
+
+def probes(running):
+    return [it for it in running.below(("terraform", "tofu")) if is_probe(it)]
+
+
+def reads_lock(request):
+    return request.method == "GET" and ".tflock" in request.target
+
+
+def hold_first_read(proxy):
+    """Returns two events: that the early read has come, and that it may go on."""
+    came, go = threading.Event(), threading.Event()
+
+    def fault(request):
+        if reads_lock(request) and not came.is_set():
+            came.set()
+            go.wait(60)
+
+    proxy.fault = fault
+    return came, go
+
+
+@pytest.mark.parametrize(("options", "reads"), [([], 1), (["--no-early-probe"], 0)])
+def test_a_run_that_succeeds_costs_one_read_and_prints_nothing(proxied, proxy, options, reads):
+    proxied.resources["time_sleep"]["slow"]["create_duration"] = "4s"
+    proxied.write()
+    running = proxied.start(TFINIT, *options, proxied.engine, *APPLY)
+    assert (running.wait(), "tfinit" in running.output()) == (0, False)
+    assert sum(map(reads_lock, proxy.requests)) == reads + 1  # the engine's own, as it unlocks
+
+
+def test_a_read_that_hangs_delays_no_interrupt_and_teaches_nothing_after_one(proxied, proxy):
+    came, go = hold_first_read(proxy)
+    running = proxied.supervise(options=[]).holding()
+    assert came.wait(60)
+    running.freeze_providers()
+    running.signal().wait_for("Interrupt received")
+    go.set()
+    running.wait_for("waiting for the engine").engine.kill()
+    running.wait()
+    assert "read the lock's ID" not in running.output()
+    assert (proxied.verdict()["lock"], bool(proxied.backend.lock())) == ("unknown", True)
+
+
+def test_the_id_is_on_record_while_the_run_works(each_site):
+    each_site.supervise(options=["--state-dir", each_site.state_dir]).identified()
+    assert record_of(each_site)["run"]["lock_id"] == each_site.backend.lock()
+
+
+def test_the_id_is_read_at_the_approval_prompt(each_site):
+    running = each_site.supervise(each_site.engine, "apply", stdin=subprocess.PIPE)
+    running.wait_for("Enter a value").wait_for("read the lock's ID")
+    assert each_site.backend.lock() in running.output()
+
+
+@pytest.mark.parametrize(("used", "reads"), [(1000, False), (500, True)])
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_engine_is_started_in_a_container_with_no_room_for_it(site, version, used, reads):
+    # The files are imitated: a test may not make control groups.
+    names = {1: "memory/memory.limit_in_bytes memory/memory.usage_in_bytes"}
+    limit, usage = names.get(version, "memory.max memory.current").split()
+    line = "1:memory:/pod" if version == 1 else "0::/pod"
+    (site.root / "cgroup").write_text(line + "\n")
+    setup = f"""
+        mount -t tmpfs none /sys/fs/cgroup && mount --bind ../cgroup /proc/1/cgroup
+        mkdir /sys/fs/cgroup/memory
+        echo {1024 << 20} >/sys/fs/cgroup/{limit}; echo {used << 20} >/sys/fs/cgroup/{usage}
+        exec "$@"
+    """
+    running = site.supervise(before=["sh", "-ec", setup, "-"]).holding()
+    running.wait_for("read the lock's ID" if reads else "no memory to spare")
+    assert probes(running) == []
+
+
+def test_an_engine_that_fails_its_own_unlock_after_one_interrupt(proxied, proxy):
+    running = proxied.supervise().identified()
+    engine = running.engine
+    proxy.fault = lambda it: ".tflock" in it.target and is_alive(engine) and 403
+    running.signal().wait()
+    assert "Error releasing the state lock" in running.output()
+    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "saved")
+    assert proxied.backend.lock() is None
+
+
+def test_of_two_engines_that_started_together_the_holder_is_killed(proxied, proxy):
+    both = threading.Barrier(2, action=lambda: setattr(proxy, "fault", wait_in_line))
+    first = threading.Lock()
+
+    def wait_in_line(request):
+        if request.method == "PUT" and ".tflock" in request.target:
+            until(lambda: proxy.closing.is_set() or not proxied.backend.lock())
+
+    def start_together(request):
+        if request.method == "PUT" and ".tflock" in request.target:
+            both.wait(60)
+            first.acquire(blocking=False) or until(proxied.backend.lock)
+
+    proxy.fault = start_together
+    one = f"{stops.SCRIPT} -lock-timeout=10m"
+    running = proxied.supervise(*stops.shell(f"{one} & {one}; wait")).identified()
+    lock = proxied.backend.lock()
+    running.providers()[0].parent().kill()
+    assert "lock released" in running.wait_for("state uncertain").output()
+    running.wait_for("holding its lock", 2)
+    assert proxied.backend.lock() not in (None, lock)
+
+
+def with_clock(site):
+    """Setting the machine's clock is not for a test, so only tfinit's is set back."""
+    (site.root / "sitecustomize.py").write_text(
+        "import os, time\nreal = time.time\n"
+        f"time.time = lambda: real() - 3600 * os.path.exists('{site.root}/stepped')\n"
+    )
+    return {"PYTHONPATH": str(site.root)}
+
+
+@pytest.mark.parametrize("early", ["", "1"], ids=["with its ID", "without"])
+def test_the_clock_is_set_back_during_the_run(site, early):
+    running = site.supervise(env=with_clock(site) | {"TFINIT_NO_EARLY_PROBE": early})
+    running.holding() if early else running.identified()
+    (site.root / "stepped").touch()
+    running.engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], site.backend.lock()) == ("released", None)
+
+
+def test_the_clock_is_set_back_before_the_run_has_its_lock(proxied, proxy):
+    def step(request):
+        until(lambda: proxied.started and "found an engine" in proxied.started[0].output())
+        (proxied.root / "stepped").touch()
+
+    proxy.fault = step
+    running = proxied.supervise(env=with_clock(proxied)).holding()
+    running.engine.kill()
+    running.wait()
+    assert (proxied.verdict()["lock"], bool(proxied.backend.lock())) == ("unknown", True)
+
+
+@pytest.mark.parametrize("fate", ["deleted", "replaced", "renamed"])
+@pytest.mark.parametrize("early", ["", "1"], ids=["with its ID", "without"])
+def test_the_engines_file_changes_during_the_run(site, fate, early):
+    path = site.link_engine("terraform")
+    command = stops.shell(f"{path} {' '.join(APPLY)}; read line")
+    running = site.supervise(*command, env={"TFINIT_NO_EARLY_PROBE": early}, stdin=-1)
+    engine = (running.holding() if early else running.identified()).engine
+    os.rename(path, f"{path}.old") if fate == "renamed" else os.unlink(path)
+    if fate != "deleted":
+        shutil.copy("/bin/true", path)
+    running.signal(signal.SIGWINCH)
+    subprocess.run(["true"])  # a new pid makes tfinit walk the tree
+    engine.kill()
+    running.wait_for("state uncertain")
+    assert site.backend.lock() is None
+
+
+def test_a_provider_that_is_a_link_to_a_file_of_another_name(each_site):
+    site = each_site
+    (folder,) = site.folder.glob(".terraform/providers/*/*/*/*/linux_*[0-9]")
+    (provider,) = folder.glob("terraform-provider-*")
+    real = shutil.copy(provider, site.root / "sha256-0123")
+    folder.unlink()
+    folder.mkdir()
+    provider.symlink_to(real)
+    (site.folder / ".terraform.lock.hcl").write_text(
+        'provider "registry.terraform.io/hashicorp/time" {\n version = "0.13.1"\n}\n'
+    )
+    running = site.supervise().wait_for(MID_APPLY).wait_for("found an engine")
+    running.wait_for("holding its lock").engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], site.backend.lock()) == ("released", None)
+
+
+@pytest.mark.parametrize(("engine", "lock"), [("tofu", "released"), ("terraform-1.5", "unknown")])
+def test_a_console_that_is_killed(make_site, engine, lock):
+    site = make_site(engine, "dynamodb").init()
+    running = site.supervise(site.engine, "console", stdin=subprocess.PIPE)
+    until(site.backend.lock, running.output)
+    running.wait_for("holding its lock" if lock == "released" else "found an engine").engine.kill()
+    running.wait()
+    (run,) = site.report()["runs"]
+    assert (run["lock"], bool(site.backend.lock())) == (lock, lock == "unknown")
+    assert f"lock {lock}" in running.output()
+
+
+@pytest.mark.parametrize(
+    ("command", "code"), [("plan -target=time_static.done", 1), ("state rm time_static.done", 0)]
+)
+def test_a_run_that_ends_early_and_whose_unlock_is_refused(proxied, proxy, command, code):
+    proxied.run("apply", "-auto-approve", "-target=time_static.done")
+    if code:
+        (proxied.folder / "variables.tf").write_text('variable "missing" {}')
+    proxy.fault = lambda request: request.method == "DELETE" and 403
+    argv = [TFINIT, "--state-dir", proxied.state_dir, proxied.engine, *command.split()]
+    running = proxied.start(*argv, env={"TF_INPUT": "0"})
+    assert running.wait() == code
+    assert f"force-unlock {proxied.backend.lock()}" in running.output()
+    assert len(proxied.records()) == 1
+
+
+def test_an_import_that_exits_0_after_its_unlock_is_refused(proxied, proxy):
+    (proxied.folder / "variables.tf").write_text('variable "asked" {}')
+    proxy.fault = lambda request: (
+        request.method == "DELETE" and not setattr(proxy, "fault", lambda _: None) and 403
+    )
+    command = proxied.engine, "import", "time_static.done", "2020-02-12T06:36:13Z"
+    running = proxied.supervise(*command, stdin=subprocess.PIPE).wait_for("read the lock's ID")
+    running.popen.communicate(b"yes\n")
+    assert (running.wait(), proxied.verdict()["lock"] in ("released", "unknown")) == (0, True)
+    assert f"lock {proxied.verdict()['lock']}" in running.output()
+
+
+class Gate(standins.HttpState):
+    """Lets a test act when a probe has taken the lock, and before it has the answer."""
+
+    on_probe = staticmethod(lambda: None)
+
+    def answer(self, request):
+        reply = super().answer(request)
+        if b"tfinit-probe" in request.body and request.method == "LOCK" and reply[0] == 200:
+            self.on_probe()
+        return reply
+
+
+def test_a_probes_own_lock_is_on_record_before_it_is_taken(make_site):
+    with Gate("strict") as server:
+        site = make_site(backend=Http(server)).init()
+        running = site.supervise(options=["--state-dir", site.state_dir]).identified()
+        taken, done = threading.Event(), threading.Event()
+        server.on_probe = lambda: (taken.set(), done.wait(60))
+        running.signal()
+        assert taken.wait(60)
+        kill_container(running)
+        server.on_probe = done.set() or (lambda: None)
+        assert site.backend.lock()
+        assert (recover(site)[0], site.backend.lock(), site.records()) == (0, None, [])
+
+
+def test_a_probe_that_takes_the_lock_stays_out_of_a_scripts_way(make_site):
+    with Gate("strict") as server:
+        site = make_site(backend=Http(server)).init()
+        (site.folder / "variables.tf").write_text('variable "needed" {}')
+        script = '"$ENGINE" plan -input=false; "$ENGINE" plan -var needed=1 && echo both ran'
+        running = site.supervise(*stops.shell(f"{script}; read line"), stdin=subprocess.PIPE)
+        server.on_probe = lambda: attempt(lambda: running.wait_for("both ran"))
+        running.wait_for("both ran").popen.stdin.close()
+        running.wait()
+        assert (site.backend.lock(), "error:" in running.output()) == (None, False)
+
+
+def test_the_id_of_an_encrypted_state_is_read_in_its_own_directory(make_site):
+    site = make_site("tofu", "kubernetes")
+    site.terraform["encryption"] = ENCRYPTION
+    site.init().run("apply", "-auto-approve", "-target=time_static.done")
+    assert site.backend.lock() is None
+    output = site.supervise().identified().output()
+    assert site.backend.lock() in output
+
+
+def test_a_workspace_with_an_empty_key_prefix_is_recovered(site):
+    site.config["workspace_key_prefix"] = ""
+    site.init("-reconfigure").run("workspace", "new", "blue")
+    kill_container(site.supervise(options=["--state-dir", site.state_dir]).identified())
+    shutil.rmtree(site.folder / ".terraform")
+    assert (recover(site)[0], site.verdict()["lock"]) == (0, "released")

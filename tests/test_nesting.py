@@ -1,0 +1,148 @@
+"""Of nested tfinits the innermost owns a run, and those above it take over if it dies."""
+
+import shutil
+
+import pytest
+
+from lab import stops
+from lab.recovering import kill_container, record_of, recover
+from lab.running import freeze
+from lab.sites import APPLY, TFINIT
+from lab.waiting import until
+
+pytestmark = pytest.mark.each_kernel
+
+
+def nested(site, *inner, options=(), depth=1, **how):
+    """Returns the outermost, whose command outlives the others, and the innermost's process."""
+    script = ["sh", "-c", '"$@"; echo inner ended; sleep 600', "-"]
+    below = [*[TFINIT] * (depth - 1), TFINIT, "-v", *inner, site.engine, *APPLY]
+    options = ["--state-dir", site.state_dir, *options]
+    running = site.supervise(*script, *below, options=options, **how).identified()
+    return running, running.engine.parent()
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_one_record_one_read_one_release_and_the_verdict_in_the_outer_report(proxied, proxy, depth):
+    running, _ = nested(proxied, depth=depth)
+    lock = proxied.backend.lock()
+    assert len(proxied.records()) == 1
+    running.engine.kill()
+    running.wait_for("inner ended").signal().wait()
+    assert (proxied.verdict()["lock"], proxied.verdict()["lock_id"]) == ("released", lock)
+    assert [request.method for request in proxy.requests].count("DELETE") == 1
+    assert running.output().count("read the lock's ID") == running.output().count("lock rel") == 1
+    assert proxied.records() == []
+
+
+def test_the_outer_budget_holds_for_an_inner_one_that_has_none(site):
+    running, _ = nested(site, options=["--grace=8s"])
+    freeze(running.engine)
+    running.signal().wait()
+    assert (running.took < 8, site.backend.lock()) == (True, None)
+    assert (site.report()["reason"], site.verdict()["lock"]) == ("forced", "released")
+
+
+def test_the_outer_deadline_ends_the_inner_ones_wait_for_a_backend(proxied, proxy):
+    running, _ = nested(proxied, options=["--grace=3s"])
+    proxy.fault = lambda request: proxy.hang()
+    running.engine.kill()
+    running.signal().wait()
+    assert "no answer in the time left" in proxied.verdict()["why"]
+
+
+def test_the_stricter_policy_holds(site):
+    running, _ = nested(site, options=["--unlock=never"])
+    running.engine.kill()
+    running.wait_for("inner ended").signal().wait()
+    assert (site.verdict()["lock"], bool(site.backend.lock())) == ("kept", True)
+
+
+def test_the_inner_record_is_recovered_after_the_container_is_killed(site):
+    kill_container(nested(site)[0])
+    assert (recover(site)[0], site.backend.lock(), site.records()) == (0, None, [])
+
+
+def test_the_outer_takes_over_a_run_whose_tfinit_is_killed(site):
+    running, inner = nested(site)
+    running.freeze_providers()
+    engine, (path,) = running.engine, site.records()
+    inner.kill()
+    until(lambda: record_of(site)["supervisor"][0] == 1, running.output)
+    assert (site.records(), recover(site)[0], bool(site.backend.lock())) == ([path], 0, True)
+    engine.kill()
+    running.wait_for("lock released").signal().wait()
+    assert (site.verdict()["lock"], site.backend.lock(), site.records()) == ("released", None, [])
+
+
+def test_the_outer_takes_over_a_release_whose_tfinit_is_killed(proxied, proxy):
+    running, inner = nested(proxied)
+
+    def kill_inner(request):
+        proxy.fault = lambda request: None
+        inner.kill()
+        return 403
+
+    proxy.fault = kill_inner
+    running.engine.kill()
+    running.wait_for("lock released").signal().wait()
+    assert (proxied.backend.lock(), proxied.records()) == (None, [])
+
+
+def test_an_inner_tfinit_that_is_stuck_does_not_keep_the_interrupt_from_the_engine(site):
+    running, inner = nested(site, options=["--grace=4s"])
+    freeze(inner)
+    running.signal().wait()
+    assert (running.interrupts(), site.backend.lock(), site.saved()) == (1, None, {"time_static"})
+
+
+def test_an_inner_tfinit_in_another_pid_namespace_is_left_to_settle_alone(proxied, proxy):
+    below = ["unshare", "--pid", "--fork", "--mount-proc", TFINIT, "-v", *stops.shell()]
+    running = proxied.supervise(*below).identified()
+    running.engine.kill()
+    running.wait()
+    assert (proxied.verdict()["lock"], proxied.backend.lock()) == ("free", None)
+    assert running.output().count("lock released") == 1
+
+
+def test_the_lock_of_an_unreachable_inner_tfinit_that_is_killed_is_reported(site):
+    below = ["unshare", "--pid", "--fork", "--mount-proc", TFINIT, "-v", site.engine, *APPLY]
+    running = site.supervise(*below).identified()
+    running.engine.parent().kill()
+    running.wait()
+    assert f"force-unlock {site.backend.lock()}" in running.output()
+
+
+def test_the_lock_of_an_inner_tfinit_that_is_stuck_is_reported(site):
+    running, inner = nested(site, options=["--grace=2s"])
+    freeze(inner)
+    running.engine.kill()
+    running.signal().wait()
+    assert f"force-unlock {site.backend.lock()}" in running.output()
+
+
+def test_the_inner_policy_outlives_the_inner_tfinit(site):
+    running, inner = nested(site, "--unlock=safe")
+    running.freeze_providers()
+    engine = running.engine
+    inner.kill()
+    until(lambda: record_of(site)["supervisor"][0] == 1, running.output)
+    engine.kill()
+    running.wait_for("lock kept")
+    assert (record_of(site)["policy"], bool(site.backend.lock())) == ("safe", True)
+
+
+def test_a_shim_that_becomes_the_engine_has_one_owner(site):
+    shim = shutil.copy("/bin/sh", site.root / "terraform")
+    command = [TFINIT, "-v", "--unlock=never", shim, "-c", f"read line; exec {stops.SCRIPT}"]
+    running = site.supervise(*command, stdin=-1).wait_for("found an engine", 2)
+    running.popen.stdin.close()
+    running.identified().engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], bool(site.backend.lock())) == ("kept", True)
+
+
+def test_a_program_that_only_the_outer_takes_for_an_engine_is_the_outers(site):
+    options = ["--engine=deployer", "--state-dir", site.state_dir]
+    site.supervise(TFINIT, site.link_engine("deployer"), *APPLY, options=options).identified()
+    assert record_of(site)["supervisor"][0] == 1
