@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from tfinit.kubernetes import check
+from tfinit.cli import check
 
 
 def pod(container=(), **spec):

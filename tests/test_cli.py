@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from lab.sites import TFINIT, base_env
-from tfinit import cli, options
+from tfinit.cli import commands as cli
+from tfinit.cli import options
 
 ROOT = Path(__file__).parents[1]
 

@@ -111,7 +111,7 @@ def test_a_report_can_go_to_a_stream(tfinit):
 
 def test_a_fault_in_lock_handling_does_not_stop_the_stop(site):
     (site.root / "sitecustomize.py").write_text(
-        "import tfinit.locks.release as release\nrelease._settle = None"
+        "import tfinit.locks.settle as release\nrelease._settle = None"
     )
     running = site.supervise(env={"PYTHONPATH": str(site.root)}).holding()
     assert running.signal().wait() == 1

@@ -183,7 +183,7 @@ def test_with_no_engine_there_is_no_helper_and_no_heavy_import(start):
     running = start(sys.executable, "-X", "importtime", "-m", "tfinit", *WITNESS).wait_for("ready")
     assert len(running.main.children(recursive=True)) == 1
     assert "click" in running.output()
-    for library in ("structlog", "psutil", "tfinit.fleet"):
+    for library in ("structlog", "psutil", "tfinit.watch.tracker"):
         assert library not in running.output()
 
 

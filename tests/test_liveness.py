@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
-from tfinit.process.portable import HOST_PIDS, Place, Process
-from tfinit.runs.liveness import LATELY, STILL, STILL_IN_FORMAT_1, LifeFile, Signs, judge, source
-from tfinit.runs.record import Record
-from tfinit.runs.run import Run
+from tfinit.core.liveness import LATELY, STILL, STILL_IN_FORMAT_1, LifeFile, Signs, judge, source
+from tfinit.core.run import Run
+from tfinit.records.format import Record
+from tfinit.system.portable import HOST_PIDS, Place, Process
 
 NOW = 1000.0
 POD = Place("machine", "boot", "pid:[1]")

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from tfinit.locks.backends import HIDDEN
-from tfinit.locks.holder import Holder
-from tfinit.locks.ownership import (
+from tfinit.core.backends import HIDDEN
+from tfinit.core.holder import Holder
+from tfinit.core.ownership import (
     FRESH,
     STRAIGHT_AFTER,
     EarlyRead,
@@ -17,7 +17,7 @@ from tfinit.locks.ownership import (
     may_read_early,
     trusts,
 )
-from tfinit.runs.run import Backend, Run
+from tfinit.core.run import Backend, Run
 
 WHO, VERSION = "runner@pod", "1.9.0"
 S3 = Backend("s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"})

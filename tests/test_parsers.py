@@ -10,12 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfinit import log, status
-from tfinit.aftermath import pending
-from tfinit.kubernetes.container import calls
-from tfinit.locks import backends, holder
-from tfinit.runs import invocation, liveness, names, planfile, record, records
-from tfinit.settings import Settings, parse_duration
+from tfinit.cli import status
+from tfinit.cli.container import calls
+from tfinit.core import backends, holder, invocation, liveness
+from tfinit.core.settings import Settings, parse_duration
+from tfinit.locks.aftermath import pending
+from tfinit.records import directory as records
+from tfinit.records import format as record
+from tfinit.system import log
+from tfinit.terraform import names, planfile
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).with_name("records").iterdir())]
 RECORD = SAMPLES[-1]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from lab import places, servers, standins
 from lab.recovering import as_format_1, evict
 from lab.sites import TFINIT
-from tfinit.locks import access, aws, kubeconfig
+from tfinit.core.run import Run
 from tfinit.locks.client import Access
-from tfinit.runs.run import Run
+from tfinit.terraform import access, aws, kubeconfig
 
 
 def recover(site, before=(), **how):

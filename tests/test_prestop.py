@@ -12,11 +12,11 @@ from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.stops import WITNESS
 from lab.tools import tool
 from lab.waiting import until
-from tfinit.kubernetes import termination
-from tfinit.locks.release import Outcome
-from tfinit.process import system
-from tfinit.report import Verdict
-from tfinit.runs.run import Run
+from tfinit.core.run import Run
+from tfinit.locks.settle import Outcome
+from tfinit.outputs import termination
+from tfinit.outputs.report import Verdict
+from tfinit.system import system
 
 OWN_MOUNTS = "unshare --mount"  # another container in the same PID namespace
 

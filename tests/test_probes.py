@@ -20,11 +20,11 @@ from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
 from lab.waiting import until
-from tfinit.locks import access
+from tfinit.core.run import Run
 from tfinit.locks.clients import client_for
 from tfinit.locks.engine import learn_version
-from tfinit.process.tasks import Result
-from tfinit.runs.run import Run
+from tfinit.system.tasks import Result
+from tfinit.terraform import access
 
 
 def kill(running):

@@ -5,9 +5,9 @@ from math import inf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfinit.budget import share_out
-from tfinit.settings import Settings
-from tfinit.shutdown import Do, Engine, Phase, Shutdown, World
+from tfinit.core.budget import share_out
+from tfinit.core.settings import Settings
+from tfinit.core.stop import Do, Engine, Phase, Shutdown, World
 
 settings = st.builds(
     Settings,

@@ -18,10 +18,9 @@ from lab.world import (
     as_run,
     explore,
 )
-from tfinit.locks import ownership
-from tfinit.runs import liveness
-from tfinit.runs.record import Record
-from tfinit.runs.records import Keeper
+from tfinit.core import liveness, ownership
+from tfinit.records.directory import Keeper
+from tfinit.records.format import Record
 
 pytestmark = pytest.mark.xdist_group("simulation")  # the tests share their searches
 

@@ -8,7 +8,7 @@ def main() -> None:
     # The kernel drops a signal to PID 1 that is neither handled nor blocked.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
 
-    from tfinit import cli
+    from tfinit.cli import commands as cli
 
     cli.main(frozenset(mask))
 

@@ -14,12 +14,11 @@ from collections import deque
 from functools import cache
 from typing import NamedTuple
 
-from tfinit.locks import ownership
-from tfinit.locks.holder import Holder
-from tfinit.process.portable import Place, Process
-from tfinit.runs import liveness
-from tfinit.runs.record import Record, decode, encode
-from tfinit.runs.run import Backend, Run
+from tfinit.core import liveness, ownership
+from tfinit.core.holder import Holder
+from tfinit.core.run import Backend, Run
+from tfinit.records.format import Record, decode, encode
+from tfinit.system.portable import Place, Process
 
 # The promises
 NOT_OURS = "released another run's lock"

@@ -8,11 +8,11 @@ when it tries to lock.
 import shlex
 from collections.abc import Callable
 
+from tfinit.core.holder import Reading
+from tfinit.core.run import Run
 from tfinit.locks.client import Access
 from tfinit.locks.engine import EngineClient
-from tfinit.locks.holder import Reading
-from tfinit.process.tasks import Result, Task
-from tfinit.runs.run import Run
+from tfinit.system.tasks import Result, Task
 
 
 class AzureClient(EngineClient):

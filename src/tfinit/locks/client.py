@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-from tfinit.locks.holder import Reading
-from tfinit.process.tasks import Job, Result, Task
-from tfinit.runs.run import Run
+from tfinit.core.holder import Reading
+from tfinit.core.run import Run
+from tfinit.system.tasks import Job, Result, Task
 
 HELPER = "TFINIT_HELPER"  # marks our probes, so that an outer tfinit does not take them for runs
 ATTEMPT = 10.0

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from tfinit.locks import backends
+from tfinit.core import backends
+from tfinit.core.run import Run
 from tfinit.locks.azure import AzureClient
 from tfinit.locks.client import Access, Client
 from tfinit.locks.engine import EngineClient
-from tfinit.runs.run import Run
 
 
 def client_for(run: Run, access: Access | None, deadline: Callable[[], float]) -> Client | None:

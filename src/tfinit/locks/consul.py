@@ -11,11 +11,12 @@ import re
 import shlex
 from urllib.parse import quote, urlencode
 
-from tfinit.files import read_small
-from tfinit.locks import holder, web
+from tfinit.core import holder
+from tfinit.core.holder import Holder, Reading
+from tfinit.locks import web
 from tfinit.locks.client import Client, problem_in
-from tfinit.locks.holder import Holder, Reading
-from tfinit.process.tasks import Task
+from tfinit.system.files import read_small
+from tfinit.system.tasks import Task
 
 
 class ConsulClient(Client):

@@ -11,15 +11,15 @@ import re
 import time
 from collections.abc import Callable, Sequence
 
-from tfinit.files import scratch
-from tfinit.locks import holder
-from tfinit.locks.backends import TRAITS
+from tfinit.core import holder
+from tfinit.core.backends import TRAITS
+from tfinit.core.holder import Holder, Reading
+from tfinit.core.run import Run
 from tfinit.locks.client import HELPER, Access, Client, problem_in
-from tfinit.locks.holder import Holder, Reading
-from tfinit.process import tasks
-from tfinit.process.tasks import Job, Result, Task
-from tfinit.runs import workdir
-from tfinit.runs.run import Run
+from tfinit.system import tasks
+from tfinit.system.files import scratch
+from tfinit.system.tasks import Job, Result, Task
+from tfinit.terraform import workdir
 
 NO_SUCH_ID = "1"  # a number, because gcs rejects anything else unseen
 _FORCE_UNLOCK = ("force-unlock", "-no-color", "-force")

@@ -12,10 +12,11 @@ import shlex
 import time
 from collections.abc import Callable
 
-from tfinit.locks import holder, web
+from tfinit.core import holder
+from tfinit.core.holder import Reading
+from tfinit.locks import web
 from tfinit.locks.client import Client, probe_id_for, problem_in
-from tfinit.locks.holder import Reading
-from tfinit.process.tasks import Result, Task
+from tfinit.system.tasks import Result, Task
 
 PROBE = "tfinit-probe"
 HELD = (409, 423)

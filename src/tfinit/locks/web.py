@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
-from tfinit.files import scratch
+from tfinit.system.files import scratch
 
 if TYPE_CHECKING:
     import ssl

@@ -1,0 +1,239 @@
+"""The command line. Each subcommand imports its own code, to keep the plain launch short."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NoReturn
+
+import click
+
+from tfinit import __version__
+from tfinit.cli import options
+from tfinit.core.settings import Settings
+from tfinit.supervisor.command import Program
+from tfinit.supervisor.driver import Supervisor
+from tfinit.system import log, system
+from tfinit.system.spawn import fill_standard_descriptors
+from tfinit.terraform import names
+
+USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
+SHARED = [*options.STOPPING, *options.RESULTS]
+
+EXAMPLES = """
+Options above the last group have variables: --state-dir is TFINIT_STATE_DIR.
+
+Examples:
+  tfinit terraform apply
+  tfinit --grace 30s --state-dir /var/lib/tfinit -- ./deploy.sh
+"""
+
+
+class Main(click.Group):
+    """The first word is a subcommand if it names one and no ``--`` came before it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["words"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in self.commands and ctx.meta["words"][: -len(args)][-1:] != ["--"]:
+            return super().resolve_command(ctx, args)
+        return "COMMAND", supervise, ["--", *args]
+
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(
+            "Usage: tfinit [OPTIONS] [--] COMMAND [ARG...]\n"
+            "       tfinit prestop | recover | status | check   (each has --help)\n\n"
+            "Run COMMAND, and stop any Terraform or OpenTofu below it without losing state\n"
+            "or leaving its lock. -h shows this help, --version the version.\n"
+        )
+        ours = [param for param in self.params if isinstance(param, options.Option)]
+        for section, members in groupby(ours, lambda option: option.section):
+            formatter.write(f"\n{section}:\n")
+            for option in members:
+                spelled = " ".join([", ".join(sorted(option.opts, key=len)), option.metavar or ""])
+                formatter.write(f"  {spelled:<23} {option.help}\n")
+        formatter.write(EXAMPLES)
+
+
+@click.group(
+    cls=Main,
+    params=[*SHARED, *options.CACHE, *options.INIT],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, message="tfinit %(version)s")
+@click.pass_context
+def cli(ctx: click.Context, /, **_: Any) -> None:
+    if ctx.invoked_subcommand is None:
+        raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
+
+
+def _settings(ctx: click.Context) -> Settings:
+    """Options count before a subcommand as well as after it."""
+    typed = click.core.ParameterSource.COMMANDLINE
+    own = {name: it for name, it in ctx.params.items() if ctx.get_parameter_source(name) is typed}
+    return options.configure(ctx.find_root().params | own, system.own_environ())
+
+
+def _state_dir(settings: Settings) -> str:
+    if not settings.state_dir:
+        raise click.UsageError(
+            "--state-dir or TFINIT_STATE_DIR is needed; write it like --state-dir /var/lib/tfinit"
+        )
+    return settings.state_dir
+
+
+def _only(*wanted: str) -> list[click.Parameter]:
+    return [option for option in SHARED if option.name in wanted]
+
+
+def _without(among: list[options.Option], *unwanted: str) -> list[click.Parameter]:
+    return [option for option in among if option.name not in unwanted]
+
+
+@click.command(add_help_option=False)
+@click.argument("argv", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
+    settings, environ = _settings(ctx), system.own_environ()
+    is_engine = names.is_engine(argv[0], settings.engines)
+    locks = False
+    if is_engine:
+        from tfinit.core import invocation
+
+        asked = invocation.parse(argv[1:], environ)
+        locks = asked.locking
+        if asked.operation == "init" and (cache := ctx.find_root().params["plugin_cache"]):
+            isolation = "-I" if sys.flags.isolated else "-P"
+            argv = (sys.executable, isolation, "-m", "tfinit.terraform.plugin_cache", cache, *argv)
+    supervisor = Supervisor(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks))
+    if settings.state_dir:
+        with log.contained("read the state directory"):
+            from tfinit.locks.recover import Recovery
+            from tfinit.records import directory as records
+
+            records.mark_as_used(settings.state_dir)
+            Recovery(supervisor).begin(settings.state_dir)
+    return supervisor.run()
+
+
+@cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
+@click.option("--pid", type=click.IntRange(1, 2**31 - 1), help="Only this process and those below.")
+@click.option("--wait-only", is_flag=True, help="Signal nothing; wait until the runs have ended.")
+@click.pass_context
+def prestop(ctx: click.Context, /, pid: int | None, wait_only: bool, **_: Any) -> int:
+    """Stop this container's engines, as a preStop hook."""
+    from tfinit.supervisor import prestop
+
+    settings = _settings(ctx)
+    if pid is None and not system.in_container():
+        raise click.UsageError(
+            "outside a container, prestop needs to be told what to stop; write it like --pid 1234"
+        )
+    if wait_only:
+        return prestop.wait(settings, pid)
+    return prestop.stop(settings._replace(forward_first=False), system.own_environ(), pid)
+
+
+@cli.command(params=[*_only("grace", "engine"), *_without(options.RESULTS, "no_early_probe")])
+@click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+@click.option(
+    "--accept",
+    metavar="RUN|all",
+    multiple=True,
+    help="You have checked this run's state: release what --unlock safe kept; drop its warning.",
+)
+@click.pass_context
+def recover(ctx: click.Context, /, dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
+    """Settle the runs that a killed tfinit left in --state-dir."""
+    from tfinit.cli import status
+    from tfinit.locks.recover import Recovery
+    from tfinit.records import directory as records
+
+    settings = _settings(ctx)
+    state_dir = _state_dir(settings)
+    accepted = {
+        word.lower() for given in accept for word in given.replace(",", " ").split() or [""]
+    }
+    if accepted - {"all"}:
+        known = {it["id"] for it in status.rows(state_dir, settings) + status.warnings(state_dir)}
+        for stray in sorted(accepted - known - {"all"}):
+            raise click.UsageError(
+                f"--accept: no run {stray!r} is recorded in {state_dir}; "
+                "write it like an ID that tfinit status shows, or all"
+            )
+    settings = settings._replace(hook=None) if dry_run else settings
+    supervisor = Supervisor(settings, system.own_environ())
+    recovery = Recovery(supervisor, on_demand=True, dry_run=dry_run, accept=accepted)
+    supervisor.code_without_command = lambda: 1 if recovery.unsettled else 0
+    if complaint := records.complaint_about(state_dir):
+        # An empty one may be a new volume, which must not fail the first pod that has it.
+        recovery.unsettled = int(not os.path.isdir(state_dir))
+        log.emit("error" if recovery.unsettled else "warning", complaint)
+        supervisor.ledger.problems.append(complaint)
+    elif not recovery.begin(state_dir):
+        log.info("nothing to recover")
+    return supervisor.run()
+
+
+@cli.command(params=_only("state_dir", "unlock", "assume_dead_after"))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.pass_context
+def status(ctx: click.Context, /, as_json: bool, **_: Any) -> int:
+    """List the recorded runs, and what recover would do."""
+    import json
+
+    from tfinit.cli import status
+    from tfinit.records import directory as records
+
+    settings = _settings(ctx)
+    state_dir = _state_dir(settings)
+    if complaint := records.complaint_about(state_dir):
+        log.warning(complaint)
+    runs, warnings = status.rows(state_dir, settings), status.warnings(state_dir)
+    document = {"version": 1, "runs": runs, "warnings": warnings}
+    click.echo(json.dumps(document, indent=2) if as_json else status.text(runs, warnings))
+    return 0
+
+
+@cli.command()
+@click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True, type=click.Path())
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def check(manifests: tuple[str, ...], as_json: bool) -> int:
+    """Find pod settings that defeat a graceful stop. - reads stdin."""
+    from tfinit.cli import check
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    try:
+        findings, containers = check.check_files(manifests)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(
+        check.as_json(findings, containers) if as_json else check.as_text(findings, containers)
+    )
+    return 1 if findings else 0
+
+
+def main(blocked: frozenset[int]) -> NoReturn:
+    """``blocked`` is the signal mask that we were started with."""
+    fill_standard_descriptors()
+    complaint = None
+    try:
+        code = cli.main(prog_name="tfinit", obj=blocked, standalone_mode=False)
+    except click.ClickException as error:
+        code, complaint = USAGE_ERROR, error.format_message()
+        if isinstance(error, click.NoSuchOption | click.BadOptionUsage):
+            complaint += " Options go first, like: tfinit --grace 30s -- terraform apply"
+    except OSError as error:
+        code, complaint = USAGE_ERROR, str(error)
+    if complaint:
+        with suppress(OSError):
+            os.write(2, f"tfinit: {log.printable(complaint)}\n".encode())
+    # Not through the interpreter's own exit, which a broken stderr turns into code 120.
+    os._exit(code or 0)

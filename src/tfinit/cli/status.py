@@ -1,0 +1,92 @@
+"""``tfinit status``: the recorded runs, without asking any backend."""
+
+from typing import Any
+
+from tfinit.core import backends, liveness, ownership
+from tfinit.core.liveness import Liveness, Signs
+from tfinit.core.settings import Settings
+from tfinit.outputs.report import STATES, timestamp
+from tfinit.records import directory as records
+from tfinit.records.format import Record
+from tfinit.system import log
+
+_RUN = ("operation", "backend", "workspace", "directory", "started")
+_COLUMNS = ("status", *_RUN, "recover", "id")
+_WARNING_COLUMNS = ("state", *_RUN, "released", "id")
+
+
+def rows(state_dir: str, settings: Settings) -> list[dict[str, Any]]:
+    found = []
+    for path in records.listing(state_dir):
+        row: dict[str, Any] = dict.fromkeys((*_COLUMNS, "why")) | {"record": path}
+        try:
+            record = records.load(path)
+        except FileNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            found.append(row | {"status": "unreadable", "recover": f"keep {path}: {cause}"})
+            continue
+        signs = records.Watch(path).signs(record)
+        life = liveness.judge(record, signs, settings.assume_dead_after)
+        row |= {"status": life.condition, "why": life.why}
+        found.append(row | _about(record) | {"recover": _plan(record, signs, life, settings)})
+    return sorted(found, key=lambda row: row["started"] or "")
+
+
+def warnings(state_dir: str) -> list[dict[str, Any]]:
+    found = []
+    for record in records.warnings(state_dir).values():
+        state = record.run.state(unlocked=False)
+        row = {"state": state, "why": STATES[state], "unsaved_state": record.run.unsaved}
+        found.append(row | _about(record) | {"released": timestamp(record.released)})
+    return sorted(found, key=lambda row: row["started"] or "")
+
+
+def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]]) -> str:
+    parts = [_table(runs, _COLUMNS) if runs else "No recorded runs."]
+    if warned:
+        parts.append(
+            "Warning: these runs' locks were released, but their states may lack resources."
+        )
+        parts.append(_table(warned, _WARNING_COLUMNS))
+        parts.append("Check each state, then run: tfinit recover --accept ID")
+    return "\n\n".join(parts)
+
+
+def _about(record: Record) -> dict[str, Any]:
+    run = record.run
+    row = {"id": run.id, "operation": run.operation, "backend": run.backend and run.backend.type}
+    return row | {
+        "workspace": run.workspace,
+        "directory": run.directory,
+        "started": timestamp(run.started),
+    }
+
+
+def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
+    lines = [[column.upper() for column in columns]]
+    lines += [[log.printable(row[column] or "-") for column in columns] for row in found]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _plan(record: Record, signs: Signs, life: Liveness, settings: Settings) -> str:
+    run = record.run
+    if life.condition == "orphaned":
+        return "wait for the engine"
+    if life.proof_due and life.condition == "unsure":
+        return "watch its heartbeat, then settle it"
+    if life.condition == "live":
+        return "leave it alone"
+    if not run.backend or run.backend.type not in backends.TRAITS:
+        return "report it: the backend is not known"
+    if not backends.keeps_locks(run.backend):
+        return "remove the record"
+    scene = ownership.Scene(life.condition == "dead", liveness.source(record, signs))
+    policy = record.policy_with(settings.unlock)
+    if ownership.judge_end(run, scene).owner != "ours" or policy == "never":
+        return "check its lock and report"
+    if policy == "safe" and run.state(unlocked=False) != "saved":
+        return "keep its lock until it is accepted"
+    return "release its lock, if that is still held"

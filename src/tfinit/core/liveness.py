@@ -1,0 +1,138 @@
+"""Is a recorded run dead? The one place that decides.
+
+This file is told what a record says and what could be seen of its run. It may not look at anything.
+Silence, a missing file and "could not look" are never taken for death.
+"""
+
+from typing import Literal, NamedTuple
+
+from tfinit.core.ownership import Source
+from tfinit.records.format import Record
+from tfinit.system.portable import HOST_PIDS, Place, Presence
+
+HEARTBEAT = 1.0
+STILL, STILL_IN_FORMAT_1 = 3.0, 11.0  # watched for this long, a heartbeat has stopped
+LATELY = 30.0  # allows for clocks that differ
+SOON = 10.0
+
+Condition = Literal["live", "orphaned", "dead", "unsure"]
+
+
+class LifeFile(NamedTuple):
+    """The file that a tfinit keeps locked and touches, as it was found."""
+
+    identity: str
+    locked: bool | None  # None if the attempt failed
+    shares_locks: bool  # its filesystem is known to show every process the same locks
+    touched: float  # by the wall clock
+    still_for: float = 0.0  # how long we have seen it untouched
+    beats: bool = False  # we saw it touched
+
+
+class Signs(NamedTuple):
+    here: Place
+    now: float
+    booted: float
+    supervisor: Presence  # of whatever has that pid and birth time here
+    engine: Presence
+    file: LifeFile | None
+
+
+class Liveness(NamedTuple):
+    condition: Condition
+    why: str
+    proof_due: bool = False  # a short wait may well show it dead
+    provisional: bool = False  # a short wait will show whether it lives
+    assumed: bool = False
+
+
+def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) -> Liveness:
+    run, file = record.run, signs.file
+    visible = in_sight(record.place, signs.here)
+    if run.ended is not None and (record.given_up or record.outlived):
+        return Liveness("dead", "its end is on record")
+    settling = run.ended is not None and (run.died or bool(run.interrupts))
+    if visible and signs.supervisor == "alive":
+        return Liveness("live", "its tfinit is running", settling)
+    if visible and signs.engine == "alive":
+        # Whoever still holds the file has interrupted it.
+        return Liveness("orphaned", "its engine outlived its tfinit", bool(file and file.locked))
+    if file and (file.locked or file.beats):
+        if record.outlived or (visible and signs.supervisor == "gone"):
+            return Liveness("orphaned", "its engine outlived its tfinit", True)
+        return Liveness("live", "its tfinit is running elsewhere", settling)
+    if visible and signs.supervisor == signs.engine == "gone":
+        return Liveness("dead", "its processes are gone")
+    if _rebooted(record, signs):
+        return Liveness("dead", "the machine has restarted since")
+
+    silent_for = signs.now - file.touched if file else 0.0
+    still = file is not None and file.still_for >= (
+        STILL_IN_FORMAT_1 if record.from_format_1 else STILL
+    )
+    unlocked = file is not None and file.locked is False and _same_file(record, signs)
+    let_go = unlocked and bool(file and (file.shares_locks or still or record.from_format_1))
+    if record.held_by_init and let_go:  # the kernel ends a PID namespace with its PID 1
+        return Liveness("dead", "its container has ended")
+    if record.held_by_init and unlocked:
+        return Liveness("unsure", "this filesystem may not share file locks", True)
+    may_beat = bool(file) and not still and silent_for < LATELY and not let_go
+    if run.ended is not None and not may_beat:
+        return Liveness("dead", "its end is on record")
+    due = run.ended is not None
+    if file and assume_dead_after is not None and run.lock_id:
+        if still and silent_for >= assume_dead_after:
+            why = f"it is assumed dead after {silent_for:.0f}s of silence (--assume-dead-after)"
+            return Liveness("dead", why, assumed=True)
+        due |= silent_for + SOON >= assume_dead_after
+    if may_beat:
+        return Liveness("live", "its tfinit was running elsewhere a moment ago", due, True)
+    return Liveness("unsure", _no_proof(record, signs), due)
+
+
+def source(record: Record, signs: Signs) -> Source:
+    if not _same_file(record, signs):
+        return "moved record"
+    unseen_end = record.run.ended is None and not record.outlived
+    return "format 1" if record.from_format_1 and unseen_end else "record"
+
+
+def in_sight(there: Place, here: Place) -> bool:
+    """Whether pids mean the same in both."""
+    return _same_kernel(there, here) and there.namespace == here.namespace
+
+
+def _same_kernel(there: Place, here: Place) -> bool:
+    # With no namespaces there is no boot ID either, only a time that machines can share.
+    same_machine = bool(here.namespace) or there.machine == here.machine
+    return bool(here.boot) and there.boot == here.boot and same_machine
+
+
+def _same_file(record: Record, signs: Signs) -> bool:
+    if not signs.file or not _same_kernel(record.place, signs.here):
+        return False
+    return record.from_format_1 or signs.file.identity == record.life_file
+
+
+def _rebooted(record: Record, signs: Signs) -> bool:
+    there, here = record.place, signs.here
+    # In containers, host names and machine IDs repeat.
+    on_host = there.namespace == here.namespace and here.namespace in (HOST_PIDS, "")
+    same_machine = on_host and bool(here.machine) and there.machine == here.machine
+    if not signs.file:
+        return False
+    # A clone has the same names, but not the same file. Device numbers change at a boot.
+    inodes = {str(it).partition(":")[2] for it in (signs.file.identity, record.life_file)}
+    silent_since_boot = signs.file.touched < signs.booted
+    same_machine &= len(inodes) == 1 or record.from_format_1
+    return same_machine and bool(here.boot) and there.boot != here.boot and silent_since_boot
+
+
+def _no_proof(record: Record, signs: Signs) -> str:
+    if not signs.file:
+        return "the file that shows whether its tfinit lives is missing"
+    if not _same_kernel(record.place, signs.here):
+        return "it ran on another machine, which is silent but may only be frozen or cut off"
+    if not _same_file(record, signs):
+        return "this state directory is a copy, or another mount, of the one that it used"
+    return "its tfinit is gone, but its engine would be out of sight from here"

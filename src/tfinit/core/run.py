@@ -1,0 +1,114 @@
+"""All that was observed of one engine's life. Pure, and free of secrets: a record holds this."""
+
+import os
+import signal
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tfinit.core.invocation import writes_state
+
+State = Literal["saved", "uncertain", "errored", "unknown"]
+# What vouches for a lock's ID: work that surely followed the read, or only a provider or prompt
+# that was there soon after it.
+IdProof = Literal["firm", "provider", "prompt"]
+PANIC, GO_FATAL = 11, 2
+
+
+class Backend(NamedTuple):
+    """Settings in lower case are the backend block's; in upper case, environment variables."""
+
+    type: str
+    settings: dict[str, Any]
+    marks: dict[str, str] = {}  # what else tells this place from one with the same settings
+
+
+@dataclass
+class Run:
+    pid: int
+    born: int
+    executable: str
+    operation: str
+    started: float  # like all times here, by the wall clock, which a lock's `Created` is
+    locking: bool = False
+    detailed_exit_code: bool = False
+    who: list[str] = field(default_factory=list)  # what it may have written as `Who`
+    version: str = ""
+
+    directory: str | None = None
+    data_dir: str | None = None
+    workspace: str = "default"
+    backend: Backend | None = None  # its address only
+    backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
+
+    seen_holding: float | None = None  # the first sighting
+    clock_stepped: bool = False  # before that, so its times say nothing about a lock's
+    lock_id: str | None = None  # trusted after the early read, or judged to be its own afterwards
+    id_proof: IdProof = "firm"
+    probe_id: str | None = None  # set for as long as a probe of ours may hold the lock
+    contested: bool = False  # another tfinit may have released its lock
+    unlock_sent: bool = False
+
+    interrupts: int = 0  # those that we know of
+    interrupted: float | None = None
+    forced: float | None = None
+    lost_providers: bool = False  # they were signalled while it worked
+
+    ended: float | None = None  # only if somebody saw it end
+    status: int | None = None  # as from wait(); None if it was not to be had
+    left_providers: bool = False  # they or its provisioners outlived it, however briefly
+    unsaved: str | None = None  # the file with the state that it could not upload
+    read_only: bool = False  # its directory is, so a failed upload would have left no file
+
+    @property
+    def key(self) -> str:
+        """Tells it from every other run in its PID namespace."""
+        return f"{self.pid}-{self.born}"
+
+    @property
+    def id(self) -> str:
+        """What a person calls it by."""
+        return f"{zlib.crc32(f'{self.key}-{self.started}'.encode()):08x}"
+
+    @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal."""
+        if self.status is None:
+            return None
+        return -os.WTERMSIG(self.status) if os.WIFSIGNALED(self.status) else self.status >> 8
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 or (self.exit_code == GO_FATAL and self.detailed_exit_code)
+
+    @property
+    def never_began(self) -> bool:
+        """These signals only kill an engine that has not yet set itself up."""
+        return self.exit_code in (-signal.SIGINT, -signal.SIGTERM) and self.seen_holding is None
+
+    @property
+    def died(self) -> bool:
+        """It is shown to have ended without running its own clean-up."""
+        code = self.exit_code
+        if code is None:
+            return self.left_providers
+        if code == GO_FATAL:
+            return self.left_providers or not self.detailed_exit_code
+        return code == PANIC or (code < 0 and not self.never_began)
+
+    def state(self, unlocked: bool | None = None) -> State:
+        """``unlocked``: whether its lock was gone right after its end, if anybody looked."""
+        if self.unsaved:
+            return "errored"
+        if not writes_state(self.operation) or self.never_began or self.succeeded:
+            return "saved"
+        if self.ended is None:
+            return "unknown"
+        if self.died or self.lost_providers or self.interrupts > 1:
+            return "uncertain"
+        if self.read_only and (self.status is not None or unlocked):
+            return "unknown"
+        if self.status is not None:
+            return "saved"
+        # An engine unlocks only after it has saved.
+        return "unknown" if unlocked is None else "saved" if unlocked else "uncertain"

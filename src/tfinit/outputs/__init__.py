@@ -1,0 +1,1 @@
+"""What leaves the process: the report, the hook and messages."""

@@ -1,0 +1,50 @@
+"""The termination message, which ``kubectl describe pod`` shows after the container is gone."""
+
+import os
+
+from tfinit.outputs.report import Ledger, Verdict
+from tfinit.system import log, tree
+
+PATH = "/dev/termination-log"
+LIMIT = 4096  # the kubelet keeps only this much
+PREFIX = "tfinit: "
+
+
+def wanted() -> bool:
+    return os.access(PATH, os.W_OK) and tree.enclosing_tfinit() is None
+
+
+def write(ledger: Ledger, reason: str, exit_code: int | None) -> None:
+    # The file is a bind mount and cannot be replaced. Cutting it last never leaves it empty.
+    with log.contained("write the termination message"), open(PATH, "r+b") as file:
+        lines = file.read(LIMIT).splitlines(keepends=True)
+        theirs = b"".join(line for line in lines if not line.startswith(PREFIX.encode()))
+        ours = compose(list(ledger.verdicts.values()), reason, exit_code)
+        file.seek(0)
+        file.write((ours + theirs)[:LIMIT])
+        file.truncate()
+
+
+def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> bytes:
+    """Whole lines only, since half a command is worse than none; what needs attention first."""
+    verdicts = [it for it in verdicts if it.run.locking or it.needs_attention]
+    if reason == "exited" and not any(it.needs_attention for it in verdicts):
+        return b""
+    if exit_code is None:
+        message = _line("not finished; if this is the last word, the container was killed")
+    else:
+        message = _line(f"{reason}, exit code {exit_code}")
+    left_out = 0
+    for verdict in sorted(verdicts, key=lambda it: (not it.needs_attention, -it.run.started)):
+        run = verdict.run
+        lines = _line(f"{run.operation} in {run.directory}, workspace {run.workspace}")
+        lines += _line("  " + verdict.lock_line()) + _line("  " + verdict.state_line())
+        if len(message + lines) < LIMIT - 64:
+            message += lines
+        else:
+            left_out += 1
+    return message + (_line(f"and {left_out} more runs; see the log") if left_out else b"")
+
+
+def _line(text: str) -> bytes:
+    return f"{PREFIX}{log.printable(text)}\n".encode()

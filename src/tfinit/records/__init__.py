@@ -1,0 +1,1 @@
+"""Run records: their format, and where they are kept."""

@@ -1,0 +1,179 @@
+"""A run's record, and the format that it is stored in. Pure.
+
+The tables below are format 2. Renaming an attribute elsewhere must not change what is on disk, so
+each field is listed with the check that its value has to pass.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from tfinit.core import backends, holder
+from tfinit.core.run import Backend, IdProof, Run
+from tfinit.core.settings import POLICIES, Policy
+from tfinit.system.portable import Place, Process
+
+VERSION = 2
+
+
+@dataclass
+class Record:
+    run: Run
+    supervisor: Process
+    place: Place
+    members: list[Process] = field(default_factory=list)
+    providers: list[Process] = field(default_factory=list)
+    life_file: str | None = None  # device and inode of the file that its tfinit keeps locked
+    held_by_init: bool = False  # PID 1 holds that lock, so it outlasts the run
+    policy: Policy = "own"
+    outlived: bool = False  # the engine was seen alive after its tfinit
+    given_up: bool = False  # its tfinit could not settle it, and is done with it
+    accepted: bool = False  # a person has dealt with its state
+    released: float | None = None  # in a warning: when its lock was
+    from_format_1: bool = False
+
+    def policy_with(self, asked: Policy) -> Policy:
+        """What ``safe`` has kept stays kept, whoever recovers it, until it is accepted."""
+        if asked == "never":
+            return asked
+        return "safe" if "safe" in (asked, self.policy) and not self.accepted else "own"
+
+
+Check = Callable[[Any], Any]
+
+
+def _check(passes: Callable[[Any], bool]) -> Check:
+    def check(value: Any) -> Any:
+        if not passes(value):
+            raise TypeError
+        return value
+
+    return check
+
+
+def _whole(low: int, high: int) -> Check:
+    return _check(lambda value: type(value) is int and low <= value < high)
+
+
+def _optional(check: Check) -> Check:
+    return lambda value: None if value is None else check(value)
+
+
+def _each(check: Check) -> Check:
+    return lambda values: [check(value) for value in _check(lambda it: type(it) is list)(values)]
+
+
+def _fields(table: Mapping[str, Check], given: Any) -> dict[str, Any]:
+    return {name: check(given[name]) for name, check in table.items()}
+
+
+_SWITCH = _check(lambda value: type(value) is bool)
+_TEXT = _check(lambda value: type(value) is str and "\0" not in value)
+_LOCK_ID = _check(holder.is_id)
+_TIME = _check(lambda value: type(value) in (int, float) and 0 <= value < 2**33)
+_PID, _TICKS = _whole(1, 2**31), _whole(0, 2**53)
+
+
+def _process(pair: Any) -> Process:
+    pid, born = pair
+    return Process(_PID(pid), _TICKS(born))
+
+
+def _backend(given: Any) -> Backend:
+    # Through the allow-list again: a record must not bring in any other setting.
+    address = backends.address_of(_TEXT(given["type"]), given["settings"])
+    return address._replace(marks={name: _TEXT(it) for name, it in given["marks"].items()})
+
+
+_RUN: dict[str, Check] = {
+    "pid": _PID,
+    "born": _TICKS,
+    "executable": _TEXT,
+    "operation": _TEXT,
+    "started": _TIME,
+    "locking": _SWITCH,
+    "detailed_exit_code": _SWITCH,
+    "who": _each(_TEXT),
+    "version": _TEXT,
+    "directory": _optional(_TEXT),
+    "data_dir": _optional(_TEXT),
+    "workspace": _TEXT,
+    "backend": _optional(_backend),
+    "backend_guessed": _SWITCH,
+    "seen_holding": _optional(_TIME),
+    "clock_stepped": _SWITCH,
+    "lock_id": _optional(_LOCK_ID),
+    "id_proof": _check(lambda value: value in get_args(IdProof)),
+    "probe_id": _optional(_LOCK_ID),
+    "contested": _SWITCH,
+    "unlock_sent": _SWITCH,
+    "interrupts": _whole(0, 2**31),
+    "interrupted": _optional(_TIME),
+    "forced": _optional(_TIME),
+    "lost_providers": _SWITCH,
+    "ended": _optional(_TIME),
+    "status": _optional(_whole(0, 2**16)),
+    "left_providers": _SWITCH,
+    "unsaved": _optional(_TEXT),
+    "read_only": _SWITCH,
+}
+_RECORD: dict[str, Check] = {
+    "run": lambda given: run_from_json(given),
+    "supervisor": _process,
+    "place": lambda given: Place(
+        _TEXT(given["machine"]), _TEXT(given["boot"]), _TEXT(given["namespace"])
+    ),
+    "members": _each(_process),
+    "providers": _each(_process),
+    "life_file": _optional(_TEXT),
+    "held_by_init": _SWITCH,
+    "policy": _check(lambda value: value in POLICIES),
+    "outlived": _SWITCH,
+    "given_up": _SWITCH,
+    "accepted": _SWITCH,
+    "released": _optional(_TIME),
+    "from_format_1": _SWITCH,
+}
+
+
+def run_to_json(run: Run) -> dict[str, Any]:
+    return {name: getattr(run, name) for name in _RUN} | {
+        "backend": run.backend and run.backend._asdict()
+    }
+
+
+def run_from_json(given: Any) -> Run:
+    return Run(**_fields(_RUN, given))
+
+
+def encode(record: Record) -> bytes:
+    document = {"version": VERSION} | {name: getattr(record, name) for name in _RECORD}
+    document |= {"run": run_to_json(record.run), "place": record.place._asdict()}
+    return json.dumps(document, indent=1).encode()
+
+
+def decode(data: bytes) -> Record:
+    """Raises ValueError, with a reason that is fit to show."""
+    try:
+        document = json.loads(data)
+        version = document["version"]
+        if version in (1, VERSION):
+            return Record(**_fields(_RECORD, _upgraded(document) if version == 1 else document))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        version = None
+    if type(version) is int and version > VERSION:
+        raise ValueError(f"it is in format {version}, which needs a newer tfinit")
+    raise ValueError("it is torn, or not a run record")
+
+
+def _upgraded(old: Any) -> Any:
+    run = old["run"] | {"id_proof": "firm", "probe_id": None, "unsaved": None}
+    run |= dict.fromkeys(("clock_stepped", "contested", "unlock_sent", "read_only"), False)
+    run["backend"] = run["backend"] and run["backend"] | {"marks": {}}
+    if run["interrupts"]:  # the ID was read after the interrupt, and may be the next holder's
+        run["lock_id"] = None
+    if run["died_with_tfinit"]:  # a recovery guessed its end
+        run["ended"] = None
+    new = {"run": run, "life_file": None, "held_by_init": old["supervisor"][0] == 1}
+    return old | new | {"policy": "own", "accepted": False, "released": None, "from_format_1": True}

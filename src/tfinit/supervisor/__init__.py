@@ -1,0 +1,1 @@
+"""The loop that joins the rest, the command, and the sockets of other tfinits."""

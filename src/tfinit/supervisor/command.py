@@ -1,0 +1,118 @@
+"""The command: starting it as if we were not there, passing signals on, and its exit code."""
+
+import os
+import signal
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from tfinit.system import log, system, tree
+from tfinit.system.loop import Loop
+from tfinit.system.portable import CATCHABLE, Received, terminal_group
+from tfinit.system.spawn import exit_code, spawn, start_failure_code
+
+JOB_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+
+class Program(NamedTuple):
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    blocked: frozenset[int]  # the signal mask that we were started with
+    is_engine: bool
+    locks: bool
+
+
+class Command:
+    """Made before the loop, which changes how we handle signals."""
+
+    def __init__(self, program: Program, own_group: bool) -> None:
+        self.program = program
+        self.own_group = own_group
+        self.pid = 0
+        self.group = os.getpgrp()
+        self.code: int | None = None
+        # Python ignores these two at start-up, and the original setting is lost.
+        self.ignored = {n for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
+        self.ignored -= {signal.SIGPIPE, signal.SIGXFSZ}
+        # A closing terminal sends HUP straight to the engine, which dies of it unless it was
+        # started with HUP ignored.
+        self._shielded = signal.SIGHUP not in self.ignored and (
+            program.is_engine or terminal_group() is not None
+        )
+
+    @property
+    def alive(self) -> bool:
+        return bool(self.pid) and self.code is None
+
+    def start(self, loop: Loop) -> None:
+        argv, env, blocked, *_ = self.program
+        foreground = self.own_group and terminal_group() == self.group
+
+        def prepare() -> None:
+            if self.own_group:
+                os.setpgid(0, 0)
+            if foreground:
+                _give_terminal(os.getpid())
+
+        ignored = self.ignored | ({signal.SIGHUP} if self._shielded else set())
+        try:
+            # An image blocks TERM for us with `env --block-signal`; that is not for the command.
+            self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored)
+        except OSError as error:
+            log.error(f"cannot run {argv[0]!r}: {error.strerror}")
+            self.code = start_failure_code(error)
+            if foreground:
+                _give_terminal(self.group)
+            return
+        if self.own_group:
+            self.group = self.pid
+        loop.children[self.pid] = self._on_status
+        log.debug("started the command", pid=self.pid)
+
+    def already_got(self, received: Received) -> bool:
+        """The terminal signals a whole group, so passing that on would double it."""
+        return (
+            received.keyboard and system.knows_keyboard and tree.group_of(self.pid) == os.getpgrp()
+        )
+
+    def as_heard(self, number: int) -> int:
+        """The signal to send for ``number``: one that we made it ignore cannot end it."""
+        deaf = number == signal.SIGHUP and self._shielded
+        if deaf and system.reacts_to(self.pid, number) in ("ignore", None):
+            return signal.SIGTERM
+        return number
+
+    def send(self, number: int, members: Iterable[int] | None = None) -> None:
+        """Signal it; with -g its group, or just these members of the group."""
+        if not self.alive:
+            return
+        if number == signal.SIGCONT and self.own_group and terminal_group() == os.getpgrp():
+            _give_terminal(self.group)
+        targets = [self.pid]
+        if self.own_group:
+            targets = [-self.group]
+            if members is not None:
+                targets = [pid for pid in members if tree.group_of(pid) == self.group]
+        for target in targets:
+            with suppress(ProcessLookupError):
+                os.kill(target, number)
+
+    def _on_status(self, status: int) -> None:
+        if not os.WIFSTOPPED(status):
+            self.code = exit_code(status)
+            if self.own_group and terminal_group() == self.group:
+                _give_terminal(os.getpgrp())
+        elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:
+            # The shell watches us, not the command. With nobody to continue us (as PID 1, or in
+            # an orphaned group) the kernel discards this signal.
+            handler = signal.signal(number, signal.SIG_DFL)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+            os.kill(0 if self.own_group else os.getpid(), number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.signal(number, handler)
+
+
+def _give_terminal(group: int) -> None:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        os.tcsetpgrp(terminal.fileno(), group)

@@ -1,0 +1,113 @@
+"""``tfinit prestop``: have the container's supervisor stop, or do its job if there is none."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from math import inf
+
+from tfinit.core.settings import Settings
+from tfinit.supervisor import sockets as door
+from tfinit.supervisor.driver import Supervisor
+from tfinit.system import log, system, tree
+from tfinit.system.portable import Process, Sight
+from tfinit.terraform import names
+from tfinit.watch.lookout import Find
+
+POLL = 0.05
+QUIET = 0.5  # a script's next engine, or a release, begins within this
+
+
+def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int:
+    find = _below(pid) if pid else _this_container
+    sights = find(())
+    lines, covered = [], set()
+    for sight in sights:  # parents first, so only the outermost supervisors are called
+        if sight.parent in covered:
+            covered.add(sight.process.pid)
+        elif line := door.call(sight.process.pid, door.STOPPING):
+            lines.append(line)
+            covered.add(sight.process.pid)
+    supervisors = {it.process.pid for it in sights if it.parent not in covered} & covered
+
+    def unsupervised(helpers: Collection[int]) -> list[Sight]:
+        return find({*helpers, *supervisors})
+
+    if names.engines_among(unsupervised(()), settings.engines):
+        _stop_them(settings, environ, unsupervised, log_of=None if pid else sights[0])
+    _be_ordinary()
+    for line in lines:
+        select.select([line], [], [])
+    return 0
+
+
+def wait(settings: Settings, pid: int | None) -> int:
+    """Return when the runs in sight, other containers' too, have ended and been settled."""
+    _be_ordinary()
+    deadline = time.monotonic() + (settings.grace or inf)
+    seen: set[Process] = set()
+    busy_at = -inf
+    while time.monotonic() < deadline:
+        sights = _below(pid)(()) if pid else tree.look_at(system.pids())
+        engines = names.engines_among(sights, settings.engines)
+        seen.update(engines)
+        if engines or any(map(_being_settled, seen)):
+            busy_at = time.monotonic()
+        if time.monotonic() > busy_at + QUIET:
+            break
+        time.sleep(POLL)
+    return 0
+
+
+def _stop_them(
+    settings: Settings, environ: Mapping[str, str], find: Find, log_of: Sight | None
+) -> None:
+    # The kubelet may run a hook twice; the second waits, and then finds nothing to do.
+    while not (give_up := system.claim("prestop")):
+        time.sleep(POLL)
+    if names.engines_among(find(()), settings.engines):
+        if log_of and (path := system.descriptor_path(log_of.process.pid, 2)):
+            with suppress(OSError):  # a hook's own output is not logged
+                fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
+                os.set_blocking(fd, True)
+                os.dup2(fd, 2)
+                log.reopen()
+        supervisor = Supervisor(settings, environ, find=find)
+        supervisor.requests.stop("preStop")
+        supervisor.run()
+    give_up()
+
+
+def _below(pid: int) -> Find:
+    def find(skip: Collection[int]) -> list[Sight]:
+        return [] if pid in skip else tree.look_at([pid]) + tree.below(pid, {*skip, os.getpid()})
+
+    return find
+
+
+def _this_container(skip: Collection[int]) -> list[Sight]:
+    """Containers that share a PID namespace still have their own mounts."""
+    found: dict[int, Sight] = {}
+    skipped = {*skip, os.getpid()}
+    for sight in tree.look_at(system.pids()):
+        pid = sight.process.pid
+        if pid in skipped or sight.parent in skipped:
+            skipped.add(pid)
+        elif system.shares_our_mounts(pid):
+            found[pid] = sight
+    return list(found.values())
+
+
+def _being_settled(engine: Process) -> bool:
+    if give_up := system.claim(f"settle-{engine.pid}-{engine.born}"):
+        give_up()
+    return not give_up
+
+
+def _be_ordinary() -> None:
+    """While we only wait, a signal may end us."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])

@@ -1,0 +1,388 @@
+"""The system seam on Linux: /proc, signalfd, pidfd and prctl."""
+
+import ctypes
+import fcntl
+import os
+import resource
+import select
+import signal
+import struct
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from math import inf
+
+from tfinit.system.portable import (
+    FROM_TERMINAL,
+    HOST_PIDS,
+    Launch,
+    Place,
+    Portable,
+    Process,
+    Received,
+    Sight,
+)
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
+SI_KERNEL = 0x80
+FROM_OUR_WRITES = (signal.SIGPIPE, signal.SIGXFSZ)  # those are not for the command
+SIGINFO = struct.Struct("IiiI112x")  # signal, errno, code, sender
+PF_FORKNOEXEC = 0x40
+SYS_PIDFD_OPEN = 434
+PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
+RLIMIT_LOCKS = 10
+CROWD = 256
+IN_CLOSE_NOWRITE = 0x10
+LOCAL_FILESYSTEMS = {
+    b"ext2",
+    b"ext3",
+    b"ext4",
+    b"xfs",
+    b"btrfs",
+    b"zfs",
+    b"f2fs",
+    b"tmpfs",
+    b"overlay",
+}
+# By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
+MEMORY_FILES = {
+    "": ("/sys/fs/cgroup", "max", "current", b"inactive_file"),
+    "memory": ("/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", b"total_inactive_file"),
+}
+READ_CALL = {"x86_64": b"0", "aarch64": b"63"}.get(os.uname().machine)
+
+# Fields of /proc/PID/stat, counted from the one after the name.
+STATE, PARENT, FLAGS, START, ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 0, 1, 6, 19, 45, 46, 48, 49
+
+
+def _read(path: str) -> bytes:
+    """Empty if the file is gone or not ours to read."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        data = b""
+        while more := os.read(fd, 16384):
+            data += more
+        return data
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+def _link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def _list(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+def _stat(pid: int) -> tuple[bytes, list[bytes]]:
+    head, _, fields = _read(f"/proc/{pid}/stat").rpartition(b") ")
+    return head.partition(b"(")[2], fields.split()
+
+
+def _status(pid: int) -> dict[bytes, bytes]:
+    lines = _read(f"/proc/{pid}/status").splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(b":") for line in lines)}
+
+
+def _environ(data: bytes) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in os.fsdecode(data).split("\0"))
+    return {name: value for name, equals, value in pairs if name and equals}
+
+
+def _children(pid: int) -> list[int]:
+    tasks = f"/proc/{pid}/task"
+    pids = [int(pid) for task in _list(tasks) for pid in _read(f"{tasks}/{task}/children").split()]
+    # Such a crowd is mostly zombies, and reading one's /proc entry doubles the cost of reaping it.
+    return pids if len(pids) < CROWD else [pid for pid in pids if not _has_ended(pid)]
+
+
+def _pidfd(pid: int) -> int | None:
+    # Not os.pidfd_open, which a Python built against old headers lacks.
+    fd: int = libc.syscall(SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def _has_ended(pid: int) -> bool:
+    if (fd := _pidfd(pid)) is None:
+        return False
+    ended = select.poll()
+    ended.register(fd, select.POLLIN)
+    try:
+        return bool(ended.poll(0))
+    finally:
+        os.close(fd)
+
+
+class Linux(Portable):
+    knows_keyboard = True
+
+    def __init__(self) -> None:
+        pid = os.getpid()
+        # A /proc from another PID namespace would have us signal the wrong processes.
+        self.sees_processes = _link("/proc/self") == str(pid)
+        self._lists_children = os.path.exists(f"/proc/self/task/{pid}/children")
+        self._load: int | None = None
+
+    def own_environ(self) -> dict[str, str]:
+        # Python adds LC_CTYPE to its own copy.
+        return _environ(_read("/proc/self/environ")) if self.sees_processes else dict(os.environ)
+
+    def adopt_orphans(self) -> None:
+        libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def signal_on_parent_death(self, number: int) -> bool:
+        return bool(libc.prctl(PR_SET_PDEATHSIG, int(number), 0, 0, 0) == 0)
+
+    def retitle(self, title: str) -> None:
+        text = os.fsencode(title)
+        libc.prctl(PR_SET_NAME, text.partition(b" ")[0], 0, 0, 0)
+        fields = _stat(os.getpid())[1]
+        begin, end = int(fields[ARGS_BEGIN]), int(fields[ARGS_END])
+        if begin and end > begin:
+            ctypes.memmove(begin, text[: end - begin - 1].ljust(end - begin, b"\0"), end - begin)
+
+    def open_signals(self) -> int:
+        # Not sigtimedwait: stopped and continued past its timeout, Python's invents a signal.
+        fd: int = libc.signalfd(-1, b"\xff" * 128, os.O_NONBLOCK | os.O_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), "signalfd failed")
+        return fd
+
+    def read_signals(self, fd: int) -> list[Received]:
+        try:
+            data = os.read(fd, SIGINFO.size * 16)
+        except BlockingIOError:
+            return []
+        me = os.getpid()
+        return [
+            Received(number, code == SI_KERNEL and number in FROM_TERMINAL)
+            for number, _, code, sender in SIGINFO.iter_unpack(data)
+            if sender != me or number not in FROM_OUR_WRITES
+        ]
+
+    def place(self) -> Place:
+        # Clones of an image share a machine ID, and pods share host names; few share both.
+        machine = _read("/etc/machine-id").decode().strip()
+        return Place(
+            machine and f"{os.uname().nodename}/{machine[:12]}",
+            _read("/proc/sys/kernel/random/boot_id").decode().strip(),
+            _link("/proc/self/ns/pid"),
+        )
+
+    def booted(self) -> float:
+        # psutil's answer is in whole seconds.
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+    def spare_memory(self) -> float:
+        spare = inf
+        for line in os.fsdecode(_read("/proc/self/cgroup")).splitlines():
+            _, controllers, path = line.split(":", 2)
+            while controllers in MEMORY_FILES:  # a limit on any group above ours counts too
+                root, limit_in, used_in, idle_key = MEMORY_FILES[controllers]
+                limit, used, stat = (
+                    _read(f"{root}{path}/memory.{name}").split()
+                    for name in (limit_in, used_in, "stat")
+                )
+                if limit and used and limit[0].isdigit():
+                    idle = dict(zip(stat[::2], stat[1::2], strict=False)).get(idle_key, 0)
+                    spare = min(spare, int(limit[0]) - int(used[0]) + int(idle))
+                if path == (path := os.path.dirname(path)):
+                    break
+        return spare
+
+    def shares_locks(self, fd: int) -> bool:
+        mount = _read(f"/proc/self/fdinfo/{fd}").partition(b"mnt_id:")[2].split()[:1]
+        for line in _read("/proc/self/mountinfo").splitlines():
+            if line.split()[:1] == mount:
+                return line.partition(b" - ")[2].split()[0] in LOCAL_FILESYSTEMS
+        return False
+
+    def _zombie(self, pid: int) -> Process | None:
+        fields = _stat(pid)[1]
+        dead = fields and fields[STATE] in b"ZX" and self.sees_processes
+        return Process(pid, int(fields[START])) if dead else None
+
+    def open_executable(self, pid: int) -> int | None:
+        try:
+            return os.open(f"/proc/{pid}/exe", os.O_PATH)
+        except OSError:
+            return None
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in _list("/proc") if name.isdigit()]
+
+    def forks(self) -> object:
+        try:
+            if self._load is None:
+                self._load = os.open("/proc/loadavg", os.O_RDONLY)
+            return int(os.pread(self._load, 128, 0).split()[-1]) or None  # the newest pid
+        except (OSError, ValueError, IndexError):
+            return None
+
+    def child_finder(self) -> Callable[[int], Collection[int]]:
+        if not self.sees_processes:
+            return lambda pid: ()
+        return _children if self._lists_children else super().child_finder()
+
+    def look(self, pid: int) -> Sight | None:
+        name, fields = _stat(pid)
+        if not fields or fields[STATE] in b"ZX" or not self.sees_processes:
+            return None
+        executable = ""
+        if not int(fields[FLAGS]) & PF_FORKNOEXEC:
+            executable = _link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+            # Another user's process shows only its command line.
+            executable = executable or os.fsdecode(_read(f"/proc/{pid}/cmdline").split(b"\0")[0])
+        process = Process(pid, int(fields[START]))
+        return Sight(process, int(fields[PARENT]), os.fsdecode(name), executable)
+
+    def launch(self, pid: int) -> Launch | None:
+        argv = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
+        fields, uids = _stat(pid)[1], _status(pid).get(b"Uid")
+        if not argv or not fields or not uids:
+            return None
+        if not _link(f"/proc/{pid}/cwd"):
+            return Launch(argv, None, int(uids.split()[0]))
+        if fields[ENV_END] == b"0":  # exec has not yet set where the environment ends
+            return None
+        return Launch(argv, _environ(_read(f"/proc/{pid}/environ")), int(uids.split()[0]))
+
+    def directory(self, pid: int) -> str | None:
+        return _link(f"/proc/{pid}/cwd").removesuffix(" (deleted)") or None
+
+    def started_at(self, process: Process) -> float:
+        return self.booted() + process.born / os.sysconf("SC_CLK_TCK")
+
+    def started_by(self, process: Process) -> float:
+        return min(time.time(), self.started_at(process._replace(born=process.born + 1)))
+
+    def reacts_to(self, pid: int, number: int) -> str | None:
+        status = _status(pid)
+        if b"SigCgt" not in status:
+            return None
+        for field, reaction in ((b"SigCgt", "catch"), (b"SigIgn", "ignore")):
+            if int(status[field], 16) >> (number - 1) & 1:
+                return reaction
+        return "default"
+
+    def is_provisioner(self, engine: int, child: int) -> bool:
+        # local-exec gives its child one pipe for both outputs, and keeps the writing end open
+        # itself. For a credential helper the engine keeps only the reading end.
+        pipe = _link(f"/proc/{child}/fd/1")
+        if not pipe.startswith("pipe:") or pipe != _link(f"/proc/{child}/fd/2"):
+            return False
+        fds = f"/proc/{engine}/fd"
+        ends = [fd for fd in _list(fds) if _link(f"{fds}/{fd}") == pipe]
+        return len(ends) == 2 and all(int(fd) > 2 for fd in ends)
+
+    def is_prompting(self, pid: int) -> bool:
+        tasks = f"/proc/{pid}/task"
+        calls = (_read(f"{tasks}/{task}/syscall").split()[:2] for task in _list(tasks))
+        return any(call == [READ_CALL, b"0x0"] for call in calls)
+
+    def open_process(self, process: Process) -> int | None:
+        if (fd := _pidfd(process.pid)) is None:
+            return None
+        fields = _stat(process.pid)[1]
+        if fields and int(fields[START]) != process.born:
+            os.close(fd)
+            return None
+        return fd
+
+    def exit_status(self, process: Process, fd: int | None) -> int | None:
+        fields = _stat(process.pid)[1]
+        if fields and int(fields[START]) == process.born and fields[STATE] == b"Z":
+            # The field reads 0 for a process that we may not inspect.
+            uids = _status(process.pid).get(b"Uid", b"").split()
+            if int(fields[EXIT_CODE]) or uids[:1] == [b"%d" % os.getuid()]:
+                return int(fields[EXIT_CODE])
+        if fd is None:
+            return None
+        # Linux 6.15 and later keep the status once the parent has collected it.
+        for patience in (0, 20):
+            collected = select.poll()
+            collected.register(fd, select.POLLHUP)
+            collected.poll(patience)
+            info = bytearray(struct.pack("Q56x", PIDFD_INFO_EXIT))
+            with suppress(OSError):
+                fcntl.ioctl(fd, PIDFD_GET_INFO, info)
+                known, status = struct.unpack("Q52xi", info)
+                if known & PIDFD_INFO_EXIT:
+                    return int(status)
+        return None
+
+    def in_container(self) -> bool:
+        return _link("/proc/self/ns/pid") not in ("", HOST_PIDS)
+
+    def shares_our_mounts(self, pid: int) -> bool:
+        return _link(f"/proc/{pid}/ns/mnt") == _link("/proc/self/ns/mnt")
+
+    def descriptor_path(self, pid: int, fd: int) -> str | None:
+        return f"/proc/{pid}/fd/{fd}" if self.sees_processes else None
+
+    def open_reader_watch(self) -> int:
+        return int(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+    def watch_reader(self, watcher: int, pipe: int) -> int:
+        return int(libc.inotify_add_watch(watcher, b"/proc/self/fd/%d" % pipe, IN_CLOSE_NOWRITE))
+
+    def unwatch_reader(self, watcher: int, watch: int) -> None:
+        libc.inotify_rm_watch(watcher, watch)
+
+    def closed_readers(self, watcher: int) -> set[int]:
+        events = struct.iter_unpack("iIII", os.read(watcher, 4096))
+        return {watch for watch, mask, _, _ in events if mask & IN_CLOSE_NOWRITE}
+
+    # The count is kept on the engine itself, in a resource limit that Linux has not enforced
+    # since 2.4. Unlike a file it needs nothing writable and cannot outlive the engine; unlike a
+    # mutex it outlives the tfinit that set it. The birth time tells a child's inherited copy.
+
+    def interrupts(self, process: Process) -> int:
+        try:
+            count = resource.prlimit(process.pid, RLIMIT_LOCKS)[0] - _tally(process, 0)
+        except OSError:
+            return super().interrupts(process)
+        return count if count in (1, 2) else 0
+
+    def count_interrupt(self, process: Process, nth: int) -> bool:
+        if self.interrupts(process) >= nth:
+            return False
+        with suppress(OSError, ValueError):
+            limits = (_tally(process, nth), resource.RLIM_INFINITY)
+            return resource.prlimit(process.pid, RLIMIT_LOCKS, limits)[0] != limits[0]
+        return super().count_interrupt(process, nth)
+
+    def claim(self, name: str) -> Callable[[], None] | None:
+        import errno
+        import socket
+
+        holder = socket.socket(socket.AF_UNIX)
+        try:
+            holder.bind(self.address(name))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                holder.close()
+                return None
+        return holder.close
+
+    def address(self, name: str) -> str:
+        # Abstract names belong to a network namespace, which several containers can share.
+        return f"\0tfinit/{_link('/proc/self/ns/pid')}/{name}"
+
+
+def _tally(process: Process, count: int) -> int:
+    return (1 << 60) + process.born * 4 + count

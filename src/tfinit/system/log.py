@@ -1,0 +1,114 @@
+"""Logging that goes to stderr only, never raises and never blocks."""
+
+import os
+import select
+import stat
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tfinit.system import system
+
+_LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
+
+
+class _Stderr:
+    """The sink and its settings. A line that does not fit into a full pipe is dropped."""
+
+    def __init__(self) -> None:
+        self.verbosity = 1
+        self.json = False
+        self.fd = 2
+        self.logger: Any = None
+        self.faults: set[tuple[str, str]] = set()
+
+    def write(self, line: str) -> None:
+        data = (line + "\n").encode(errors="backslashreplace")
+        while data and select.select([], [self.fd], [], 0)[1]:
+            data = data[os.write(self.fd, data[: select.PIPE_BUF]) :]
+
+    error = warning = info = debug = write
+
+
+_stderr = _Stderr()
+
+
+def configure(verbosity: int, json: bool) -> None:
+    _stderr.verbosity, _stderr.json = verbosity, json
+
+
+def reopen() -> None:
+    """Descriptor 2 has been replaced."""
+    _stderr.fd, _stderr.logger = 2, None
+
+
+def printable(text: str) -> str:
+    """Text from outside, with nothing in it that could forge a line or steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _render_text(_: Any, level: str, event: MutableMapping[str, Any]) -> str:
+    words = ["tfinit:", *([f"{level}:"] if level in ("error", "warning") else [])]
+    words.append(event.pop("event"))
+    if event:
+        words.append("(" + ", ".join(f"{key}={value}" for key, value in event.items()) + ")")
+    return printable(" ".join(words))
+
+
+def _logger() -> Any:
+    # Imported at the first line: it costs more than all the rest, and most runs log nothing.
+    import structlog
+
+    path = system.descriptor_path(os.getpid(), 2)
+    if path and (os.isatty(2) or stat.S_ISFIFO(os.fstat(2).st_mode)):
+        # Making descriptor 2 itself non-blocking would change it for the command too.
+        with suppress(OSError):
+            _stderr.fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    as_json: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.JSONRenderer(),
+    ]
+    return structlog.wrap_logger(
+        _stderr, as_json if _stderr.json else [_render_text], structlog.BoundLogger
+    )
+
+
+def emit(level: str, event: str, **fields: object) -> None:
+    if _LEVELS[level] <= _stderr.verbosity:
+        with suppress(Exception):
+            _stderr.logger = _stderr.logger or _logger()
+            getattr(_stderr.logger, level)(event, **fields)
+
+
+def debug(event: str, **fields: object) -> None:
+    emit("debug", event, **fields)
+
+
+def info(event: str, **fields: object) -> None:
+    emit("info", event, **fields)
+
+
+def warning(event: str, **fields: object) -> None:
+    emit("warning", event, **fields)
+
+
+def error(event: str, **fields: object) -> None:
+    emit("error", event, **fields)
+
+
+def fault(what: str, cause: Exception) -> None:
+    """Log a failure to do ``what``, once for each kind of failure."""
+    if (kind := (what, type(cause).__name__)) not in _stderr.faults:
+        _stderr.faults.add(kind)
+        # The text of any other exception could quote a credential.
+        error(f"could not {what}: {cause if isinstance(cause, OSError) else kind[1]}")
+
+
+@contextmanager
+def contained(what: str) -> Iterator[None]:
+    """The init outlives its own faults."""
+    try:
+        yield
+    except Exception as cause:
+        fault(what, cause)

@@ -1,0 +1,106 @@
+"""The one way to start a process.
+
+Not ``subprocess``: beside an init's ``waitpid(-1)`` it loses exit codes, and it would pass on our
+blocked signals and close the descriptors that the command should inherit.
+"""
+
+import errno
+import os
+import signal
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NoReturn
+
+from tfinit.system.portable import CATCHABLE
+
+
+def fork(child: Callable[[], int | None]) -> int:
+    """Run ``child`` in a new process, with every signal blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
+    try:
+        if pid := os.fork():
+            return pid
+        code = 1
+        try:
+            signal.set_wakeup_fd(-1)
+            code = child() or 0
+        finally:
+            os._exit(code)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def spawn(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    prepare: Callable[[], object] = lambda: None,
+    blocked: Collection[int] = (),
+    ignored: Collection[int] = (),
+) -> int:
+    """Start a program, and return once it runs. Raises OSError if it could not start."""
+    reader, writer = os.pipe()
+
+    def child() -> None:
+        try:
+            prepare()
+            # exec resets handlers, but too late for a signal that is let in just before it.
+            for number in CATCHABLE:
+                signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            _execute(argv, env)
+        except (OSError, ValueError) as error:
+            os.write(writer, b"%d" % (getattr(error, "errno", None) or errno.ENOENT))
+
+    try:
+        try:
+            pid = fork(child)
+        finally:
+            os.close(writer)
+        if failure := os.read(reader, 16):
+            os.waitpid(pid, 0)
+            raise OSError(int(failure), os.strerror(int(failure)), argv[0])
+        return pid
+    finally:
+        os.close(reader)
+
+
+def _execute(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Search and fall back as the C library's execvp does."""
+    folders = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
+    failure = errno.ENOENT
+    for folder in folders:
+        path = os.path.join(folder, argv[0])
+        try:
+            os.execve(path, list(argv), env)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:
+                os.execve("/bin/sh", ["/bin/sh", path, *argv[1:]], env)
+            if error.errno and error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                failure = error.errno
+    raise OSError(failure, os.strerror(failure))
+
+
+def start_failure_code(error: OSError) -> int:
+    return 127 if error.errno == errno.ENOENT else 126
+
+
+def exit_code(status: int) -> int:
+    """A wait status as a shell reports it."""
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
+
+
+def fill_standard_descriptors() -> None:
+    """Keep our own files out of a closed 0, 1 or 2. The command still finds it closed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def close_all_but(keep: Collection[int]) -> None:
+    """In a fork: let go of everything, or a pipe's reader would wait for us too."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd > 2 and fd not in keep:
+            os.closerange(fd, fd + 1)

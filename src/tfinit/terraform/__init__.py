@@ -1,0 +1,1 @@
+"""An engine's files: its working directory, plans, credentials and plugin cache."""

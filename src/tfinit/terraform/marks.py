@@ -1,0 +1,71 @@
+"""What tells a run's place from another with the same recorded settings.
+
+A mark is a fact that is no secret, or a salted digest. These marks exist:
+
+    address   what the settings leave out: a URL's query, headers, a login, a profile's servers
+    cluster   a Kubernetes cluster's server and authority; ``context`` is where to look for it
+    account   the AWS account, in which a DynamoDB table's name is looked up
+    machine   whose local Consul agent it was; the same ``boot`` shows that as well
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfinit.core import backends
+from tfinit.locks.client import Access
+from tfinit.system import system
+
+_SALT = os.urandom(16).hex()  # one for all of our runs, so that their marks compare
+
+
+def of(access: Access, salt: str | None = None) -> dict[str, str]:
+    """Reads small local files, and nothing else."""
+    marks = {"salt": salt or _SALT}
+    hidden = backends.hidden_parts(access.type, access.settings)
+
+    def digest(value: Any) -> str:
+        import hashlib  # it loads OpenSSL, which most runs do not need
+
+        text = json.dumps([marks["salt"], value], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    if access.type == "s3":
+        from tfinit.terraform import aws
+
+        hidden |= aws.endpoints(access)
+        # A bucket's name is the same for every account, and so is a table's ARN.
+        if (table := access.get("dynamodb_table")) and not str(table).startswith("arn:"):
+            marks["account"] = aws.account(access, digest)
+    elif access.type == "kubernetes":
+        from tfinit.terraform import kubeconfig
+
+        context, identity = kubeconfig.cluster(access)
+        marks |= {"context": context, "cluster": digest(identity)}
+    elif access.type == "consul" and _is_local(access.get("address", "CONSUL_HTTP_ADDR")):
+        place = system.place()
+        marks |= {"boot": digest(place.boot), "machine": digest(place.machine or place.boot)}
+    return marks | ({"address": digest(hidden)} if hidden else {})
+
+
+def doubt(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
+    """Empty for the same place. None where even a probe could disturb somebody else's state."""
+    differing = {name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name)}
+    if differing & {"address", "cluster"}:
+        return None
+    if "account" in differing:
+        return (
+            "these credentials may be for another AWS account: "
+            f"the run used {theirs.get('account')}, and this is {ours.get('account')}"
+        )
+    if differing >= {"boot", "machine"}:
+        return "the run used another machine's Consul agent, which may be in another cluster"
+    return ""
+
+
+def _is_local(address: Any) -> bool:
+    """No address at all means this machine too."""
+    local = r"unix:.*|(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])?(:\d+)?/?"
+    return bool(re.fullmatch(local, str(address)))
