@@ -1,15 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-LAB := cd tests && $(abspath $(BIN))/python -m
+RUN := PYTHONPATH=tests $(BIN)/python -m
 
 .PHONY: demo test lint chaos bench install
 
 demo: install
-	@$(LAB) lab.demo
+	@$(RUN) tools.demo
 
 test: install
-	$(LAB) lab.tools
+	$(RUN) lab.tools
 	$(BIN)/pytest -n 3 $(ARGS)
 
 lint: install
@@ -18,10 +18,10 @@ lint: install
 	$(BIN)/mypy
 
 chaos: install
-	$(LAB) lab.chaos $(ARGS)
+	$(RUN) tools.chaos $(ARGS)
 
 bench: install
-	$(LAB) lab.bench $(ARGS)
+	$(RUN) tools.bench $(ARGS)
 
 # A real installation, not an editable one: the tests run the program as users get it.
 install: $(VENV)/.installed

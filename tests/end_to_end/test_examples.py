@@ -13,7 +13,7 @@ from lab import servers
 from lab.sites import TFINIT
 from lab.tools import tool
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 MANIFESTS = sorted(EXAMPLES.glob("kubernetes/*.yaml"))
 
 

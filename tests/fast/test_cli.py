@@ -13,7 +13,7 @@ from lab.sites import TFINIT, base_env
 from tfinit.cli import commands as cli
 from tfinit.cli import options
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(

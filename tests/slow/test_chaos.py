@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from lab import chaos
+from tools import chaos
 
 
 @pytest.mark.parametrize("fault", chaos.FAULTS)

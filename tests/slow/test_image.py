@@ -17,7 +17,7 @@ from lab.sites import APPLY, MID_APPLY
 from lab.tools import tool
 from lab.waiting import until
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LOCKED_DOWN = ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--user=4321:0"]
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("image")]

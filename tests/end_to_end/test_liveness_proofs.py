@@ -338,7 +338,7 @@ def test_an_unlock_that_could_not_be_checked_still_leaves_its_warning(proxied, p
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     source = subprocess.run(["git", "archive", "4efd429", "src"], cwd=root, capture_output=True)
     if source.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the git history is not here")

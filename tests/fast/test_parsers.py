@@ -20,7 +20,7 @@ from tfinit.records import format as record
 from tfinit.system import log
 from tfinit.terraform import names, planfile
 
-SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).with_name("records").iterdir())]
+SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("records/*"))]
 RECORD = SAMPLES[-1]
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),

@@ -178,7 +178,7 @@ def test_a_record_that_cannot_be_read_is_reported_and_kept(tfinit, tmp_path, con
 
 
 def test_a_record_in_each_format_opens(tfinit, tmp_path):
-    shutil.copytree(Path(__file__).with_name("records"), tmp_path / "runs")
+    shutil.copytree(Path(__file__).parents[1] / "records", tmp_path / "runs")
     runs = json.loads(tfinit("status", "--json", "--state-dir=.").stdout)["runs"]
     found = [(run["operation"], run["backend"], run["workspace"]) for run in runs]
     assert found == [("apply", "s3", "default")] * 2

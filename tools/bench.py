@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from lab import backends, kinds, servers, stops
+from lab import backends, servers, stops
 from lab.crowd import crowd
 from lab.registry import Registry
 from lab.running import UNSHARE, attempt
@@ -24,6 +24,7 @@ from lab.sites import APPLY, MID_APPLY, TFINIT, Site, base_env
 from lab.standins import Proxy
 from lab.tools import tool
 from lab.waiting import until
+from tools import stop_kinds
 
 INITS = {"tini": tool("tini"), "dumb-init": shutil.which("dumb-init"), "tfinit": TFINIT}
 INITS = {name: path for name, path in INITS.items() if path}
@@ -70,8 +71,8 @@ def table(minio):
     """Every kind of stop"""
     print(f"| Stop | {' | '.join(INITS)} |\n|---|{'---|' * len(INITS)}")
     with ThreadPoolExecutor(len(INITS)) as pool:
-        for name in kinds.KINDS:
-            row = pool.map(kinds.outcome, itertools.repeat(name), INITS.values(), [minio] * 3)
+        for name in stop_kinds.KINDS:
+            row = pool.map(stop_kinds.outcome, itertools.repeat(name), INITS.values(), [minio] * 3)
             print(f"| {name} | {' | '.join(row)} |", flush=True)
 
 
@@ -141,7 +142,7 @@ def until_unlocked(minio, act, *wrapper):
         running = site.init().start(*wrapper, site.engine, *APPLY).wait_for(MID_APPLY)
         proxy.fault = lambda it: it.method == "DELETE" and deleted.append(time.perf_counter())
         main, engine = running.main, running.engine
-        time.sleep(kinds.UNDER_WAY)
+        time.sleep(stop_kinds.UNDER_WAY)
         began = time.perf_counter()
         act(site, main, engine)
         running.popen.wait()

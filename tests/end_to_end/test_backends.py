@@ -134,7 +134,7 @@ def test_an_unknown_backend_is_reported_and_left_to_the_hook(site):
     (site.folder / ".terraform/terraform.tfstate").write_text('{"backend": {"type": "future"}}')
     (site.folder / "apply").write_text("read line")
     shell = shutil.copy("/bin/sh", site.root / "terraform")
-    hook = Path(__file__).parents[1] / "examples/hook.py"
+    hook = Path(__file__).parents[2] / "examples/hook.py"
     options = ["--hook", f"{sys.executable} {hook}"]
     running = site.supervise(shell, "apply", options=options, stdin=subprocess.PIPE)
     running.wait_for("found an engine").engine.kill()

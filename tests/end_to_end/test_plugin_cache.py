@@ -103,7 +103,7 @@ def test_an_unusable_cache_does_not_stop_the_init(new_site):
 
 
 def test_the_example_shim(new_site, registry, cache):
-    shim = Path(__file__).parents[1] / "examples/terraform"
+    shim = Path(__file__).parents[2] / "examples/terraform"
     for site in (new_site(), new_site()):
         env = {"REAL_ENGINE": site.engine, "TFINIT_PLUGIN_CACHE": str(cache)}
         assert site.start(shim, "-chdir=.", "init", env=env).wait() == 0
