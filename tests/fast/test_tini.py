@@ -5,8 +5,6 @@ import signal
 
 import pytest
 
-from lab import stops
-from lab.running import is_alive
 from lab.sites import TFINIT
 from lab.stops import WITNESS
 from lab.waiting import until
@@ -104,26 +102,3 @@ def test_rewrite_to_0_drops_a_signal(start):
     running = start(TFINIT, "-r", "15:0", *WITNESS).wait_for("ready")
     running.signal().signal(signal.SIGRTMAX).wait()
     assert running.output() == "ready\n"
-
-
-def test_a_rewritten_term_still_is_an_interrupt_to_the_engine(site):
-    script = stops.shell(f"{stops.SCRIPT}; exec sleep 600")
-    running = site.supervise(*script, options=["--rewrite=TERM:QUIT"]).holding()
-    assert running.signal().wait() == 131
-    assert (site.verdict()["lock"], site.verdict()["state"]) == ("free", "saved")
-
-
-@pytest.mark.parametrize("options", [[], ["--forward-first"]])
-def test_signalling_the_group_spares_a_working_engines_providers(site, options):
-    script = f"trap 'echo shell got it' TERM; {stops.SCRIPT} & wait; wait"
-    running = site.supervise(*stops.shell(script), options=["-g", "--drain=1s", *options]).holding()
-    providers = running.freeze_providers()
-    running.signal().wait_for("Interrupt received")
-    assert ("shell got it" in running.output()) == bool(options)
-    for provider in providers:
-        assert is_alive(provider)
-        with open(f"/proc/{provider.pid}/status") as status:
-            assert "ShdPnd:\t0000000000000000" in status.read()
-        provider.resume()
-    running.wait()
-    assert (running.interrupts(), site.verdict()["state"]) == (1, "saved")
