@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from lab import backends, servers, stops
+from lab import backends, servers, wrappers
 from lab.crowd import crowd
 from lab.registry import Registry
 from lab.running import UNSHARE, attempt
@@ -88,7 +88,7 @@ def forward(minio):
     """From a signal to the init until its child has answered"""
 
     def measure(init, number):
-        argv = [init, "--", *stops.WITNESS]
+        argv = [init, "--", *wrappers.WITNESS]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(argv, env=ENV, start_new_session=True, **pipes) as process:
             process.stdout.readline()
@@ -140,7 +140,9 @@ def until_unlocked(minio, act, *wrapper):
     deleted = []
     with Proxy(minio.url) as proxy, sites(lambda: backends.S3(minio, via=proxy.url)) as (site,):
         running = site.init().start(*wrapper, site.engine, *APPLY).wait_for(MID_APPLY)
-        proxy.fault = lambda it: it.method == "DELETE" and deleted.append(time.perf_counter())
+        proxy.fault = lambda request: (
+            request.method == "DELETE" and deleted.append(time.perf_counter())
+        )
         main, engine = running.main, running.engine
         time.sleep(stop_kinds.UNDER_WAY)
         began = time.perf_counter()
@@ -182,7 +184,11 @@ def release(minio):
 
 def cpu_seconds(processes):
     return (
-        sum(int(Path(f"/proc/{it.pid}/schedstat").read_text().split()[0]) for it in processes) / 1e9
+        sum(
+            int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0])
+            for process in processes
+        )
+        / 1e9
     )
 
 
@@ -191,12 +197,12 @@ def idle(minio):
     """Idle, with a shell and an engine below"""
     with sites(lambda: backends.S3(minio), len(INITS)) as made, contextlib.ExitStack() as stack:
         runs = {
-            name: site.init().start(init, "--", *stops.shell()).wait_for(MID_APPLY)
+            name: site.init().start(init, "--", *wrappers.shell()).wait_for(MID_APPLY)
             for (name, init), site in zip(INITS.items(), made, strict=True)
         }
         groups = {
-            name: [it.main, *(child for child in it.main.children() if child.name() == "canary")]
-            for name, it in runs.items()
+            name: [run.main, *(child for child in run.main.children() if child.name() == "canary")]
+            for name, run in runs.items()
         }
         for unrelated in (0, 5000):
             if unrelated:

@@ -21,7 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from lab import backends, servers, stops
+from lab import backends, servers, wrappers
 from lab.running import attempt
 from lab.sites import APPLY, ENGINES, TFINIT, Site
 from lab.standins import Proxy
@@ -46,7 +46,7 @@ class Result(NamedTuple):
     contested: bool  # the twin and our run met at the lock
 
 
-class Ledger(Proxy):
+class LockProxy(Proxy):
     """Knows whose the lock is. The twin's requests are told by their User-Agent."""
 
     def __init__(self, upstream):
@@ -134,7 +134,7 @@ class Trial:
         return {
             "none": engine,
             "shell": ["sh", "-c", '"$@"; echo done', "-", *engine],
-            "controller": [*stops.controller(self.site, "once")[:5], *engine],
+            "controller": [*wrappers.controller(self.site, "once")[:5], *engine],
             "pipe": ["sh", "-c", '"$@" | cat', "-", *engine],
             "nested": [TFINIT, *engine],
         }[self.wrapper]
@@ -198,7 +198,7 @@ class Trial:
         with contextlib.suppress(TimeoutError):
             until(lambda: not self.ours.survivors(), timeout=2)
         if survivors := self.ours.survivors():
-            wrong.append(f"left {[attempt(it.cmdline) for it in survivors]}")
+            wrong.append(f"left {[attempt(process.cmdline) for process in survivors]}")
         proxy.fault = lambda request: None
         if self.fault == "kill everything":
             site.report_file.unlink(missing_ok=True)
@@ -310,7 +310,7 @@ def _(trial):
 def _(trial):
     trial.graceful = False
     end = time.monotonic() + trial.chance.uniform(0.1, 2)
-    trial.proxy.fault = lambda it: time.monotonic() < end and not is_twin(it) and 503
+    trial.proxy.fault = lambda request: time.monotonic() < end and not is_twin(request) and 503
     trial.stop()
 
 
@@ -331,7 +331,7 @@ def fault_of(seed):
 
 
 def trial(seed, span, url):
-    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, Ledger(url) as proxy:
+    with tempfile.TemporaryDirectory(prefix="chaos-") as folder, LockProxy(url) as proxy:
         one = Trial(seed, span, _Bucket(url), folder, proxy)
         try:
             return one.run()
@@ -354,19 +354,21 @@ def undisturbed_span(url):
 def summary(results):
     lines = ["| Fault | Trials | Violations | Released by tfinit | Our lock remains |"]
     lines.append("|---|--:|--:|--:|--:|")
-    groups = {name: [it for it in results if it.fault == name] for name in FAULTS}
+    groups = {name: [result for result in results if result.fault == name] for name in FAULTS}
     for name, group in (groups | {"all": results}).items():
-        counts = [sum(bool(getattr(it, field)) for it in group) for field in COUNTED]
+        counts = [sum(bool(getattr(result, field)) for result in group) for field in COUNTED]
         lines.append(f"| {name} | {len(group)} | " + " | ".join(map(str, counts)) + " |")
     lines.append(
-        f"\nThe twin and our run met at the lock in {sum(it.contested for it in results)}."
+        f"\nThe twin and our run met at the lock in {sum(result.contested for result in results)}."
     )
-    reasons = collections.Counter((it.fault, it.remains) for it in results if it.remains)
+    reasons = collections.Counter(
+        (result.fault, result.remains) for result in results if result.remains
+    )
     lines += [f"{count} remained ({name}): {why}" for (name, why), count in reasons.most_common()]
     lines += [
-        f"seed {it.seed} ({it.fault}; {it.plan}): {it.violations}"
-        for it in results
-        if it.violations
+        f"seed {result.seed} ({result.fault}; {result.plan}): {result.violations}"
+        for result in results
+        if result.violations
     ]
     return "\n".join(lines)
 
@@ -382,7 +384,7 @@ def main():
     parser.add_argument("--fault", choices=FAULTS, help="run only the seeds with this fault")
     given = parser.parse_args()
     seeds = range(given.seed, given.seed + given.trials)
-    seeds = [it for it in seeds if given.fault in (None, fault_of(it))]
+    seeds = [seed for seed in seeds if given.fault in (None, fault_of(seed))]
     with servers.Minio() as minio, ProcessPoolExecutor(given.jobs) as pool:
         span = max(pool.map(undisturbed_span, [minio.url] * given.jobs))
         print(f"{len(seeds)} trials, each with a fault in its first {span:.2f}s", flush=True)

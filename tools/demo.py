@@ -2,7 +2,7 @@
 
 import tempfile
 
-from lab import backends, servers, stops
+from lab import backends, servers, wrappers
 from lab.sites import MID_APPLY, TFINIT, Site
 from lab.tools import tool
 
@@ -11,7 +11,7 @@ def show(title, init, minio):
     with tempfile.TemporaryDirectory(prefix="demo-") as folder:
         site = Site(folder, "tofu", backends.S3(minio)).init()
         try:
-            running = site.start(*init, "--", *stops.shell(), namespace=True).wait_for(MID_APPLY)
+            running = site.start(*init, "--", *wrappers.shell(), namespace=True).wait_for(MID_APPLY)
             running.signal().wait()
             print(f"\n{title}")
             for line in running.output().splitlines():

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 
-from lab import backends, stops
+from lab import backends, wrappers
 from lab.pod import prestop
 from lab.running import attempt, freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT, Site
@@ -87,23 +87,23 @@ def _(scene):
 
 @kind("TERM, behind `sh -c`")
 def _(scene):
-    scene.start(*stops.shell()).signal()
+    scene.start(*wrappers.shell()).signal()
 
 
 for _manner, _words in (("kill", "kills"), ("interrupt", "interrupts"), ("ignore", "never exits")):
     kind(f"TERM, controller that {_words}")(
-        lambda scene, manner=_manner: scene.start(*stops.controller(scene.site, manner)).signal()
+        lambda scene, manner=_manner: scene.start(*wrappers.controller(scene.site, manner)).signal()
     )
 
 
 @kind("TERM, behind Terragrunt")
 def _(scene):
-    scene.start(*stops.terragrunt(scene.site)).signal()
+    scene.start(*wrappers.terragrunt(scene.site)).signal()
 
 
 @kind("TERM, server that drains")
 def _(scene):
-    server = stops.controller(scene.site, "drain", scene.site.link_engine("terraform1.5.7"))
+    server = wrappers.controller(scene.site, "drain", scene.site.link_engine("terraform1.5.7"))
     scene.start(*server, ours=["--forward-first"]).signal()
 
 
@@ -124,12 +124,12 @@ def _(scene):
 
 @kind("TERM, init nested in itself")
 def _(scene):
-    scene.start(scene.init, "--", *stops.shell()).signal()
+    scene.start(scene.init, "--", *wrappers.shell()).signal()
 
 
 @kind("preStop, then TERM, behind `sh -c`")
 def _(scene):
-    running = scene.start(*stops.shell())
+    running = scene.start(*wrappers.shell())
     if scene.ours:
         prestop(scene.site, running).wait()
     running.signal()
@@ -171,12 +171,12 @@ def _(scene):
 
 @kind("Ctrl-C")
 def _(scene):
-    scene.type(stops.SCRIPT).press("\x03")
+    scene.type(wrappers.SCRIPT).press("\x03")
 
 
 @kind("Ctrl-C twice, provider stuck (lock only)", state_survives=False)
 def _(scene):
-    terminal = scene.type(stops.SCRIPT)
+    terminal = scene.type(wrappers.SCRIPT)
     scene.running.freeze_providers()
     terminal.press("\x03").wait_for("Interrupt received")
     terminal.press("\x03")
@@ -184,7 +184,7 @@ def _(scene):
 
 @kind("Ctrl-C three times, engine stuck (lock only)", state_survives=False)
 def _(scene):
-    terminal = scene.type(stops.SCRIPT)
+    terminal = scene.type(wrappers.SCRIPT)
     freeze(scene.running.engine)
     for _ in range(3):
         terminal.press("\x03")
@@ -193,12 +193,12 @@ def _(scene):
 
 @kind("Ctrl-C through `tee`")
 def _(scene):
-    scene.type(f"sh -c '{stops.SCRIPT} | tee log'").press("\x03")
+    scene.type(f"sh -c '{wrappers.SCRIPT} | tee log'").press("\x03")
 
 
 @kind("terminal closes")
 def _(scene):
-    scene.type(stops.SCRIPT).close()
+    scene.type(wrappers.SCRIPT).close()
 
 
 @kind("output's reader quits")
@@ -206,7 +206,7 @@ def _(scene):
     site = scene.site
     site.resources["time_sleep"]["chatter"] = {"create_duration": "1s"}
     site.write()
-    scene.start(*stops.shell(f"{stops.SCRIPT} | sed -u '/{MID_APPLY}/q'"))
+    scene.start(*wrappers.shell(f"{wrappers.SCRIPT} | sed -u '/{MID_APPLY}/q'"))
 
 
 @kind("TERM, output's reader is stuck")

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.running import attempt, is_alive
 from lab.sites import APPLY, TFINIT
 from lab.waiting import until
@@ -36,7 +36,7 @@ def either_path(request, site):
 
 
 def test_github_sends_int_and_then_term_to_the_step(either_path):
-    running = step(either_path, *stops.shell())
+    running = step(either_path, *wrappers.shell())
     providers = running.freeze_providers()
     running.signal(signal.SIGINT).wait_for("Interrupt received").signal(signal.SIGTERM)
     finish_slowly(running, providers)
@@ -55,7 +55,7 @@ def test_a_signal_to_the_whole_group(either_path, number):
 
 
 def test_a_signal_to_the_group_that_misses_the_engine(site):
-    running = step(site, *stops.shell(f"trap : TERM; setsid {stops.SCRIPT} & wait; wait"))
+    running = step(site, *wrappers.shell(f"trap : TERM; setsid {wrappers.SCRIPT} & wait; wait"))
     providers = running.freeze_providers()
     running.signal_group(signal.SIGTERM)
     finish_slowly(running, providers)
@@ -64,7 +64,7 @@ def test_a_signal_to_the_group_that_misses_the_engine(site):
 
 @pytest.mark.parametrize(("options", "state"), [([], "uncertain"), (["-g"], "saved")])
 def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, options, state):
-    running = step(site, *stops.controller(site, "kill"), options=options)
+    running = step(site, *wrappers.controller(site, "kill"), options=options)
     running.signal_group(signal.SIGTERM)
     running.wait()
     assert (site.backend.lock(), site.verdict()["state"]) == (None, state)
@@ -73,7 +73,7 @@ def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, op
 @pytest.mark.parametrize("order", ["lowest first", "highest first", "all but pid 1"])
 @pytest.mark.parametrize("own_group", [False, True])
 def test_a_signal_to_every_process_in_turn(site, order, own_group):
-    command = stops.controller(site, "drain") if own_group else ()
+    command = wrappers.controller(site, "drain") if own_group else ()
     running = site.supervise(*command).holding()
     providers = running.freeze_providers()
     everyone = sorted([running.main, *running.main.children(recursive=True)], key=lambda p: p.pid)
@@ -89,7 +89,7 @@ def test_a_signal_to_every_process_in_turn(site, order, own_group):
 def test_a_sweep_that_takes_seconds_to_reach_tfinit(site):
     running = step(site)
     providers = running.freeze_providers()
-    for process in sorted(running.main.children(recursive=True), key=lambda it: -it.pid):
+    for process in sorted(running.main.children(recursive=True), key=lambda process: -process.pid):
         process.terminate()
     running.wait_for("waiting for the engine").signal().wait_for("killed the engine's providers")
     finish_slowly(running, providers)
@@ -99,14 +99,16 @@ def test_a_sweep_that_takes_seconds_to_reach_tfinit(site):
 def test_gnu_timeout(proxied, proxy):
     running = proxied.start("timeout", "600", TFINIT, "-v", proxied.engine, *APPLY).holding()
     # It follows TERM with CONT, so here the backend makes the stop slow.
-    proxy.fault = lambda it: it.method == "PUT" and not running.wait_for("waiting for the engine")
+    proxy.fault = lambda request: (
+        request.method == "PUT" and not running.wait_for("waiting for the engine")
+    )
     assert running.signal(signal.SIGALRM).wait() == 124  # its time is up
     assert_one_interrupt(proxied, running)
 
 
 def test_the_death_of_the_parent(either_path):
     site = either_path
-    running = site.start("sh", "-c", f"tfinit -v -p TERM {stops.SCRIPT}; true").holding()
+    running = site.start("sh", "-c", f"tfinit -v -p TERM {wrappers.SCRIPT}; true").holding()
     providers = running.freeze_providers()
     running.signal(signal.SIGKILL)
     finish_slowly(running, providers)
@@ -124,7 +126,7 @@ def test_the_budget_comes_from_the_platform(site, env):
 
 
 def test_an_engine_stops_gracefully_if_tfinit_alone_is_killed(either_path):
-    running = step(either_path, *stops.shell())
+    running = step(either_path, *wrappers.shell())
     running.signal(signal.SIGKILL)
     until(lambda: not running.survivors(), running.output)
     assert_one_interrupt(either_path, running)
@@ -143,8 +145,8 @@ def test_an_engine_that_is_stopping_gets_no_more_if_tfinit_is_killed(either_path
 
 
 def test_the_canary_does_not_go_by_tfinits_name_and_leaves_with_the_last_engine(site):
-    running = step(site, *stops.shell(f"{stops.SCRIPT}; echo ended; sleep 600"))
-    (canary,) = [it for it in running.main.children() if it.name() == "canary"]
+    running = step(site, *wrappers.shell(f"{wrappers.SCRIPT}; echo ended; sleep 600"))
+    (canary,) = [child for child in running.main.children() if child.name() == "canary"]
     assert "tfinit" not in " ".join(canary.cmdline())
     running.engine.send_signal(signal.SIGINT)
     running.wait_for("ended")
@@ -188,7 +190,7 @@ def test_the_portable_path_releases_a_killed_engines_lock(each_site):
 
 def test_without_an_exit_status_the_providers_left_behind_show_the_crash(site):
     options = ["--state-dir", site.state_dir]
-    running = step(site, *stops.shell(), options=options, env={"TFINIT_PORTABLE": "1"})
+    running = step(site, *wrappers.shell(), options=options, env={"TFINIT_PORTABLE": "1"})
     (provider,) = running.freeze_providers()
     until(lambda: provider.pid in dict(json.loads(site.records()[0].read_text())["providers"]))
     running.engine.kill()

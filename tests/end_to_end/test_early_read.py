@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from lab import standins, stops
+from lab import standins, wrappers
 from lab.backends import Http
 from lab.recovering import kill_container, record_of, recover
 from lab.running import attempt, is_alive, is_probe
@@ -17,7 +17,7 @@ from lab.waiting import until
 
 
 def probes(running):
-    return [it for it in running.below(("terraform", "tofu")) if is_probe(it)]
+    return [process for process in running.below(("terraform", "tofu")) if is_probe(process)]
 
 
 def reads_lock(request):
@@ -92,7 +92,7 @@ def test_no_engine_is_started_in_a_container_with_no_room_for_it(site, version, 
 def test_an_engine_that_fails_its_own_unlock_after_one_interrupt(proxied, proxy):
     running = proxied.supervise().identified()
     engine = running.engine
-    proxy.fault = lambda it: ".tflock" in it.target and is_alive(engine) and 403
+    proxy.fault = lambda request: ".tflock" in request.target and is_alive(engine) and 403
     running.signal().wait()
     assert "Error releasing the state lock" in running.output()
     assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "saved")
@@ -113,8 +113,8 @@ def test_of_two_engines_that_started_together_the_holder_is_killed(proxied, prox
             first.acquire(blocking=False) or until(proxied.backend.lock)
 
     proxy.fault = start_together
-    one = f"{stops.SCRIPT} -lock-timeout=10m"
-    running = proxied.supervise(*stops.shell(f"{one} & {one}; wait")).identified()
+    one = f"{wrappers.SCRIPT} -lock-timeout=10m"
+    running = proxied.supervise(*wrappers.shell(f"{one} & {one}; wait")).identified()
     lock = proxied.backend.lock()
     running.providers()[0].parent().kill()
     assert "lock released" in running.wait_for("state uncertain").output()
@@ -157,7 +157,7 @@ def test_the_clock_is_set_back_before_the_run_has_its_lock(proxied, proxy):
 @pytest.mark.parametrize("early", ["", "1"], ids=["with its ID", "without"])
 def test_the_engines_file_changes_during_the_run(site, fate, early):
     path = site.link_engine("terraform")
-    command = stops.shell(f"{path} {' '.join(APPLY)}; read line")
+    command = wrappers.shell(f"{path} {' '.join(APPLY)}; read line")
     running = site.supervise(*command, env={"TFINIT_NO_EARLY_PROBE": early}, stdin=-1)
     engine = (running.holding() if early else running.identified()).engine
     os.rename(path, f"{path}.old") if fate == "renamed" else os.unlink(path)
@@ -257,7 +257,7 @@ def test_a_probe_that_takes_the_lock_stays_out_of_a_scripts_way(make_site):
         site = make_site(backend=Http(server)).init()
         (site.folder / "variables.tf").write_text('variable "needed" {}')
         script = '"$ENGINE" plan -input=false; "$ENGINE" plan -var needed=1 && echo both ran'
-        running = site.supervise(*stops.shell(f"{script}; read line"), stdin=subprocess.PIPE)
+        running = site.supervise(*wrappers.shell(f"{script}; read line"), stdin=subprocess.PIPE)
         server.on_probe = lambda: attempt(lambda: running.wait_for("both ran"))
         running.wait_for("both ran").popen.stdin.close()
         running.wait()

@@ -25,9 +25,9 @@ def test_check_passes_each_manifest(tfinit, path):
 
 def test_a_real_api_server_accepts_the_built_in_kinds(server):
     url = server(servers.Kubernetes).url
-    objects = [it for path in MANIFESTS for it in yaml.safe_load_all(path.read_text())]
-    built_in = [it for it in objects if "." not in it["apiVersion"]]
-    assert {it["kind"] for it in built_in} >= {"Job", "StatefulSet", "Pod"}
+    objects = [item for path in MANIFESTS for item in yaml.safe_load_all(path.read_text())]
+    built_in = [item for item in objects if "." not in item["apiVersion"]]
+    assert {item["kind"] for item in built_in} >= {"Job", "StatefulSet", "Pod"}
     for item in built_in:
         api = ("apis/" if "/" in item["apiVersion"] else "api/") + item["apiVersion"]
         target = f"{url}/{api}/namespaces/default/{item['kind'].lower()}s"

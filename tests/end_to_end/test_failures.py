@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.running import is_alive
 from lab.servers import SECRET
 from lab.sites import APPLY, MID_APPLY, TFINIT
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.each_kernel
 def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(make_site, engine):
     one, other = make_site(engine).init(), make_site(engine).init()
     env = {"LAB_DIRS": f"{one.folder}:{other.folder}"}
-    running = one.supervise(*stops.controller(one, "drain"), env=env)
+    running = one.supervise(*wrappers.controller(one, "drain"), env=env)
     running.wait_for(MID_APPLY, 2).wait_for("holding its lock", 2)
     victim, sibling = running.engines()
     victim.kill()
@@ -66,7 +66,7 @@ def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
     running = proxied.supervise(options=["--no-early-probe"]).holding()
     # Only the engine's own unlock works on the lock before the engine has ended.
     engine = running.engine
-    proxy.fault = lambda it: ".tflock" in it.target and is_alive(engine) and 403
+    proxy.fault = lambda request: ".tflock" in request.target and is_alive(engine) and 403
     running.signal().wait()
     verdict = proxied.verdict()
     assert (verdict["lock"], verdict["state"]) == ("unknown", "saved")
@@ -123,7 +123,9 @@ def test_a_probe_that_takes_the_lock_is_not_started_without_time_to_finish(make_
     site = make_site(backend="http-strict").init()
     running = site.supervise(options=["--grace=1s", "--no-early-probe"]).holding()
     running.signal().wait()
-    probes = [it for it in site.backend.server.requests if site.backend.name in it.path]
+    probes = [
+        request for request in site.backend.server.requests if site.backend.name in request.path
+    ]
     assert not [request for request in probes if b"tfinit-probe" in request.body]
     assert site.verdict()["lock"] == "unknown"
 
@@ -186,7 +188,9 @@ def test_a_failed_upload_in_a_read_only_directory_is_not_called_saved(proxied, p
 
 def test_a_state_command_that_is_killed_at_the_deadline_has_its_lock_logged(proxied, proxy):
     proxied.run("apply", "-auto-approve", "-target=time_static.done")
-    proxy.fault = lambda it: it.method == "PUT" and ".tflock" not in it.target and proxy.hang()
+    proxy.fault = lambda request: (
+        request.method == "PUT" and ".tflock" not in request.target and proxy.hang()
+    )
     command = proxied.engine, "state", "rm", "time_static.done"
     running = proxied.supervise(*command, options=["--grace=2s"]).wait_for("found an engine")
     until(proxied.backend.lock)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lab import stops
-from lab.stops import WITNESS
+from lab import wrappers
+from lab.wrappers import WITNESS
 
 DUMP = 'env | grep ^TFINIT_ > ../hook.env; cp "$TFINIT_VERDICT" ../hook.json'
 
@@ -37,8 +37,8 @@ def test_the_hook_is_told_the_verdict_after_the_release(make_site, policy, lock)
 
 
 def test_the_hook_hears_of_the_run_whose_lock_remains(site):
-    script = f'{stops.SCRIPT}; "$ENGINE" plan -lock=false'
-    running = site.supervise(*stops.shell(script), options=["--hook", DUMP, "--unlock=never"])
+    script = f'{wrappers.SCRIPT}; "$ENGINE" plan -lock=false'
+    running = site.supervise(*wrappers.shell(script), options=["--hook", DUMP, "--unlock=never"])
     running.holding().engine.kill()
     assert running.wait() == 0
     assert hook_env(site)["TFINIT_LOCK_ID"] == site.backend.lock()

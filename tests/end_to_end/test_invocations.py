@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.servers import KEY, SECRET
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY
 from lab.waiting import until
@@ -69,9 +69,11 @@ def test_a_partial_configuration_with_the_credentials_in_it(make_site, engine):
 
 def test_credentials_that_only_the_engine_has(each_site):
     secrets = each_site.backend.env()
-    script = " ".join(f"{name}={value}" for name, value in secrets.items()) + f" {stops.SCRIPT}; :"
+    script = (
+        " ".join(f"{name}={value}" for name, value in secrets.items()) + f" {wrappers.SCRIPT}; :"
+    )
     assert_released(
-        each_site, each_site.supervise(*stops.shell(script), env=dict.fromkeys(secrets))
+        each_site, each_site.supervise(*wrappers.shell(script), env=dict.fromkeys(secrets))
     )
 
 
@@ -118,11 +120,11 @@ def test_an_encrypted_plan_hides_its_backend_so_the_lock_is_only_reported(make_s
 def test_terragrunts_cache_directory(make_site, engine):
     site = make_site(engine)
     site.write()
-    assert_released(site, site.supervise(*stops.terragrunt(site)))
+    assert_released(site, site.supervise(*wrappers.terragrunt(site)))
 
 
 def test_a_directory_that_the_parent_removes(each_site):
-    command = stops.controller(each_site, "drain")
+    command = wrappers.controller(each_site, "drain")
     running = each_site.supervise(*command, env={"LAB_REMOVE": "1"}, cwd=each_site.folder)
     assert_released(each_site, running)
     until(lambda: not each_site.folder.exists())
@@ -207,7 +209,9 @@ def test_an_engine_whose_environment_is_unreadable_is_still_interrupted(site):
     hidden.chmod(0o111)  # a program that its user cannot read cannot be inspected either
     user = ["unshare", "--user", "--map-user=54321", "--map-group=54321"]
     options = ["-v", "--report", site.report_file]
-    running = site.start(*user, "tfinit", *options, *stops.shell(f"{hidden} {' '.join(APPLY)}; :"))
+    running = site.start(
+        *user, "tfinit", *options, *wrappers.shell(f"{hidden} {' '.join(APPLY)}; :")
+    )
     running.wait_for(MID_APPLY).signal().wait()
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
     assert site.verdict()["lock"] == "unknown"

@@ -13,18 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from lab import standins, stops
+from lab import standins, wrappers
 from lab.backends import Http
 from lab.recovering import (
     edit_record,
     evict,
+    in_new_container,
     kill_container,
     listed,
     record_of,
     recorded,
     recover,
     status,
-    tool,
 )
 from lab.running import freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT
@@ -96,7 +96,7 @@ def test_a_heartbeat_from_another_node_shows_a_live_run_and_a_start_says_so(site
     threading.Thread(target=relay).start()
     try:
         assert recover(site, "--assume-dead-after=1s")[0] == 0
-        start = tool(site, "true")
+        start = in_new_container(site, "true")
         assert (start.wait(), "left a live run and its lock alone" in start.output()) == (0, True)
     finally:
         done.set()
@@ -107,7 +107,7 @@ def test_assume_dead_after_releases_by_id_once_that_long_has_passed(site):
     evict(site)
     as_if_on_another_node(site, silent_for=600)
     assert (recover(site, "--assume-dead-after=1h")[0], bool(site.backend.lock())) == (1, True)
-    assert tool(site, "true", env={"TFINIT_ASSUME_DEAD_AFTER": "5m"}).wait() == 0
+    assert in_new_container(site, "true", env={"TFINIT_ASSUME_DEAD_AFTER": "5m"}).wait() == 0
     assert (site.verdict()["lock"], site.backend.lock()) == ("released", None)
     assert "assumed dead" in site.verdict()["why"]
 
@@ -125,7 +125,9 @@ def test_on_a_filesystem_that_may_not_share_locks_a_start_watches_the_heartbeat(
     site.state_dir.mkdir()
     # ramfs stands for any filesystem that tfinit does not know. Two containers share it in turn.
     container = f"unshare --pid --fork --mount-proc {TFINIT} -v --state-dir {site.state_dir}"
-    script = f"mount -t ramfs none {site.state_dir}; {container} {stops.SCRIPT}; {container} true"
+    script = (
+        f"mount -t ramfs none {site.state_dir}; {container} {wrappers.SCRIPT}; {container} true"
+    )
     running = site.start("sh", "-c", script, namespace=True).identified()
     running.engine.parent().kill()
     assert (running.wait(), "waiting for" in running.output()) == (0, True)
@@ -136,7 +138,7 @@ def test_a_start_waits_for_an_engine_that_its_canary_is_stopping(site):
     running = recorded(site, namespace=False)
     providers = running.freeze_providers()
     running.signal(signal.SIGKILL).wait_for("Interrupt received")
-    start = tool(site, site.engine, "plan").wait_for("waiting for an engine")
+    start = in_new_container(site, site.engine, "plan").wait_for("waiting for an engine")
     providers[0].resume()
     assert start.wait() == 0
 
@@ -153,7 +155,7 @@ def test_a_second_recovery_waits_while_the_first_ones_unlock_is_under_way(proxie
         if request.method == "DELETE":
             deletes.append(request)
             if len(deletes) == 1:
-                second = tool(site, "recover")
+                second = in_new_container(site, "recover")
                 until(lambda: "another tfinit" in second.output() or len(deletes) > 1)
 
     proxy.fault = start_the_second
@@ -197,15 +199,15 @@ def test_a_clone_of_the_machine_is_not_taken_for_its_restart(site):
 def test_a_heartbeat_that_stops_during_the_wait_ends_it(site):
     as_if_on_another_node(evict(site), silent_for=0)
     edit_record(site, lambda record: record["run"].update(ended=time.time(), status=9))
-    waiting = tool(site, "recover").wait_for("waiting for")
+    waiting = in_new_container(site, "recover").wait_for("waiting for")
     os.utime(life_file(site))
     assert (waiting.wait(), site.backend.lock()) == (0, None)
 
 
 def test_a_life_file_that_was_tidied_away_is_made_anew(site):
-    script = f'"$ENGINE" plan; echo idle; read line; {stops.SCRIPT}'
+    script = f'"$ENGINE" plan; echo idle; read line; {wrappers.SCRIPT}'
     options = ["--state-dir", site.state_dir]
-    running = site.supervise(*stops.shell(script), options=options, stdin=-1).wait_for("idle")
+    running = site.supervise(*wrappers.shell(script), options=options, stdin=-1).wait_for("idle")
     until(lambda: not site.records())
     life_file(site).unlink()
     running.popen.stdin.close()
@@ -274,7 +276,7 @@ def test_what_safe_keeps_stays_until_it_is_accepted(site, killed):
     running.wait()
     until(lambda: not running.survivors())
     lock = site.backend.lock()
-    assert (tool(site, "true").wait(), recover(site, "--unlock=own")[0]) == (0, 1)
+    assert (in_new_container(site, "true").wait(), recover(site, "--unlock=own")[0]) == (0, 1)
     assert (site.verdict()["lock"], site.backend.lock()) == ("kept", lock)
     (run,) = listed(site)["runs"]
     assert f"--accept {run['id']}" in site.started[-2].output()
@@ -306,7 +308,7 @@ def test_a_release_with_the_state_in_doubt_stays_as_a_warning(site, killed, endi
     assert (recover(site)[0], recover(site)[0], site.backend.lock()) == (0, 0, None)
     (warning,) = listed(site)["warnings"]
     assert (listed(site)["runs"], warning["directory"]) == ([], str(site.folder))
-    table = tool(site, "status")
+    table = in_new_container(site, "status")
     assert (table.wait(), warning["id"] in table.output()) == (0, True)
     if ending == "accepted":
         assert recover(site, "--accept=all")[0] == 0
@@ -316,7 +318,7 @@ def test_a_release_with_the_state_in_doubt_stays_as_a_warning(site, killed, endi
         path.write_text(json.dumps(json.loads(path.read_text()) | {"released": then}))
         os.utime(path, (then, then))
         assert listed(site)["warnings"] == []
-        assert tool(site, "true").wait() == 0
+        assert in_new_container(site, "true").wait() == 0
     assert list(site.state_dir.glob("warnings/*")) == []
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.recovering import kill_container, record_of, recover
 from lab.running import freeze
 from lab.sites import APPLY, TFINIT
@@ -97,7 +97,7 @@ def test_an_inner_tfinit_that_is_stuck_does_not_keep_the_interrupt_from_the_engi
 
 
 def test_an_inner_tfinit_in_another_pid_namespace_is_left_to_settle_alone(proxied, proxy):
-    below = ["unshare", "--pid", "--fork", "--mount-proc", TFINIT, "-v", *stops.shell()]
+    below = ["unshare", "--pid", "--fork", "--mount-proc", TFINIT, "-v", *wrappers.shell()]
     running = proxied.supervise(*below).identified()
     running.engine.kill()
     running.wait()
@@ -134,7 +134,7 @@ def test_the_inner_policy_outlives_the_inner_tfinit(site):
 
 def test_a_shim_that_becomes_the_engine_has_one_owner(site):
     shim = shutil.copy("/bin/sh", site.root / "terraform")
-    command = [TFINIT, "-v", "--unlock=never", shim, "-c", f"read line; exec {stops.SCRIPT}"]
+    command = [TFINIT, "-v", "--unlock=never", shim, "-c", f"read line; exec {wrappers.SCRIPT}"]
     running = site.supervise(*command, stdin=-1).wait_for("found an engine", 2)
     running.popen.stdin.close()
     running.identified().engine.kill()

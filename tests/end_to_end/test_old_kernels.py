@@ -119,7 +119,9 @@ def test_no_probe_takes_the_lock_between_a_scripts_steps(make_site):
     script = '"$@" plan; sleep 2; "$@" plan; echo both ran; read line'
     command = ["sh", "-c", script, "-", *wrapped(site, "-chdir=.")]
     running = site.supervise(*command, options=["--no-early-probe"], stdin=-1).wait_for("both ran")
-    ours = [it for it in site.backend.server.requests if site.backend.name in it.path]
+    ours = [
+        request for request in site.backend.server.requests if site.backend.name in request.path
+    ]
     assert not any(b"tfinit-probe" in request.body for request in ours)
     running.popen.stdin.close()
     running.wait()

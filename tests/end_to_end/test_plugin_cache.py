@@ -88,7 +88,8 @@ def test_a_stop_while_waiting_for_the_cache_is_prompt(new_site, registry, cache)
     waiting = init(new_site(), cache)
     until(
         lambda: any(
-            "lock" in Path(f"/proc/{it.pid}/wchan").read_text() for it in waiting.main.children()
+            "lock" in Path(f"/proc/{child.pid}/wchan").read_text()
+            for child in waiting.main.children()
         )
     )
     assert waiting.signal().wait() == 143

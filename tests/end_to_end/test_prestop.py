@@ -5,13 +5,13 @@ import signal
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.pod import exec_in, prestop, with_termination_log
 from lab.running import freeze, is_alive
 from lab.sites import APPLY, MID_APPLY, TFINIT
-from lab.stops import WITNESS
 from lab.tools import tool
 from lab.waiting import until
+from lab.wrappers import WITNESS
 from tfinit.core.run import Run
 from tfinit.locks.settle import Outcome
 from tfinit.outputs import termination
@@ -41,13 +41,15 @@ def test_the_supervisor_stops_outlives_the_hook_and_exits_on_the_term_that_follo
 
 
 def test_the_supervisor_exits_by_itself_if_no_term_follows(site):
-    running = site.supervise(*stops.shell(), options=[]).holding()
+    running = site.supervise(*wrappers.shell(), options=[]).holding()
     assert prestop(site, running).wait() == 0
     assert running.wait() == 143
 
 
 def test_the_hook_returns_only_once_the_lock_is_released_on_the_supervisors_clock(site):
-    running = site.supervise(*stops.controller(site, "ignore"), options=["--grace=8s"]).identified()
+    running = site.supervise(
+        *wrappers.controller(site, "ignore"), options=["--grace=8s"]
+    ).identified()
     freeze(running.engine)
     assert prestop(site, running, "--grace=1h").wait() == 0
     assert site.backend.lock() is None
@@ -64,7 +66,7 @@ def test_with_nothing_running_it_returns_at_once(site, init):
 
 
 def under_tini(site):
-    command = stops.controller(site, "kill")
+    command = wrappers.controller(site, "kill")
     return site.start(tool("tini"), "--", *command, namespace=True).wait_for(MID_APPLY)
 
 
@@ -94,11 +96,11 @@ def test_with_no_supervisor_and_no_writable_root_it_forces_and_releases_once(sit
 def test_another_container_in_the_same_pid_namespace_is_left_alone(make_site, ours, theirs):
     site, other = make_site().init(), make_site().init()
     script = (
-        f"{OWN_MOUNTS} {ours} {stops.SCRIPT} & "
-        f"cd {other.folder}; {OWN_MOUNTS} {theirs} {stops.SCRIPT} & wait"
+        f"{OWN_MOUNTS} {ours} {wrappers.SCRIPT} & "
+        f"cd {other.folder}; {OWN_MOUNTS} {theirs} {wrappers.SCRIPT} & wait"
     )
     running = site.start("sh", "-c", script, namespace=True).wait_for(MID_APPLY, 2)
-    (engine,) = [it for it in running.engines() if it.cwd() == str(site.folder)]
+    (engine,) = [engine for engine in running.engines() if engine.cwd() == str(site.folder)]
     assert prestop(site, engine).wait() == 0
     assert site.backend.lock() is None
     assert other.backend.lock()
@@ -107,7 +109,7 @@ def test_another_container_in_the_same_pid_namespace_is_left_alone(make_site, ou
 
 def test_wait_only_signals_nothing_and_returns_after_the_release(proxied, proxy):
     site = proxied
-    script = f"{OWN_MOUNTS} tfinit -v {stops.SCRIPT} & exec sleep 600"
+    script = f"{OWN_MOUNTS} tfinit -v {wrappers.SCRIPT} & exec sleep 600"
     running = site.start("sh", "-c", script, namespace=True).holding()
     assert prestop(site, running, "--wait-only", "--grace=1s").wait() == 0
     sidecar = prestop(site, running, "--wait-only")
@@ -123,7 +125,7 @@ def test_outside_a_container_it_needs_a_pid(site, tfinit):
         # --wait-only, so that even a broken guard could signal nobody.
         refused = tfinit("prestop", "--wait-only")
         assert (refused.returncode, "--pid" in refused.stderr) == (125, True)
-    running = site.start(*stops.shell()).wait_for(MID_APPLY)
+    running = site.start(*wrappers.shell()).wait_for(MID_APPLY)
     assert site.start(TFINIT, "prestop", "--pid", str(running.main.pid)).wait() == 0
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 

@@ -7,8 +7,15 @@ import signal
 
 import pytest
 
-from lab import stops
-from lab.recovering import evict, kill_tfinit_and_canary, recorded, recover, status, tool
+from lab import wrappers
+from lab.recovering import (
+    evict,
+    in_new_container,
+    kill_tfinit_and_canary,
+    recorded,
+    recover,
+    status,
+)
 from lab.running import attempt
 from lab.servers import KEY, SECRET
 from lab.sites import TFINIT
@@ -47,7 +54,7 @@ def test_the_next_tfinit_settles_first_with_a_new_host_name_and_checkout(make_si
 def test_status_and_dry_run_say_what_recover_then_does(site):
     evict(site)
     assert status(site) == [("dead", "release its lock, if that is still held")]
-    table = tool(site, "status")
+    table = in_new_container(site, "status")
     table.wait()
     heading, row = table.output().splitlines()
     assert row.index("s3") == heading.index("BACKEND")
@@ -62,7 +69,7 @@ def test_a_live_run_in_another_container_is_left_alone(site):
     recorded(site)
     assert status(site) == [("live", "leave it alone")]
     assert recover(site)[0] == 0
-    assert tool(site, "true").wait() == 0
+    assert in_new_container(site, "true").wait() == 0
     assert site.backend.lock() and site.records()
 
 
@@ -74,7 +81,9 @@ def test_recover_waits_for_an_engine_that_outlived_its_tfinit(site, namespace, e
     until(lambda: providers[0].pid in dict(json.loads(site.records()[0].read_text())["providers"]))
     running.signal(signal.SIGKILL).wait_for("Interrupt received")
     assert status(site, namespace=namespace) == [("orphaned", "wait for the engine")]
-    waiting = tool(site, "recover", namespace=namespace).wait_for("waiting for an engine")
+    waiting = in_new_container(site, "recover", namespace=namespace).wait_for(
+        "waiting for an engine"
+    )
     assert site.backend.lock()
     engine.kill() if end == "is killed" else providers[0].resume()
     assert waiting.wait() == 0
@@ -95,7 +104,7 @@ def test_recover_gives_up_on_an_orphan_when_its_budget_ends(site):
 
 
 def test_a_ci_job_whose_processes_were_all_killed_is_recovered(site):
-    running = recorded(site, *stops.shell(), namespace=False)
+    running = recorded(site, *wrappers.shell(), namespace=False)
     running.signal_group(signal.SIGKILL)
     until(lambda: not running.survivors())
     assert recover(site, namespace=False)[0] == 0
@@ -117,7 +126,7 @@ def test_a_record_is_kept_until_somebody_with_credentials_settles_it(make_site):
 
 def test_credentials_from_backend_config_are_used_if_the_directory_still_has_them(make_site):
     site = make_site()
-    site.env = {name: it for name, it in site.env.items() if name not in site.backend.env()}
+    site.env = {name: value for name, value in site.env.items() if name not in site.backend.env()}
     site.init(f"-backend-config=access_key={KEY}", f"-backend-config=secret_key={SECRET}")
     evict(site)
     assert (recover(site)[0], site.backend.lock()) == (0, None)
@@ -143,14 +152,14 @@ def test_a_recovery_with_another_engine_version_still_knows_the_lock(make_site):
 
 def test_two_recoveries_at_once_unlock_once(proxied, proxy):
     evict(proxied)
-    both = [tool(proxied, "recover"), tool(proxied, "recover")]
+    both = [in_new_container(proxied, "recover"), in_new_container(proxied, "recover")]
     assert [running.wait() for running in both] == [0, 0]
     assert [request.method for request in proxy.requests].count("DELETE") == 1
 
 
 def test_what_a_living_supervisor_left_unsettled_can_be_recovered(site):
     options = ["--state-dir", site.state_dir, "--unlock=never"]
-    running = site.supervise(*stops.controller(site, "ignore"), options=options).holding()
+    running = site.supervise(*wrappers.controller(site, "ignore"), options=options).holding()
     running.engine.kill()
     running.wait_for("lock kept")
     assert (recover(site)[0], site.backend.lock()) == (0, None)
@@ -166,7 +175,7 @@ def test_safe_keeps_the_lock_of_a_run_whose_end_was_not_seen(site):
 def test_a_full_or_read_only_state_directory_stops_nothing(site, mount):
     site.state_dir.mkdir()
     setup = f'mount -t tmpfs {mount} none "$0"; cat /dev/zero >"$0/fill"; exec "$@"'
-    command = [TFINIT, "-v", "--state-dir", site.state_dir, *stops.shell()]
+    command = [TFINIT, "-v", "--state-dir", site.state_dir, *wrappers.shell()]
     running = site.start("sh", "-c", setup, site.state_dir, *command, namespace=True).holding()
     attempt(running.engine.kill)
     running.wait()

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.running import freeze
 from lab.sites import MID_APPLY
 
@@ -34,14 +34,14 @@ def test_an_engine_that_takes_a_while_is_waited_for(each_site):
 
 
 def test_an_engine_behind_a_shell_is_reached_and_the_shell_does_not_look_successful(each_site):
-    running = each_site.supervise(*stops.shell()).holding()
+    running = each_site.supervise(*wrappers.shell()).holding()
     assert running.signal().wait() == 143
     assert_clean(each_site, running)
 
 
 @pytest.mark.parametrize("on_term", ["kill", "interrupt"])
 def test_a_controller_hears_of_the_stop_only_after_its_engine_has_ended(each_site, on_term):
-    running = each_site.supervise(*stops.controller(each_site, on_term)).holding()
+    running = each_site.supervise(*wrappers.controller(each_site, on_term)).holding()
     assert running.signal().wait() == 0
     assert_clean(each_site, running)
     assert "parent: got TERM" in running.output()
@@ -50,7 +50,7 @@ def test_a_controller_hears_of_the_stop_only_after_its_engine_has_ended(each_sit
 
 
 def test_a_controller_that_never_exits_is_killed_in_time(each_site):
-    running = each_site.supervise(*stops.controller(each_site, "ignore")).holding()
+    running = each_site.supervise(*wrappers.controller(each_site, "ignore")).holding()
     assert running.signal().wait() == 137
     assert_clean(each_site, running, "forced")
 
@@ -58,7 +58,7 @@ def test_a_controller_that_never_exits_is_killed_in_time(each_site):
 def test_an_engine_behind_terragrunt_is_interrupted_directly(make_site, engine):
     site = make_site(engine)
     site.write()
-    running = site.supervise(*stops.terragrunt(site)).holding()
+    running = site.supervise(*wrappers.terragrunt(site)).holding()
     assert running.signal().wait() != 0
     assert_clean(site, running)
     assert ".terragrunt-cache" in site.verdict()["directory"]
@@ -88,7 +88,7 @@ def test_a_provider_that_never_stops_is_killed(each_site):
 
 def test_a_server_that_drains_lets_a_short_apply_finish(make_site, engine):
     site = make_site(engine, seconds=1).init()
-    server = stops.controller(site, "drain", site.link_engine(f"{engine}1.5.7"))
+    server = wrappers.controller(site, "drain", site.link_engine(f"{engine}1.5.7"))
     running = site.supervise(*server, options=["--grace=10", "--forward-first"]).holding()
     assert running.signal().wait() == 0
     assert_clean(site, running)
@@ -97,7 +97,7 @@ def test_a_server_that_drains_lets_a_short_apply_finish(make_site, engine):
 
 
 def test_a_server_that_drains_has_a_long_apply_interrupted_in_time(each_site):
-    server = stops.controller(each_site, "drain", each_site.link_engine("terraform1.5.7"))
+    server = wrappers.controller(each_site, "drain", each_site.link_engine("terraform1.5.7"))
     running = each_site.supervise(*server, options=["--grace=10", "--forward-first"]).holding()
     assert running.signal().wait() == 0
     assert_clean(each_site, running)
@@ -143,15 +143,15 @@ def test_other_stop_signals_become_one_interrupt_too(site, number):
 
 
 def test_an_engine_that_the_command_leaves_behind_is_stopped(site):
-    running = site.supervise(*stops.shell(f"{stops.SCRIPT} & read line; exit 7"), stdin=-1)
+    running = site.supervise(*wrappers.shell(f"{wrappers.SCRIPT} & read line; exit 7"), stdin=-1)
     running.holding().popen.stdin.close()
     assert running.wait() == 7
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
 def test_an_engine_that_starts_during_the_stop_is_interrupted_too(site):
-    script = f"trap '' TERM; {stops.SCRIPT}; {stops.SCRIPT}; echo both ended"
-    running = site.supervise(*stops.shell(script)).holding()
+    script = f"trap '' TERM; {wrappers.SCRIPT}; {wrappers.SCRIPT}; echo both ended"
+    running = site.supervise(*wrappers.shell(script)).holding()
     running.signal().wait()
     assert "both ended" in running.output()
     assert site.report()["reason"] == "stopped"
@@ -160,7 +160,7 @@ def test_an_engine_that_starts_during_the_stop_is_interrupted_too(site):
 
 def test_an_engine_inside_a_provisioner_is_interrupted_first(make_site):
     inner, outer = make_site().init(), make_site()
-    provisioner = {"command": f"cd {inner.folder} && {stops.SCRIPT}"}
+    provisioner = {"command": f"cd {inner.folder} && {wrappers.SCRIPT}"}
     outer.resources = {"terraform_data": {"run": {"provisioner": {"local-exec": provisioner}}}}
     running = outer.init().supervise().wait_for(MID_APPLY).wait_for("holding its lock", 2)
     running.signal().wait()
@@ -171,7 +171,7 @@ def test_an_engine_inside_a_provisioner_is_interrupted_first(make_site):
 
 def test_a_program_named_by_engine_is_interrupted(site):
     command = f"{site.link_engine('deployer')} apply -auto-approve -no-color; echo done"
-    running = site.supervise(*stops.shell(command), options=["--engine", "deploy*"]).holding()
+    running = site.supervise(*wrappers.shell(command), options=["--engine", "deploy*"]).holding()
     running.signal().wait()
     assert_clean(site, running)
 

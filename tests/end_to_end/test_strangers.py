@@ -12,9 +12,9 @@ from datetime import datetime
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.pod import exec_in
-from lab.recovering import record_of, recover, tool
+from lab.recovering import in_new_container, record_of, recover
 from lab.running import AS_ROOT, attempt, freeze, is_probe
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
@@ -190,8 +190,8 @@ def test_a_queueing_twin_while_our_engine_waits_for_the_reply_to_its_unlock(
 
 @EARLY_OR_NOT
 def test_a_queueing_twin_after_a_signal_that_the_parent_doubled(queued, proxy, early):
-    script = f"{stops.SCRIPT} & trap 'kill -INT $!' TERM; wait; wait"
-    site, running, twin = queued(*stops.shell(script), early=early, options=["--grace=20"])
+    script = f"{wrappers.SCRIPT} & trap 'kill -INT $!' TERM; wait; wait"
+    site, running, twin = queued(*wrappers.shell(script), early=early, options=["--grace=20"])
     running.freeze_providers()
     for process in running.main.children(recursive=True):  # its group
         process.terminate()
@@ -204,7 +204,7 @@ def test_a_queueing_twin_after_a_signal_that_the_parent_doubled(queued, proxy, e
 @EARLY_OR_NOT
 def test_a_queueing_twin_after_nested_tfinits_and_a_new_container(queued, proxy, early):
     options = ["--state-dir=../state"]
-    command = TFINIT, "-v", *options, *stops.shell()
+    command = TFINIT, "-v", *options, *wrappers.shell()
     site, running, twin = queued(*command, early=early, options=options)
     ours, wait_in_line = site.backend.lock(), proxy.fault
 
@@ -217,7 +217,7 @@ def test_a_queueing_twin_after_nested_tfinits_and_a_new_container(queued, proxy,
     kill_engine(running)
     theirs, proxy.fault = site.backend.lock(), wait_in_line
     assert (theirs in (None, ours), running.output().count("lock released")) == (False, 1)
-    assert (tool(site, "true").wait(), site.backend.lock()) == (0, theirs)
+    assert (in_new_container(site, "true").wait(), site.backend.lock()) == (0, theirs)
 
 
 @EARLY_OR_NOT
@@ -337,8 +337,8 @@ def test_a_twin_that_took_over_after_a_manual_unlock(site):
 
 
 def test_a_sibling_that_holds_the_lock_keeps_it(site):
-    script = f"{stops.SCRIPT} & read line; {stops.SCRIPT} {QUEUE}; echo second ended; wait"
-    running = site.supervise(*stops.shell(script), stdin=subprocess.PIPE).holding()
+    script = f"{wrappers.SCRIPT} & read line; {wrappers.SCRIPT} {QUEUE}; echo second ended; wait"
+    running = site.supervise(*wrappers.shell(script), stdin=subprocess.PIPE).holding()
     lock = site.backend.lock()
     running.popen.stdin.close()
     running.wait_for("Acquiring state lock").wait_for("found an engine", 2).engine.kill()

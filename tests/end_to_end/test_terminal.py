@@ -7,9 +7,9 @@ import pytest
 
 from lab.running import freeze, is_alive
 from lab.sites import MID_APPLY
-from lab.stops import SCRIPT, WITNESS
 from lab.terminal import Terminal
 from lab.waiting import until
+from lab.wrappers import SCRIPT, WITNESS
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
 WITNESS = shlex.join(map(str, WITNESS))

@@ -2,12 +2,12 @@
 
 import pytest
 
-from lab import stops
+from lab import wrappers
 from lab.running import is_alive
 
 
 def test_a_rewritten_term_still_is_an_interrupt_to_the_engine(site):
-    script = stops.shell(f"{stops.SCRIPT}; exec sleep 600")
+    script = wrappers.shell(f"{wrappers.SCRIPT}; exec sleep 600")
     running = site.supervise(*script, options=["--rewrite=TERM:QUIT"]).holding()
     assert running.signal().wait() == 131
     assert (site.verdict()["lock"], site.verdict()["state"]) == ("free", "saved")
@@ -15,8 +15,10 @@ def test_a_rewritten_term_still_is_an_interrupt_to_the_engine(site):
 
 @pytest.mark.parametrize("options", [[], ["--forward-first"]])
 def test_signalling_the_group_spares_a_working_engines_providers(site, options):
-    script = f"trap 'echo shell got it' TERM; {stops.SCRIPT} & wait; wait"
-    running = site.supervise(*stops.shell(script), options=["-g", "--drain=1s", *options]).holding()
+    script = f"trap 'echo shell got it' TERM; {wrappers.SCRIPT} & wait; wait"
+    running = site.supervise(
+        *wrappers.shell(script), options=["-g", "--drain=1s", *options]
+    ).holding()
     providers = running.freeze_providers()
     running.signal().wait_for("Interrupt received")
     assert ("shell got it" in running.output()) == bool(options)

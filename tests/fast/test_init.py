@@ -10,8 +10,8 @@ import pytest
 
 from lab.running import UNSHARE, freeze
 from lab.sites import TFINIT, base_env
-from lab.stops import WITNESS
 from lab.waiting import until
+from lab.wrappers import WITNESS
 
 UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from lab.sites import TFINIT
-from lab.stops import WITNESS
 from lab.waiting import until
+from lab.wrappers import WITNESS
 
 FAMILY = [
     "sh",

@@ -2,7 +2,7 @@
 
 import shutil
 
-from lab import stops
+from lab import wrappers
 from lab.sites import MID_APPLY
 
 
@@ -13,5 +13,5 @@ def crowd(sites, options):
         shutil.copy(first.folder / ".terraform.lock.hcl", site.folder)
         site.init()
     env = {"LAB_DIRS": ":".join(str(site.folder) for site in sites)}
-    running = first.supervise(*stops.controller(first, "kill"), options=options, env=env)
+    running = first.supervise(*wrappers.controller(first, "kill"), options=options, env=env)
     return running.wait_for(MID_APPLY, len(sites)).wait_for("holding its lock", len(sites))

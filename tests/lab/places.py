@@ -122,7 +122,9 @@ def kubeconfig(current, **urls):
         {"name": name, "cluster": {"server": url, "insecure-skip-tls-verify": True}}
         for name, url in urls.items()
     ]
-    config["contexts"] = [{"name": it, "context": {"cluster": it, "user": "lab"}} for it in urls]
+    config["contexts"] = [
+        {"name": name, "context": {"cluster": name, "user": "lab"}} for name in urls
+    ]
     return yaml.safe_dump(config | {"users": [{"name": "lab", "user": {"token": servers.TOKEN}}]})
 
 

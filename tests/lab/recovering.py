@@ -26,24 +26,24 @@ def evict(site, *command, **how):
 
 def kill_tfinit_and_canary(running):
     freeze(running.main)
-    (canary,) = [it for it in running.main.children() if it.name() == "canary"]
+    (canary,) = [child for child in running.main.children() if child.name() == "canary"]
     canary.kill()
     running.signal(signal.SIGKILL).wait()
 
 
-def tool(site, *arguments, **how):
+def in_new_container(site, *arguments, **how):
     """tfinit in another container on the same volume."""
     options = ["--state-dir", site.state_dir, "--report", site.report_file]
     return site.start(TFINIT, *options, *arguments, **{"namespace": True} | how)
 
 
 def recover(site, *arguments, **how):
-    running = tool(site, "recover", *arguments, **how)
+    running = in_new_container(site, "recover", *arguments, **how)
     return running.wait(), running.output()
 
 
 def listed(site, **how):
-    running = tool(site, "status", "--json", **how)
+    running = in_new_container(site, "status", "--json", **how)
     assert running.wait() == 0
     return json.loads(running.output())
 

@@ -102,14 +102,16 @@ class Running:
         )
         return [
             process
-            for process in sorted(found, key=lambda it: it.pid)
+            for process in sorted(found, key=lambda process: process.pid)
             if os.path.basename(attempt(process.exe, "")).startswith(prefix) and is_alive(process)
         ]
 
     def engines(self):
         providers = self.providers()
-        found = [it for it in self.below(("terraform", "tofu")) if it not in providers]
-        return [it for it in found if not is_probe(it)]
+        found = [
+            process for process in self.below(("terraform", "tofu")) if process not in providers
+        ]
+        return [process for process in found if not is_probe(process)]
 
     def providers(self):
         return self.below("terraform-provider-")

@@ -105,7 +105,7 @@ class Site:
 
     def verdict(self):
         """Of the only run that could lock."""
-        (run,) = [it for it in self.report()["runs"] if it["why"] != "the run takes no lock"]
+        (run,) = [run for run in self.report()["runs"] if run["why"] != "the run takes no lock"]
         return run
 
     def saved(self):

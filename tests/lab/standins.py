@@ -197,8 +197,8 @@ class Bucket(Web):
             elif request.method == "DELETE":
                 del self.objects[name]
             elif not name:
-                names = [it for it in self.objects if it.startswith(query.get("prefix", ""))]
-                return 200, {"items": [{"name": it} for it in names]}
+                names = [name for name in self.objects if name.startswith(query.get("prefix", ""))]
+                return 200, {"items": [{"name": name} for name in names]}
             elif path.startswith("/state/") or query.get("alt") == "media":
                 return 200, content
         return 200, {"name": name, "generation": str(generation), "crc32c": _crc32c(content)}

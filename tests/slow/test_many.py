@@ -36,7 +36,11 @@ def test_releases_run_side_by_side_but_not_all_at_once(make_site):
     counts = []
 
     def all_released():
-        probes = [it for it in running.main.children() if "force-unlock" in attempt(it.cmdline, [])]
+        probes = [
+            child
+            for child in running.main.children()
+            if "force-unlock" in attempt(child.cmdline, [])
+        ]
         counts.append(len(probes))
         return running.output().count("lock released") == 20
 
@@ -65,7 +69,7 @@ def test_a_supervisor_that_has_seen_ten_thousand_runs_has_not_grown(site):
     parent = f"""
 import os, subprocess, sys, time
 def records(count):
-    while len([it for it in os.listdir("{site.state_dir}/runs") if it.endswith("n")]) != count:
+    while sum(name.endswith(".json") for name in os.listdir("{site.state_dir}/runs")) != count:
         time.sleep(0.005)
 for batch in range(100):
     read, write = os.pipe()

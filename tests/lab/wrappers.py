@@ -14,7 +14,7 @@ def shell(script=SCRIPT + "; echo done"):
 
 
 def controller(site, on_term, engine=None):
-    parent = Path(__file__).with_name("parent.py")
+    parent = Path(__file__).with_name("controller.py")
     return [sys.executable, "-I", "-S", parent, on_term, engine or site.engine, *APPLY]
 
 

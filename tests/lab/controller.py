@@ -1,4 +1,4 @@
-"""A controller in the manner of terraform-exec: ``parent.py ON_TERM ENGINE ARG...``.
+"""A controller in the manner of terraform-exec: ``controller.py ON_TERM ENGINE ARG...``.
 
 Each engine has its own process group, is killed if this process dies, and writes to a pipe.
 ``LAB_DIRS`` lists directories to run one in each. ON_TERM is what this process does about SIGTERM:
@@ -44,8 +44,12 @@ def follow(engine, folder):
 
 folders = os.environ.get("LAB_DIRS", os.getcwd()).split(":")
 output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-engines = [subprocess.Popen(command, cwd=it, preexec_fn=prepare, **output) for it in folders]
-followers = [threading.Thread(target=follow, args=it) for it in zip(engines, folders, strict=True)]
+engines = [
+    subprocess.Popen(command, cwd=folder, preexec_fn=prepare, **output) for folder in folders
+]
+followers = [
+    threading.Thread(target=follow, args=pair) for pair in zip(engines, folders, strict=True)
+]
 for follower in followers:
     follower.start()
 
