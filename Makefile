@@ -1,36 +1,44 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-RUN := PYTHONPATH=tests $(BIN)/python -m
+# These end with make, even if it gets SIGKILL. tests/lab/janitor.py then ends what they started.
+TIED := exec setpriv --pdeathsig KILL
+RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
+PYTEST := $(TIED) $(BIN)/pytest -n 3
 
-.PHONY: demo test lint chaos bench install
+.PHONY: demo test test-fast test-end-to-end test-slow lint chaos bench install
 
-demo: install
+demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
 
 test: install
 	$(RUN) lab.tools
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast test-end-to-end test-slow: test-%: install
+	$(PYTEST) -o testpaths=tests/$(subst -,_,$*) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-chaos: install
-	$(RUN) tools.chaos $(ARGS)
+chaos bench: install
+	$(RUN) tools.$@ $(ARGS)
 
-bench: install
-	$(RUN) tools.bench $(ARGS)
+install: $(VENV)/.dev $(VENV)/.installed
 
-# A real installation, not an editable one: the tests run the program as users get it.
-install: $(VENV)/.installed
-
-$(VENV)/.tools: pyproject.toml constraints.txt
+$(VENV)/.demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt '.[demo]'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/pip install --quiet -c constraints.txt '.[dev]'
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.tools $(shell find src -name '*.py')
-	$(BIN)/pip install --quiet --no-deps --force-reinstall .
+# A real installation, not an editable one: the tests run the program as users get it.
+# Without isolation, so that an edit to the source needs no network.
+$(VENV)/.installed: $(VENV)/.demo $(shell find src -name '*.py')
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --force-reinstall .
 	@touch $@

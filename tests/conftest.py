@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lab import backends, servers, standins
+from lab import backends, janitor, servers, standins
 from lab.kernels import KERNELS
 from lab.running import Running
 from lab.sites import ENGINES, TFINIT, Site, base_env
@@ -21,6 +21,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit the mark
+        stack = contextlib.ExitStack()
+        stack.enter_context(janitor.on_duty())
+        config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from lab import backends, servers, wrappers
+from lab import backends, janitor, servers, wrappers
 from lab.crowd import crowd
 from lab.registry import Registry
 from lab.running import UNSHARE, attempt
@@ -28,7 +28,6 @@ from tools import stop_kinds
 
 INITS = {"tini": tool("tini"), "dumb-init": shutil.which("dumb-init"), "tfinit": TFINIT}
 INITS = {name: path for name, path in INITS.items() if path}
-ENV = base_env("/tmp")
 PARTS = {}
 
 
@@ -50,8 +49,9 @@ def each_init(measure):
 
 
 def timed(*argv, **how):
+    how = {"env": base_env("/tmp"), "capture_output": True} | how
     began = time.perf_counter()
-    subprocess.run(argv, **{"env": ENV, "capture_output": True} | how)
+    subprocess.run(argv, **how)
     return time.perf_counter() - began
 
 
@@ -90,7 +90,9 @@ def forward(minio):
     def measure(init, number):
         argv = [init, "--", *wrappers.WITNESS]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(argv, env=ENV, start_new_session=True, **pipes) as process:
+        with subprocess.Popen(
+            argv, env=base_env("/tmp"), start_new_session=True, **pipes
+        ) as process:
             process.stdout.readline()
             times = []
             for _ in range(200):
@@ -130,7 +132,9 @@ def reap(minio):
 
     def measure(init):
         argv = [*UNSHARE, init, "--", sys.executable, "-I", "-S", "-c", ORPHANS]
-        return float(subprocess.run(argv, env=ENV, stdout=subprocess.PIPE, check=True).stdout)
+        return float(
+            subprocess.run(argv, env=base_env("/tmp"), stdout=subprocess.PIPE, check=True).stdout
+        )
 
     medians(7, "a second", 1, **each_init(measure))
 
@@ -300,4 +304,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with janitor.on_duty():
+        main()

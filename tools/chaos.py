@@ -9,6 +9,7 @@ import collections
 import contextlib
 import fcntl
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -21,7 +22,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from lab import backends, servers, wrappers
+from lab import backends, janitor, servers, wrappers
 from lab.running import attempt
 from lab.sites import APPLY, ENGINES, TFINIT, Site
 from lab.standins import Proxy
@@ -385,7 +386,8 @@ def main():
     given = parser.parse_args()
     seeds = range(given.seed, given.seed + given.trials)
     seeds = [seed for seed in seeds if given.fault in (None, fault_of(seed))]
-    with servers.Minio() as minio, ProcessPoolExecutor(given.jobs) as pool:
+    afresh = multiprocessing.get_context("spawn")  # a fork would keep the janitor waiting
+    with servers.Minio() as minio, ProcessPoolExecutor(given.jobs, afresh) as pool:
         span = max(pool.map(undisturbed_span, [minio.url] * given.jobs))
         print(f"{len(seeds)} trials, each with a fault in its first {span:.2f}s", flush=True)
         results = list(pool.map(trial, seeds, [span] * len(seeds), [minio.url] * len(seeds)))
@@ -394,4 +396,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with janitor.on_duty():
+        main()

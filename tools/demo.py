@@ -2,7 +2,7 @@
 
 import tempfile
 
-from lab import backends, servers, wrappers
+from lab import backends, janitor, servers, wrappers
 from lab.sites import MID_APPLY, TFINIT, Site
 from lab.tools import tool
 
@@ -35,4 +35,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with janitor.on_duty():
+        main()

@@ -21,10 +21,8 @@ from pathlib import Path
 
 import boto3
 import botocore.config
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 
+from lab import janitor
 from lab.tools import tool
 from lab.waiting import until
 
@@ -65,6 +63,11 @@ def aws(service, url):
 
 def certificate(folder, host=None):
     """A self-signed certificate for loopback or else ``host``, and its key."""
+    # Here, so that the demo need not install it.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
     cert, key = folder / "cert.pem", folder / "key.pem"
     private = rsa.generate_private_key(65537, 2048)
     name = x509.Name.from_rfc4514_string("CN=lab")
@@ -113,7 +116,8 @@ class Server:
         with open(self.log, "a") as log:
             process = subprocess.Popen(
                 list(map(str, argv)),
-                env={"PATH": os.environ["PATH"], "HOME": str(self.folder), **dict(env)},
+                env={"PATH": os.environ["PATH"], "HOME": str(self.folder), **dict(env)}
+                | janitor.marks(),
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

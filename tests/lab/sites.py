@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from lab import janitor
 from lab.kernels import imitating
 from lab.running import Running
 from lab.tools import tool
@@ -31,6 +32,7 @@ def base_env(home):
         "HOME": str(home),
         "CHECKPOINT_DISABLE": "1",
         "AWS_EC2_METADATA_DISABLED": "true",
+        **janitor.marks(),
     }
 
 

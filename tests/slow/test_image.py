@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from lab import tools
+from lab import janitor, tools
 from lab.sites import APPLY, MID_APPLY
 from lab.tools import tool
 from lab.waiting import until
@@ -112,7 +112,7 @@ def launch(podman, site, *command):
     subprocess.run(["chmod", "-R", "a+rwX", site.root], check=True)
     env = site.backend.env() | {"CHECKPOINT_DISABLE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     env |= {"TFINIT_GRACE": "10s", "TFINIT_STATE_DIR": "/var/lib/tfinit", "TFINIT_VERBOSE": "1"}
-    env |= {"PYTHONPATH": "/workspace"}
+    env |= {"PYTHONPATH": "/workspace"} | janitor.marks()
     volumes = {site.folder: "/workspace", site.state_dir: "/var/lib/tfinit"}
     volumes |= {site.root / "message": "/dev/termination-log"}
     return podman(
