@@ -22,9 +22,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from lab import backends, janitor, servers, wrappers
-from lab.running import attempt
-from lab.sites import APPLY, ENGINES, TFINIT, Site
+from lab.running import attempt, is_alive
+from lab.sites import APPLY, ENGINES, MID_APPLY, TFINIT, Site
 from lab.standins import Proxy
 from lab.waiting import until
 
@@ -34,6 +36,7 @@ FAULTS = {}
 
 
 def fault(name):
+    """A fault returns a list of what it hit. One that lies in wait adds to it later."""
     return lambda function: FAULTS.setdefault(name, function)
 
 
@@ -45,6 +48,7 @@ class Result(NamedTuple):
     remains: str | None  # the reported reason, if our lock is still there
     released: bool
     contested: bool  # the twin and our run met at the lock
+    hit: bool  # our run held the lock when the fault came, and the fault found its target
 
 
 class LockProxy(Proxy):
@@ -85,6 +89,16 @@ def is_twin(request):
     return "lab-twin" in request.headers.get("User-Agent", "")
 
 
+def send(number, processes):
+    """Those that were there to get the signal."""
+    reached = []
+    for process in filter(is_alive, processes):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+            reached.append(process)
+    return reached
+
+
 class Reader(threading.Thread):
     """Copies one of the run's output pipes to its log, until told to close or stall."""
 
@@ -103,6 +117,7 @@ class Reader(threading.Thread):
         os.close(self.read)
 
     def stall(self):
+        """Whether the pipe is now full."""
         self.mode = "stall"
         time.sleep(0.01)
         with contextlib.suppress(OSError):
@@ -110,21 +125,31 @@ class Reader(threading.Thread):
             try:
                 while True:
                     os.write(fd, b"\n" * fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ))
+            except BlockingIOError:
+                return True
             finally:
                 os.close(fd)
+        return False
 
 
 class Trial:
+    """With no ``span`` the fault is aimed: it comes while our run works and the twin queues.
+
+    That run is too long to end by itself.
+    """
+
     def __init__(self, seed, span, minio, folder, proxy):
-        self.seed, self.proxy = seed, proxy
+        self.seed, self.proxy, self.aimed = seed, proxy, span is None
+        span = span or 0
         self.chance = chance = random.Random(seed)
         self.fault = chance.choice(sorted(FAULTS))
         self.wrapper = chance.choice(WRAPPERS)
+        if self.aimed and self.fault in ("kill the parent", "closed output"):
+            self.wrapper = "shell"  # a parent to kill, and the engine's own output to close
         self.pid_1 = chance.random() < 0.7 or self.fault == "full state directory"
         self.instant, self.twin_delay = chance.uniform(0, span), chance.uniform(-0.3, span)
-        self.site = site = Site(
-            folder, chance.choice(ENGINES), backends.S3(minio, via=proxy.url), 1
-        )
+        backend = backends.S3(minio, via=proxy.url)
+        self.site = site = Site(folder, chance.choice(ENGINES), backend, 300 if self.aimed else 1)
         site.config["max_retries"] = 2
         self.arguments = [*APPLY, *(["-lock-timeout=20s"] if chance.random() < 0.5 else [])]
         self.stopped_at = None
@@ -144,7 +169,8 @@ class Trial:
         site = self.site.init()
         site.state_dir.mkdir()
         twin = threading.Timer(max(self.twin_delay, 0), self.start_twin)
-        twin.start()
+        if not self.aimed:
+            twin.start()
         time.sleep(max(-self.twin_delay, 0))
         self.log = site.root / "ours"
         self.stdout, self.stderr = Reader(self.log), Reader(self.log)
@@ -163,14 +189,20 @@ class Trial:
         try:
             until(lambda: TFINIT in attempt(self.main.cmdline, [TFINIT])[:3])
             time.sleep(max(0, began + self.instant - time.monotonic()))
-            FAULTS[self.fault](self)
+            if self.aimed:
+                until(lambda: MID_APPLY in self.log.read_text(), "our run to be half done")
+                twin.start()
+                until(lambda: self.proxy.contested, "the twin to ask for the lock")
+            self.was_holding = self.proxy.owner == "ours"
+            self.targets = FAULTS[self.fault](self)
             self.ours.wait(60)
             self.ended_at = time.monotonic()
             twin.join()
             return self.judge()
         finally:
             twin.cancel()
-            twin.join()
+            if twin.is_alive():
+                twin.join()
             self.stdout.mode = self.stderr.mode = "close"
 
     def start_twin(self):
@@ -185,12 +217,11 @@ class Trial:
         status = attempt(Path(f"/proc/{self.main.pid}/status").read_text, "")
         if number == signal.SIGTERM or "SigBlk:\tff" in status:
             self.stopped_at = self.stopped_at or time.monotonic()
-        attempt(lambda: self.main.send_signal(number))
+        return send(number, [self.main])
 
     def kill(self, processes):
         self.graceful = False
-        for process in processes:
-            attempt(process.kill)
+        return send(signal.SIGKILL, processes)
 
     def judge(self):
         site, proxy, wrong = self.site, self.proxy, []
@@ -231,6 +262,7 @@ class Trial:
             remains=(reasons or ["not reported"])[0] if held else None,
             released=any(run["lock"] == "released" for run in runs),
             contested=proxy.contested,
+            hit=self.was_holding and bool(self.targets),
         )
 
 
@@ -245,79 +277,109 @@ def _(trial):
     number = trial.chance.choice([signal.SIGTERM, signal.SIGINT])
     # Not with killpg, which would also hit the `unshare` that stands for the container runtime.
     group = [trial.main, *attempt(lambda: trial.main.children(recursive=True), [])]
-    for process in group:
-        if attempt(lambda pid=process.pid: os.getpgid(pid)) == trial.ours.popen.pid:
-            attempt(lambda process=process: process.send_signal(number))
+    leader = trial.ours.popen.pid
+    return send(number, [member for member in group if group_of(member) == leader])
+
+
+def group_of(process):
+    return attempt(lambda: os.getpgid(process.pid))
 
 
 @fault("repeated signals")
 def _(trial):
+    reached = []
     for _ in range(3):
-        trial.stop(trial.chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP]))
+        reached += trial.stop(trial.chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP]))
         time.sleep(trial.chance.uniform(0, 0.1))
+    return reached
 
 
 @fault("kill the engine")
 def _(trial):
-    trial.kill(trial.ours.engines()[:1])
+    return trial.kill(trial.ours.engines()[:1])
 
 
 @fault("kill a provider")
 def _(trial):
-    trial.kill(trial.ours.providers())
+    return trial.kill(trial.ours.providers())
 
 
 @fault("kill the parent")
 def _(trial):
     parents = [attempt(engine.parent) for engine in trial.ours.engines()[:1]]
-    trial.kill([parent for parent in parents if parent and parent != trial.main])
+    return trial.kill([parent for parent in parents if parent and parent != trial.main])
 
 
 @fault("kill everything")
 def _(trial):
+    engines = trial.ours.engines()
     trial.kill([trial.main] if trial.pid_1 else [])
     for _ in range(0 if trial.pid_1 else 2):
         attempt(lambda: trial.ours.signal_group(signal.SIGKILL))
         trial.kill(trial.ours.survivors())
+    return engines
 
 
 @fault("paused provider")
 def _(trial):
-    for provider in trial.ours.providers():
-        attempt(provider.suspend)
+    paused = send(signal.SIGSTOP, trial.ours.providers())
     trial.stop()
+    return paused
 
 
 @fault("closed output")
 def _(trial):
-    trial.chance.choice([trial.stdout, trial.stderr]).mode = "close"
-    trial.stop() if trial.chance.random() < 0.5 else None
+    reader, writers = trial.chance.choice([trial.stdout, trial.stderr]), trial.ours.engines()
+    reader.mode = "close"
+    if trial.chance.random() < 0.5 and not trial.aimed:  # aimed, the loss alone must end the run
+        trial.stop()
+    return writers
 
 
 @fault("blocked output")
 def _(trial):
-    trial.chance.choice([trial.stdout, trial.stderr]).stall()
+    reader = trial.chance.choice([trial.stdout, trial.stderr])
+    full = [reader] if reader.stall() else []
     trial.stop()
+    return full
 
 
 @fault("slow backend")
 def _(trial):
-    delay = trial.chance.uniform(0.05, 0.4)
-    trial.proxy.fault = lambda request: None if is_twin(request) else time.sleep(delay)
+    delay, delayed = trial.chance.uniform(0.05, 0.4), []
+
+    def hold_up(request):
+        if not is_twin(request):
+            delayed.append(request)
+            time.sleep(delay)
+
+    trial.proxy.fault = hold_up
     trial.stop()
+    return delayed
 
 
 @fault("failing backend")
 def _(trial):
     trial.graceful = False
-    end = time.monotonic() + trial.chance.uniform(0.1, 2)
-    trial.proxy.fault = lambda request: time.monotonic() < end and not is_twin(request) and 503
+    end, refused = time.monotonic() + trial.chance.uniform(0.1, 2), []
+
+    def refuse(request):
+        # Aimed, the outage waits for a request, however slow the machine is.
+        if not is_twin(request) and (time.monotonic() < end or (trial.aimed and not refused)):
+            refused.append(request)
+            return 503
+
+    trial.proxy.fault = refuse
     trial.stop()
+    return refused
 
 
 @fault("full state directory")
 def _(trial):
+    as_it_sees_it = f"/proc/{trial.main.pid}/root{trial.site.state_dir}"
+    full = attempt(lambda: os.statvfs(as_it_sees_it).f_bavail) == 0
     trial.stop()
+    return [trial.site.state_dir] if full else []
 
 
 class _Bucket:
@@ -338,7 +400,7 @@ def trial(seed, span, url):
             return one.run()
         except TimeoutError as error:
             print(f"seed {seed}: {error}\n{one.log.read_text()[-1500:]}", file=sys.stderr)
-            return Result(seed, one.wrapper, one.fault, ["hung"], None, False, False)
+            return Result(seed, one.wrapper, one.fault, ["hung"], None, False, False, False)
         finally:
             one.site.close()
 
@@ -361,6 +423,9 @@ def summary(results):
         lines.append(f"| {name} | {len(group)} | " + " | ".join(map(str, counts)) + " |")
     lines.append(
         f"\nThe twin and our run met at the lock in {sum(result.contested for result in results)}."
+    )
+    lines.append(
+        f"The fault hit a run that held its lock in {sum(result.hit for result in results)}."
     )
     reasons = collections.Counter(
         (result.fault, result.remains) for result in results if result.remains

@@ -116,7 +116,7 @@ def test_a_lock_with_no_holder_is_never_released_by_a_later_recovery(make_site, 
 
 
 @pytest.mark.parametrize("kind", NAMELESS)
-def test_a_lock_with_no_holder_is_never_released_after_a_failed_upload(make_site, kind):
+def test_a_stop_whose_upload_fails_is_reported_with_the_lock_that_it_keeps(make_site, kind):
     with standins.Cloud() as cloud:
         site = make_site(
             "terraform", {"remote": backends.Remote, "cloud": backends.Cloud}[kind](cloud)
@@ -127,6 +127,20 @@ def test_a_lock_with_no_holder_is_never_released_after_a_failed_upload(make_site
         assert site.verdict()["state"] == "errored"
         assert site.verdict()["lock"] == "unknown"
         assert site.backend.lock()
+
+
+@pytest.mark.parametrize("kind", NAMELESS)
+def test_a_lock_with_no_holder_is_never_released_after_a_failed_upload(make_site, kind):
+    # Only a kill in mid-work shows such a lock to be ours, so only then does the upload decide.
+    # The file is all that differs from test_a_killed_runs_lock_is_released.
+    site = make_site("terraform", kind).init()
+    running = site.supervise().holding()
+    running.freeze_providers()
+    (site.folder / "errored.tfstate").write_text("{}")
+    running.engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], site.verdict()["state"]) == ("kept", "errored")
+    assert site.backend.lock()
 
 
 def test_an_unknown_backend_is_reported_and_left_to_the_hook(site):

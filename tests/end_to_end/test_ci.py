@@ -121,8 +121,10 @@ def test_the_death_of_the_parent(either_path):
 )
 def test_the_budget_comes_from_the_platform(site, env):
     running = step(site, options=(), env=env)
-    running.signal().wait()
-    assert "with 7s to do it in" in running.output()
+    running.freeze_providers()  # so that only a deadline can end the stop
+    running.signal().wait(timeout=20)
+    assert 7 / 2 <= running.took < 7
+    assert (site.report()["reason"], site.backend.lock()) == ("forced", None)
 
 
 def test_an_engine_stops_gracefully_if_tfinit_alone_is_killed(either_path):

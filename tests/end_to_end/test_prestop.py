@@ -16,7 +16,6 @@ from tfinit.core.run import Run
 from tfinit.locks.settle import Outcome
 from tfinit.outputs import termination
 from tfinit.outputs.report import Verdict
-from tfinit.system import system
 
 OWN_MOUNTS = "unshare --mount"  # another container in the same PID namespace
 
@@ -120,11 +119,7 @@ def test_wait_only_signals_nothing_and_returns_after_the_release(proxied, proxy)
     assert site.backend.lock() is None
 
 
-def test_outside_a_container_it_needs_a_pid(site, tfinit):
-    if not system.in_container():
-        # --wait-only, so that even a broken guard could signal nobody.
-        refused = tfinit("prestop", "--wait-only")
-        assert (refused.returncode, "--pid" in refused.stderr) == (125, True)
+def test_given_a_pid_it_stops_the_engines_below_that(site):
     running = site.start(*wrappers.shell()).wait_for(MID_APPLY)
     assert site.start(TFINIT, "prestop", "--pid", str(running.main.pid)).wait() == 0
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.sites import base_env
+from lab.sites import TFINIT, base_env
 from tfinit.cli import commands as cli
 from tfinit.cli import options
 
@@ -48,6 +48,18 @@ def test_bad_input_exits_125_with_its_name_and_an_example(tfinit, tmp_path, argu
 def test_what_is_missing_is_named(tfinit, arguments):
     done = tfinit(*arguments)
     assert (done.returncode, "like" in done.stderr) == (125, True)
+
+
+@pytest.mark.parametrize(("namespace", "code"), [(4026531836, 125), (4026532200, 0)])
+def test_prestop_needs_a_pid_only_outside_a_container(start, namespace, code):
+    # The suite may itself be in a container, so a /proc is made up. Linux gives its first PID
+    # namespace the first of these numbers. Even a broken guard is alone in a real one.
+    setup = f"""
+        mount -t tmpfs none /proc; mkdir -p /proc/self/ns
+        ln -s 'pid:[{namespace}]' /proc/self/ns/pid; exec "$@"
+    """
+    running = start("sh", "-ec", setup, "-", TFINIT, "prestop", "--wait-only", namespace=True)
+    assert (running.wait(), "--pid" in running.output()) == (code, bool(code))
 
 
 def test_an_empty_variable_is_unset(tfinit):

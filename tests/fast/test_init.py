@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -179,12 +180,32 @@ def _fill(fd):
         return 0
 
 
+LISTING_IMPORTS = [sys.executable, "-X", "importtime", "-m", "tfinit"]
+ONLY_FOR_ENGINES = {"tfinit.watch.engine", "tfinit.locks", "tfinit.records", "tfinit.outputs"}
+
+
+def imported(running):
+    lines = running.output().splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time:")}
+
+
 def test_with_no_engine_there_is_no_helper_and_no_heavy_import(start):
-    running = start(sys.executable, "-X", "importtime", "-m", "tfinit", *WITNESS).wait_for("ready")
+    running = start(*LISTING_IMPORTS, *WITNESS).wait_for("ready")
+    running.signal().wait_for("got 15")  # before it passes a stop on, it looks for engines
     assert len(running.main.children(recursive=True)) == 1
-    assert "click" in running.output()
-    for library in ("structlog", "psutil", "tfinit.watch.tracker"):
-        assert library not in running.output()
+    assert running.signal(signal.SIGRTMAX).wait() == 0
+    assert "click" in imported(running)
+    assert imported(running) & (ONLY_FOR_ENGINES | {"structlog", "psutil"}) == set()
+
+
+def test_with_an_engine_those_modules_are_imported(start, tmp_path):
+    engine = shutil.copy("/bin/sh", tmp_path / "terraform")
+    (tmp_path / "apply").write_text("read line")
+    options = ["-v", "--state-dir=state"]
+    running = start(*LISTING_IMPORTS, *options, engine, "apply", stdin=subprocess.PIPE)
+    running.wait_for("found an engine").engine.kill()
+    running.wait()
+    assert imported(running) >= ONLY_FOR_ENGINES | {"structlog"}
 
 
 def test_a_command_that_ignores_term_is_killed_inside_the_budget(start, tmp_path):

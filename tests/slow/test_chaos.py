@@ -1,4 +1,4 @@
-"""A short slice of the fault campaign: one trial of each fault."""
+"""A short slice of the fault campaign: each fault once, aimed at a run that holds its lock."""
 
 import itertools
 
@@ -10,4 +10,6 @@ from tools import chaos
 @pytest.mark.parametrize("fault", chaos.FAULTS)
 def test_a_fault_breaks_no_promise(minio, fault):
     seed = next(seed for seed in itertools.count() if chaos.fault_of(seed) == fault)
-    assert chaos.trial(seed, 1.5, minio.url).violations == []
+    result = chaos.trial(seed, span=None, url=minio.url)
+    assert result.violations == []
+    assert result.hit
