@@ -170,7 +170,7 @@ def test_kill_and_recovery_from_the_volume(podman, applying):
 def test_what_the_image_holds(podman, make_site):
     script = """
         git --version && ssh -V && test -s /etc/ssl/certs/ca-certificates.crt
-        ls /opt/tfinit/lib/*/site-packages/tfinit/__pycache__/cli.*.pyc
+        ls /opt/tfinit/lib/*/site-packages/tfinit/__pycache__/__main__.*.pyc
         ! command -v tofu
     """
     container = launch(podman, make_site(), "sh", "-ec", script)
