@@ -20,7 +20,7 @@ from tfinit.system import log, system, tree
 from tfinit.system.portable import Process
 from tfinit.system.tasks import Task
 from tfinit.terraform import access
-from tfinit.watch.census import Census
+from tfinit.watch.finder import Census
 
 PATIENCE = 30.0  # with a backend that fails
 BEFORE_COMMAND = 10.0  # a record that cannot be settled costs every start this much

@@ -23,7 +23,7 @@ from tfinit.records.format import Record, run_to_json
 from tfinit.system import log, system, tree
 from tfinit.system.tasks import Task, Tasks
 from tfinit.watch.engine import Live
-from tfinit.watch.nesting import Link, verdict_to_json
+from tfinit.watch.inner import Link, verdict_to_json
 
 PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if no deadline is nearer
 QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are

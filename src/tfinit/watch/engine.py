@@ -19,7 +19,7 @@ from tfinit.terraform import access, names, workdir
 
 if TYPE_CHECKING:
     from tfinit.records.directory import Keeper
-    from tfinit.watch.nesting import Inner
+    from tfinit.watch.inner import Inner
 
 CLOCK_STEP = 0.05  # slewing moves the boot clock along with the wall clock; only a step does not
 EAGER_FOR = 10.0  # an engine with no sighting by then is queueing, or has no provider

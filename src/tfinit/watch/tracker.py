@@ -19,9 +19,9 @@ from tfinit.system.pipes import Pipes
 from tfinit.system.portable import Received, Sight
 from tfinit.system.tasks import Tasks
 from tfinit.watch.canary import Canaries
-from tfinit.watch.census import Census
 from tfinit.watch.engine import Live
-from tfinit.watch.nesting import Inners, Link
+from tfinit.watch.finder import Census
+from tfinit.watch.inner import Inners, Link
 
 OWNER_ANSWERS = 0.5  # a tfinit below that has not taken a step by then is stuck
 
