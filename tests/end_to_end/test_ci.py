@@ -80,7 +80,7 @@ def test_a_signal_to_every_process_in_turn(site, order, own_group):
     running.main.suspend()  # so that the test's own pauses do not count as the platform's gap
     for process in everyone if order == "lowest first" else everyone[::-1]:
         if process != running.main or order != "all but pid 1":
-            process.terminate()
+            attempt(process.terminate)  # a probe may have ended
     running.main.resume()
     finish_slowly(running, providers)
     assert_one_interrupt(site, running)
@@ -90,7 +90,7 @@ def test_a_sweep_that_takes_seconds_to_reach_tfinit(site):
     running = step(site)
     providers = running.freeze_providers()
     for process in sorted(running.main.children(recursive=True), key=lambda process: -process.pid):
-        process.terminate()
+        attempt(process.terminate)
     running.wait_for("waiting for the engine").signal().wait_for("killed the engine's providers")
     finish_slowly(running, providers)
     assert_one_interrupt(site, running)

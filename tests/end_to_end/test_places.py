@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from lab import places, servers, standins
 from lab.recovering import as_format_1, evict
 from lab.sites import TFINIT
+from tfinit.core.backends import Access
+from tfinit.core.invocation import Invocation
+from tfinit.core.process import Launch
 from tfinit.core.run import Run
-from tfinit.locks.client import Access
 from tfinit.terraform import access, aws, kubeconfig
 
 
@@ -322,8 +324,9 @@ def recovered(folder, kind, config, theirs, ours, marked=True):
     saved = {"backend": {"type": kind, "config": config}}
     (folder / ".terraform/terraform.tfstate").write_text(json.dumps(saved))
     run = Run(2, 1, "terraform", "apply", 0.0, directory=str(folder))
-    access.for_engine(run, {"HOME": str(folder)} | theirs, None)
-    run.backend = run.backend if marked else run.backend._replace(marks={})
+    launch = Launch([], {"HOME": str(folder)} | theirs, 0)
+    run, _ = access.for_engine(run, launch, Invocation("apply"))
+    run = run if marked else run._replace(backend=run.backend._replace(marks={}))
     shutil.rmtree(folder / ".terraform")
     return access.for_record(run, {"HOME": str(folder)} | ours, ())
 

@@ -13,9 +13,8 @@ from lab.tools import tool
 from lab.waiting import until
 from lab.wrappers import WITNESS
 from tfinit.core.run import Run
-from tfinit.locks.settle import Outcome
+from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.outputs import termination
-from tfinit.outputs.report import Verdict
 
 OWN_MOUNTS = "unshare --mount"  # another container in the same PID namespace
 
@@ -161,8 +160,8 @@ def test_the_termination_message_fits_and_puts_what_needs_attention_first():
         run = Run(number, 1, "terraform", "apply", number, True, directory="/é" * 40)
         return Verdict(run, outcome, "saved")
 
-    verdicts = [verdict(number, Outcome("free", "")) for number in range(50)]
-    verdicts[20] = verdict(20, Outcome("kept", "policy", manual="terraform force-unlock 1234"))
+    verdicts = [verdict(number, LockStatus("free", "")) for number in range(50)]
+    verdicts[20] = verdict(20, LockStatus("kept", "policy", manual="terraform force-unlock 1234"))
     message = termination.compose(verdicts, "stopped", 1)
     assert len(message) <= 4096
     assert message.decode().splitlines()[2].endswith("force-unlock 1234")

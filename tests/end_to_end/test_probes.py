@@ -6,7 +6,6 @@ import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import threading
 import time
 import uuid
@@ -15,15 +14,17 @@ from datetime import UTC, datetime
 import pytest
 
 from lab import backends, servers, standins
+from lab.loop import drive
 from lab.recovering import kill_container
 from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
 from lab.waiting import until
+from tfinit.core.invocation import Invocation
+from tfinit.core.process import Launch
 from tfinit.core.run import Run
-from tfinit.locks.clients import client_for
-from tfinit.locks.engine import learn_version
-from tfinit.system.tasks import Result
+from tfinit.locks.case import client_for
+from tfinit.locks.engine import version_of
 from tfinit.terraform import access
 
 
@@ -293,34 +294,9 @@ def test_variables_that_slow_an_engine_do_not_reach_the_probe(make_site):
 # What a client tells its caller does not show from outside, so these call it themselves.
 
 
-def client_of(site, seconds=20):
+def client_of(site):
     run = Run(1, 1, site.engine, "apply", time.time(), directory=str(site.folder))
-    deadline = time.monotonic() + seconds
-    return client_for(run, access.for_engine(run, site.env, None), lambda: deadline)
-
-
-def drive(task):
-    """A task's value, and how many jobs it started."""
-    results, started = None, 0
-    try:
-        while True:
-            (job,) = task.send(results)
-            admitted = job.admit()
-            started += admitted
-            results = [perform(job) if admitted else Result(None)]
-    except StopIteration as end:
-        return end.value, started
-
-
-def perform(job):
-    if callable(job.work):
-        return Result(0, job.work())
-    how = {"cwd": job.directory, "env": job.env, "timeout": job.deadline() - time.monotonic()}
-    try:
-        done = subprocess.run(job.work, capture_output=True, text=True, **how)
-    except subprocess.TimeoutExpired:
-        return Result(None)
-    return Result(done.returncode, done.stdout + done.stderr)
+    return client_for(*access.for_engine(run, Launch([], site.env, 0), Invocation("apply")))
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs", "azurerm", "kubernetes", "consul", "http-gitlab"])
@@ -332,14 +308,14 @@ def test_a_peek_is_one_job_and_needs_no_directory(make_site, kind):
     site.twin().wait_for("time_sleep.slow: Creating")
     client = client_of(site)
     site.folder.rename(site.root / "away")
-    reading, jobs = drive(client.peek(lambda: True))
+    reading, jobs = drive(client.peek)
     assert (reading.holder.id, reading.stray, jobs) == (site.backend.lock(), False, 1)
 
 
 def test_a_peek_that_is_no_longer_wanted_sends_nothing(make_site, web):
     client = client_of(make_site("terraform", backends.Http(web)).init())
     web.requests.clear()
-    reading, _ = drive(client.peek(lambda: False))
+    reading, _ = drive(lambda: client.peek(lambda: False))
     assert reading.problem
     assert (reading.stray, web.requests) == (False, [])
 
@@ -350,7 +326,7 @@ def test_a_peek_that_is_no_longer_wanted_sends_nothing(make_site, web):
 def test_an_http_probe_says_whether_it_may_have_left_a_lock(make_site, web, refused, status, stray):
     site = make_site("terraform", backends.Http(web)).init()
     web.fault = lambda request: request.method == refused and (status, b"")
-    reading, _ = drive(client_of(site).read())
+    reading, _ = drive(client_of(site).read)
     assert reading.problem
     assert reading.stray == bool(site.backend.lock()) == stray
 
@@ -361,16 +337,17 @@ def test_an_engines_probe_says_that_it_may_have_left_a_lock(make_site, azure, ho
     azure.fault = lambda request: (
         releases_lease(request) and (403 if how == "fails" else azure.hang())
     )
-    reading, _ = drive(client_of(site, seconds=2 if how == "hangs" else 20).read())
+    reading, _ = drive(client_of(site).read, 2 if how == "hangs" else 20)
     assert reading.problem and reading.stray and site.backend.lock()
 
 
 def test_a_version_belongs_to_the_file_and_not_to_its_path(site):
-    client, versions = client_of(site), []
-    for name in ("terraform", "terraform-1.5"):
-        with open(tool(name)) as file:
-            held = client.access._replace(executable=f"/proc/{os.getpid()}/fd/{file.fileno()}")
-            client.run.version = ""
-            drive(learn_version(client.run, held, client.deadline))
-        versions.append(client.run.version)
-    assert versions == ["1.15.5", "1.5.7"]
+    async def versions():
+        found = []
+        for name in ("terraform", "terraform-1.5"):
+            with open(tool(name)) as file:
+                held = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+                found.append(await version_of(client_of(site).access._replace(executable=held)))
+        return found
+
+    assert drive(versions)[0] == ["1.15.5", "1.5.7"]

@@ -249,7 +249,7 @@ def test_a_queueing_twin_when_our_run_failed_at_once_and_lingers(proxied, proxy,
         elif request.method == "DELETE" and not holders:
             minio.s3.delete_object(Bucket="state", Key=site.backend.key + ".tflock")
             holders.append(until(site.backend.holder))
-            site.started[0].wait_for("read the lock's ID")
+            site.started[0].wait_for("probed the lock early")
             return 204
 
     proxy.fault = unlock_and_answer_late

@@ -11,6 +11,7 @@ from lab.terminal import Terminal
 from lab.waiting import until
 from lab.wrappers import SCRIPT, WITNESS
 
+LONG_OUTPUT = ("long " * 60 + "line\n") * 1000  # several pipes full
 CTRL_C, CTRL_Z = "\x03", "\x1a"
 WITNESS = shlex.join(map(str, WITNESS))
 
@@ -186,7 +187,7 @@ def test_head_on_a_plan_leaves_no_lock(terminal, site, pipeline):
 
 def test_a_pager_that_stalls_and_then_quits_loses_nothing(site, open_terminal, system_tool):
     system_tool("less")
-    site.resources["terraform_data"] = {"big": {"input": "line\n" * 20000}}
+    site.resources["terraform_data"] = {"big": {"input": LONG_OUTPUT}}
     terminal = open_terminal(site.init())
     screen = terminal.enter(f"tfinit {SCRIPT} | less").wait_for("+ create")
     engine = screen.engine
@@ -196,11 +197,11 @@ def test_a_pager_that_stalls_and_then_quits_loses_nothing(site, open_terminal, s
 
 
 def test_a_reader_that_is_only_slow_loses_no_output(site):
-    site.resources["terraform_data"] = {"big": {"input": "line\n" * 20000}}
+    site.resources["terraform_data"] = {"big": {"input": LONG_OUTPUT}}
     running = site.init().supervise(site.engine, "plan", "-no-color", stdout=-1)
     running.wait_for("holding its lock")
     until(lambda: "pipe_write" in "".join(_waits(running.engine)))
-    assert running.popen.stdout.read().count(b" line\n") == 20000
+    assert running.popen.stdout.read().count(b" line\n") == 1000
     assert (running.wait(), site.report()["reason"]) == (0, "exited")
 
 

@@ -125,7 +125,7 @@ def rules(tmp_path):
     def rules(content):
         path = tmp_path / "manifest"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [finding.what.rule for finding in check.check_files([str(path)])[0]]
+        return [finding["rule"] for finding in check.check_files([str(path)])[0]]
 
     return rules
 

@@ -5,9 +5,8 @@ import signal
 import pytest
 
 from tfinit.core.liveness import LATELY, STILL, STILL_IN_FORMAT_1, LifeFile, Signs, judge, source
-from tfinit.core.run import Run
-from tfinit.records.format import Record
-from tfinit.system.portable import HOST_PIDS, Place, Process
+from tfinit.core.process import HOST_PIDS, Place, Process
+from tfinit.core.run import Record, Run
 
 NOW = 1000.0
 POD = Place("machine", "boot", "pid:[1]")
@@ -37,10 +36,10 @@ def scene(assume=None, **changes):
             signs = signs._replace(**{name: value})
         elif name in LifeFile._fields:
             signs = signs._replace(file=signs.file._replace(**{name: value}))
+        elif name in Run._fields:
+            record = record._replace(run=record.run._replace(**{name: value}))
         else:
-            holder = run if hasattr(run, name) else record
-            assert hasattr(holder, name)
-            setattr(holder, name, value)
+            record = record._replace(**{name: value})
     return record, signs, assume
 
 

@@ -1,6 +1,5 @@
 """The ownership rule, one piece of evidence at a time. ``test_simulation`` puts them in motion."""
 
-import dataclasses
 import signal
 
 import pytest
@@ -10,8 +9,8 @@ from tfinit.core.holder import Holder
 from tfinit.core.ownership import (
     FRESH,
     STRAIGHT_AFTER,
+    Circumstances,
     EarlyRead,
-    Scene,
     Sighting,
     judge,
     may_read_early,
@@ -23,12 +22,12 @@ WHO, VERSION = "runner@pod", "1.9.0"
 S3 = Backend("s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"})
 CONSUL, CLOUD = Backend("consul", {}), Backend("cloud", {})
 LOCK = Holder("id", WHO, "OperationTypeApply", VERSION, 11.0)
-DEAD = Scene(dead=True)
+DEAD = Circumstances(dead=True)
 
 
 def at_work(**changes):
     run = Run(7, 0, "terraform", "apply", 10.0, True, who=[WHO], version=VERSION, backend=S3)
-    return dataclasses.replace(run, **{"seen_holding": 12.0} | changes)
+    return run._replace(**{"seen_holding": 12.0} | changes)
 
 
 def killed(**changes):

@@ -14,8 +14,8 @@ from tfinit.cli import status
 from tfinit.cli.container import calls
 from tfinit.core import backends, holder, invocation, liveness
 from tfinit.core.settings import Settings, parse_duration
-from tfinit.locks.aftermath import pending
-from tfinit.records import directory as records
+from tfinit.locks.settle import pending
+from tfinit.outputs import messages, report
 from tfinit.records import format as record
 from tfinit.system import log
 from tfinit.terraform import names, planfile
@@ -139,10 +139,7 @@ def test_a_record_survives_being_written_and_read(sample):
 def test_the_format_has_every_field_of_a_record_and_is_written_as_in_the_sample():
     opened, stored = record.decode(RECORD), json.loads(RECORD)
     assert json.loads(record.encode(opened)) == stored
-    assert (stored["run"].keys(), stored.keys()) == (
-        vars(opened.run).keys(),
-        {"version", *vars(opened)},
-    )
+    assert {*stored["run"], *stored} == {"version", *opened._fields, *opened.run._fields}
 
 
 @given(st.integers(0, len(RECORD) - 2))
@@ -165,8 +162,8 @@ def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
     except ValueError:
         return
     verdict = pending(opened.run, "why")
-    assert json.dumps(verdict.as_json()) and verdict.lock_line()
-    signs = records.Watch("/absent/a-1.json").signs(opened)
+    assert json.dumps(report.as_json(verdict)) and messages.lock_line(verdict)
+    signs = liveness.Signs(opened.place, 1.0, 0.0, "gone", "gone", None)
     assert status._plan(opened, signs, liveness.judge(opened, signs), Settings())
 
 

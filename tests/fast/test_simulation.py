@@ -1,6 +1,5 @@
 """The promises about locks, in every order of events that a small world allows."""
 
-import dataclasses
 from functools import cache
 
 import pytest
@@ -13,14 +12,11 @@ from lab.world import (
     UNDECIDABLE,
     UNSAFE,
     Recovery,
-    Seen,
     World,
-    as_run,
     explore,
 )
 from tfinit.core import liveness, ownership
-from tfinit.records.directory import Keeper
-from tfinit.records.format import Record
+from tfinit.core.run import Record
 
 pytestmark = pytest.mark.xdist_group("simulation")  # the tests share their searches
 
@@ -64,15 +60,6 @@ def test_each_undecidable_case_happens_where_no_other_covers_it(case):
     assert any(case in findings(name).undecidable for name in WORLDS)
 
 
-def test_a_tfinit_that_takes_over_knows_of_a_kill_on_record(tmp_path):
-    """The nested world takes this for granted; a test below shows the harm without it."""
-    inner, run = Keeper(str(tmp_path)), as_run(Seen(sighted=True, ended=True, status=9))
-    inner.write(inner.blank(run))
-    with open(inner.show_life()) as life:
-        knows = Keeper(inner.state_dir, inner.name, life.fileno()).misleads(run)
-    assert knows
-
-
 # The search can fail: with any one safeguard taken out, it finds the harm.
 
 
@@ -95,9 +82,7 @@ def wrap(monkeypatch):
 
 
 def test_an_id_that_is_read_after_an_interrupt_may_be_a_twins(wrap):
-    wrap(
-        ownership, "may_read_early", lambda real, run: real(dataclasses.replace(run, interrupts=0))
-    )
+    wrap(ownership, "may_read_early", lambda real, run: real(run._replace(interrupts=0)))
     assert "trusts the ID of the twin" in breach("signals", NOT_OURS, unseen_signals=False)
 
 
@@ -126,7 +111,7 @@ def test_a_takeover_that_forgets_the_record_releases_a_twin():
 
 def test_a_copys_free_file_lock_taken_for_death_releases_a_live_run(wrap):
     def as_if_original(real, record, signs, *rest):
-        return real(dataclasses.replace(record, life_file=signs.file.identity), signs, *rest)
+        return real(record._replace(life_file=signs.file.identity), signs, *rest)
 
     wrap(liveness, "judge", as_if_original)
     assert "is copied" in breach("copy", ALIVE)

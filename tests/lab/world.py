@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from tfinit.core import liveness, ownership
 from tfinit.core.holder import Holder
-from tfinit.core.run import Backend, Run
-from tfinit.records.format import Record, decode, encode
-from tfinit.system.portable import Place, Process
+from tfinit.core.process import Place, Process
+from tfinit.core.run import Backend, Record, Run
+from tfinit.records.format import decode, encode
 
 # The promises
 NOT_OURS = "released another run's lock"
@@ -230,11 +230,16 @@ def explore(world, until=None):
 
 
 def as_run(seen):
-    run = Run(7, 0, "terraform", "apply", STARTED, True, who=[WHO], version=VERSION, backend=S3)
-    run.seen_holding, run.ended = SIGHTED if seen.sighted else None, ENDED if seen.ended else None
-    run.interrupts, run.lock_id, run.id_proof = seen.interrupts, seen.lock_id, seen.proof
-    run.status, run.left_providers = seen.status, seen.left_providers
-    return run
+    run = Run(7, 0, "terraform", "apply", STARTED, True, who=(WHO,), version=VERSION, backend=S3)
+    return run._replace(
+        seen_holding=SIGHTED if seen.sighted else None,
+        ended=ENDED if seen.ended else None,
+        interrupts=seen.interrupts,
+        lock_id=seen.lock_id,
+        id_proof=seen.proof,
+        status=seen.status,
+        left_providers=seen.left_providers,
+    )
 
 
 def as_holder(lock_id, queued):
@@ -570,10 +575,11 @@ class Model:
     def _judgement(self, seen, holder, dead, source, astray, sibling, queued):
         others = []
         if sibling not in ("absent", "done"):
-            others = [as_run(Seen())]
-            others[0].pid, others[0].started = 8, QUEUED if queued else LATER
-            others[0].seen_holding = NOW if sibling == "sighted" else None
-        scene = ownership.Scene(dead, source, others, doubt="another address" if astray else "")
+            started, seen_at = QUEUED if queued else LATER, NOW if sibling == "sighted" else None
+            others = [as_run(Seen())._replace(pid=8, started=started, seen_holding=seen_at)]
+        scene = ownership.Circumstances(
+            dead, source, others, doubt="another address" if astray else ""
+        )
         judgement = ownership.judge(as_run(seen), as_holder(holder, queued), scene)
         return judgement.owner if judgement else "free"
 
@@ -587,10 +593,14 @@ class Model:
     def _record(self, stored):
         world = self.world
         record = Record(as_run(stored.seen), Process(1 if world.pid_1 else 2, 0), PLACES["beside"])
-        record.life_file = None if world.format_1 else "original"
-        record.held_by_init, record.from_format_1 = world.pid_1, world.format_1
-        record.policy = world.policy
-        record.given_up, record.outlived = stored.given_up, stored.outlived
+        record = record._replace(
+            life_file=None if world.format_1 else "original",
+            held_by_init=world.pid_1,
+            from_format_1=world.format_1,
+            policy=world.policy,
+            given_up=stored.given_up,
+            outlived=stored.outlived,
+        )
         return decode(encode(record))
 
     def _liveness(self, recovery, stored, owner, engine_lives, heartbeat):

@@ -12,8 +12,8 @@ from lab.crowd import crowd
 from lab.running import attempt, freeze
 from lab.sites import TFINIT
 from lab.waiting import until
-from tfinit.outputs.report import MOST_RUNS
-from tfinit.system.tasks import MOST_JOBS
+from tfinit.outputs.results import MOST_RUNS
+from tfinit.system.jobs import MOST_JOBS
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("many")]
 

@@ -1,7 +1,7 @@
 """``tfinit check``: pod settings that defeat a graceful stop."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tfinit.cli import manifests
@@ -15,19 +15,14 @@ DEFAULT_GRACE = 30
 _READ_ONLY = {"configMap", "secret", "downwardAPI", "projected", "image"}
 _DIES_WITH_POD = {"emptyDir", "ephemeral", *_READ_ONLY}
 
+Finding = dict[str, str]  # a problem, and where it is
+
 
 class Problem(NamedTuple):
     rule: str
     problem: str
     consequence: str
     fix: str
-
-
-class Finding(NamedTuple):
-    file: str
-    object: str
-    container: str
-    what: Problem
 
 
 def check_files(paths: Sequence[str]) -> tuple[list[Finding], int]:
@@ -41,8 +36,8 @@ def check_files(paths: Sequence[str]) -> tuple[list[Finding], int]:
                 for container in (Container(pod, spec) for spec in specs):
                     checked += container.related
                     for rule in _RULES if container.related else ():
-                        place = file, pod.owner, container.name
-                        findings += [Finding(*place, problem) for problem in rule(container)]
+                        place = {"file": file, "object": pod.owner, "container": container.name}
+                        findings += [place | problem._asdict() for problem in rule(container)]
         except ValueError as error:
             raise ValueError(f"cannot check {file}: {error}") from None
     return findings, checked
@@ -50,19 +45,15 @@ def check_files(paths: Sequence[str]) -> tuple[list[Finding], int]:
 
 def as_text(findings: list[Finding], checked: int) -> str:
     lines = []
-    for file, owner, container, what in findings:
-        lines.append(f"{file}: {owner}, container {container}: {what.problem} [{what.rule}]")
-        lines += [f"  Then: {what.consequence}.", f"  Fix:  {what.fix}.", ""]
+    for one in findings:
+        lines.append("{file}: {object}, container {container}: {problem} [{rule}]".format(**one))
+        lines += [f"  Then: {one['consequence']}.", f"  Fix:  {one['fix']}.", ""]
     lines.append(f"Findings: {len(findings)}. Containers that run an engine or tfinit: {checked}.")
     return "\n".join(map(log.printable, lines))
 
 
 def as_json(findings: list[Finding], checked: int) -> str:
-    rows = [
-        {"file": it.file, "object": it.object, "container": it.container, **it.what._asdict()}
-        for it in findings
-    ]
-    return json.dumps({"version": 1, "containers": checked, "findings": rows}, indent=2)
+    return json.dumps({"version": 1, "containers": checked, "findings": findings}, indent=2)
 
 
 def _budget(container: Container) -> Iterator[Problem]:
@@ -70,9 +61,8 @@ def _budget(container: Container) -> Iterator[Problem]:
     try:
         period = DEFAULT_GRACE if given is None else int(float(str(given)))
     except (ValueError, OverflowError):
-        raise ValueError(
-            f"{container.pod.owner}: terminationGracePeriodSeconds is not a number"
-        ) from None
+        problem = f"{container.pod.owner}: terminationGracePeriodSeconds is not a number"
+        raise ValueError(problem) from None
     sleep, text = container.pre_stop_sleep(), container.setting("--grace")
     fits = f"set TFINIT_GRACE to {period - sleep:g}s"
     if period <= sleep:
@@ -108,9 +98,8 @@ def _shell(container: Container) -> Iterator[Problem]:
     for call in container.calls:
         operation = invocation.parse(call.argv[1:], {}).operation
         brief = operation in ("init", "version", "validate", "workspace select", "output")
-        if call.behind_shell and (
-            call in container.supervisors or (call.runs_engines and not brief)
-        ):
+        matters = call in container.supervisors or (call.runs_engines and not brief)
+        if call.behind_shell and matters:
             yield Problem(
                 "shell-in-front",
                 f"a shell stands in front of {call.program}",
@@ -192,7 +181,4 @@ def _is_true(value: object) -> bool:
     return str(value).lower() == "true"
 
 
-_RULES: tuple[Callable[[Container], Iterator[Problem]], ...] = (
-    *(_budget, _shell, _fs_group),
-    *(_state_dir, _scratch, _memory),
-)
+_RULES = (_budget, _shell, _fs_group, _state_dir, _scratch, _memory)

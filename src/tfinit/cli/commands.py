@@ -12,9 +12,10 @@ import click
 from tfinit import __version__
 from tfinit.cli import options
 from tfinit.core.settings import Settings
+from tfinit.core.stop import Stop
 from tfinit.supervisor.command import Program
-from tfinit.supervisor.driver import Supervisor
-from tfinit.system import log, system
+from tfinit.supervisor.init import Init
+from tfinit.system import host, log
 from tfinit.system.spawn import fill_standard_descriptors
 from tfinit.terraform import names
 
@@ -62,7 +63,7 @@ class Main(click.Group):
 
 @click.group(
     cls=Main,
-    params=[*SHARED, *options.CACHE, *options.INIT],
+    params=[*options.ALL],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -73,11 +74,12 @@ def cli(ctx: click.Context, /, **_: Any) -> None:
         raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
 
 
-def _settings(ctx: click.Context) -> Settings:
+def _settings() -> Settings:
     """Options count before a subcommand as well as after it."""
+    ctx = click.get_current_context()
     typed = click.core.ParameterSource.COMMANDLINE
-    own = {name: it for name, it in ctx.params.items() if ctx.get_parameter_source(name) is typed}
-    return options.configure(ctx.find_root().params | own, system.own_environ())
+    own = {name: ctx.params[name] for name in ctx.params if ctx.get_parameter_source(name) is typed}
+    return options.configure(ctx.find_root().params | own, host.own_environ())
 
 
 def _state_dir(settings: Settings) -> str:
@@ -100,7 +102,7 @@ def _without(among: list[options.Option], *unwanted: str) -> list[click.Paramete
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
-    settings, environ = _settings(ctx), system.own_environ()
+    settings, environ = _settings(), host.own_environ()
     is_engine = names.is_engine(argv[0], settings.engines)
     locks = False
     if is_engine:
@@ -111,33 +113,24 @@ def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
         if asked.operation == "init" and (cache := ctx.find_root().params["plugin_cache"]):
             isolation = "-I" if sys.flags.isolated else "-P"
             argv = (sys.executable, isolation, "-m", "tfinit.terraform.plugin_cache", cache, *argv)
-    supervisor = Supervisor(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks))
-    if settings.state_dir:
-        with log.contained("read the state directory"):
-            from tfinit.locks.recover import Recovery
-            from tfinit.records import directory as records
-
-            records.mark_as_used(settings.state_dir)
-            Recovery(supervisor).begin(settings.state_dir)
-    return supervisor.run()
+    return Init(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks)).run()
 
 
 @cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
 @click.option("--pid", type=click.IntRange(1, 2**31 - 1), help="Only this process and those below.")
 @click.option("--wait-only", is_flag=True, help="Signal nothing; wait until the runs have ended.")
-@click.pass_context
-def prestop(ctx: click.Context, /, pid: int | None, wait_only: bool, **_: Any) -> int:
+def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     """Stop this container's engines, as a preStop hook."""
     from tfinit.supervisor import prestop
 
-    settings = _settings(ctx)
-    if pid is None and not system.in_container():
+    settings = _settings()
+    if pid is None and not host.in_container():
         raise click.UsageError(
             "outside a container, prestop needs to be told what to stop; write it like --pid 1234"
         )
     if wait_only:
         return prestop.wait(settings, pid)
-    return prestop.stop(settings._replace(forward_first=False), system.own_environ(), pid)
+    return prestop.stop(settings._replace(forward_first=False), host.own_environ(), pid)
 
 
 @cli.command(params=[*_only("grace", "engine"), *_without(options.RESULTS, "no_early_probe")])
@@ -148,54 +141,41 @@ def prestop(ctx: click.Context, /, pid: int | None, wait_only: bool, **_: Any) -
     multiple=True,
     help="You have checked this run's state: release what --unlock safe kept; drop its warning.",
 )
-@click.pass_context
-def recover(ctx: click.Context, /, dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
+def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
     """Settle the runs that a killed tfinit left in --state-dir."""
     from tfinit.cli import status
-    from tfinit.locks.recover import Recovery
-    from tfinit.records import directory as records
+    from tfinit.records.directory import Directory
+    from tfinit.supervisor.recover import Recover
 
-    settings = _settings(ctx)
-    state_dir = _state_dir(settings)
-    accepted = {
-        word.lower() for given in accept for word in given.replace(",", " ").split() or [""]
-    }
+    settings = _settings()
+    store = Directory(_state_dir(settings))
+    words = [word for given in accept for word in given.replace(",", " ").split() or [""]]
+    accepted = set(map(str.lower, words))
     if accepted - {"all"}:
-        known = {it["id"] for it in status.rows(state_dir, settings) + status.warnings(state_dir)}
+        known = {row["id"] for row in status.rows(store, settings) + status.warnings(store)}
         for stray in sorted(accepted - known - {"all"}):
             raise click.UsageError(
-                f"--accept: no run {stray!r} is recorded in {state_dir}; "
+                f"--accept: no run {stray!r} is recorded in {store.path}; "
                 "write it like an ID that tfinit status shows, or all"
             )
     settings = settings._replace(hook=None) if dry_run else settings
-    supervisor = Supervisor(settings, system.own_environ())
-    recovery = Recovery(supervisor, on_demand=True, dry_run=dry_run, accept=accepted)
-    supervisor.code_without_command = lambda: 1 if recovery.unsettled else 0
-    if complaint := records.complaint_about(state_dir):
-        # An empty one may be a new volume, which must not fail the first pod that has it.
-        recovery.unsettled = int(not os.path.isdir(state_dir))
-        log.emit("error" if recovery.unsettled else "warning", complaint)
-        supervisor.ledger.problems.append(complaint)
-    elif not recovery.begin(state_dir):
-        log.info("nothing to recover")
-    return supervisor.run()
+    return Recover(host.own_environ(), Stop(settings), store, dry_run, accepted).run()
 
 
 @cli.command(params=_only("state_dir", "unlock", "assume_dead_after"))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.pass_context
-def status(ctx: click.Context, /, as_json: bool, **_: Any) -> int:
+def status(as_json: bool, **_: Any) -> int:
     """List the recorded runs, and what recover would do."""
     import json
 
     from tfinit.cli import status
-    from tfinit.records import directory as records
+    from tfinit.records.directory import Directory
 
-    settings = _settings(ctx)
-    state_dir = _state_dir(settings)
-    if complaint := records.complaint_about(state_dir):
+    settings = _settings()
+    store = Directory(_state_dir(settings))
+    if complaint := store.complaint()[0]:
         log.warning(complaint)
-    runs, warnings = status.rows(state_dir, settings), status.warnings(state_dir)
+    runs, warnings = status.rows(store, settings), status.warnings(store)
     document = {"version": 1, "runs": runs, "warnings": warnings}
     click.echo(json.dumps(document, indent=2) if as_json else status.text(runs, warnings))
     return 0
@@ -214,9 +194,8 @@ def check(manifests: tuple[str, ...], as_json: bool) -> int:
         findings, containers = check.check_files(manifests)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    click.echo(
-        check.as_json(findings, containers) if as_json else check.as_text(findings, containers)
-    )
+    render = check.as_json if as_json else check.as_text
+    click.echo(render(findings, containers))
     return 1 if findings else 0
 
 

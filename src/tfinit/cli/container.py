@@ -17,12 +17,8 @@ _IMAGES = re.compile(
 )
 _PREFIXES = {"env", "nohup", "time", "timeout", "nice", "tini", "dumb-init", "python", "python3"}
 _PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{", "exec", "command"}
-_TAKES_VALUE = {
-    spelling
-    for option in (*options.STOPPING, *options.RESULTS, *options.CACHE, *options.INIT)
-    for spelling in option.opts
-    if option.metavar
-} | {"--pid"}
+_TAKES_VALUE = {name for option in options.ALL if option.metavar for name in option.opts}
+_TAKES_VALUE.add("--pid")
 
 
 class Call(NamedTuple):
@@ -39,6 +35,18 @@ class Call(NamedTuple):
     @property
     def runs_engines(self) -> bool:
         return bool(names.family(self.program)) or self.program in ("terragrunt", "atlantis")
+
+    def split(self) -> tuple[dict[str, str], list[str]]:
+        """tfinit's options, and what follows them."""
+        flags, rest = {}, self.argv[1:]
+        while rest and rest[0] != "--" and (rest[0].startswith("-") or rest[0] == "prestop"):
+            name, equals, value = rest.pop(0).partition("=")
+            flags[name] = rest.pop(0) if name in _TAKES_VALUE and not equals and rest else value
+        return flags, rest
+
+    def has_subcommand(self) -> bool:
+        flags, rest = self.split()
+        return "prestop" in flags or rest[:1] in (["recover"], ["status"], ["check"])
 
 
 def calls(argv: list[str], behind_shell: bool = False, depth: int = 0) -> list[Call]:
@@ -85,7 +93,7 @@ class Container:
         self.pod, self.spec = pod, spec
         self.name = str(spec.get("name") or "unnamed")
         # None: set, but from somewhere that the manifest does not show.
-        self.env = {str(it.get("name")): self._value(it) for it in mappings(spec.get("env"))}
+        self.env = {str(item.get("name")): self._value(item) for item in mappings(spec.get("env"))}
         image = posixpath.basename(str(spec.get("image") or "")).split("@")[0].split(":")[0]
         command, args = self._words(spec.get("command")), self._words(spec.get("args"))
         pre_stop = mapping(spec, "lifecycle", "preStop")
@@ -95,7 +103,7 @@ class Container:
 
         in_command = [call for call in self.calls if call.program == "tfinit"]
         in_pre_stop = [call for call in self.pre_stop if call.program == "tfinit"]
-        self.supervisors = [call for call in in_command if not _subcommand(call.argv)]
+        self.supervisors = [call for call in in_command if not call.has_subcommand()]
         self.hooks = [call for call in in_pre_stop if "--wait-only" not in call.argv]
         # With no `command`, the image's ENTRYPOINT is in front, and we can only go by signs.
         signs = "tfinit" in image or any(name.startswith("TFINIT_") for name in self.env)
@@ -105,16 +113,15 @@ class Container:
 
         # In a runner's image, what we cannot see into is taken to run an engine.
         unseen = not command or any("/" in call.argv[0] for call in self.calls[:1])
-        runs_engines = any(call.runs_engines for call in self.calls) or (
-            unseen and not other_use and bool(_IMAGES.fullmatch(image))
-        )
-        self.related = self.has_tfinit or runs_engines
+        is_runner = unseen and not other_use and bool(_IMAGES.fullmatch(image))
+        self.related = self.has_tfinit or is_runner or any(call.runs_engines for call in self.calls)
 
     def setting(self, option: str) -> str | None:
         """The value of an option; empty if it is not set, None if it may be set out of sight."""
-        variable = "TFINIT_" + option.removeprefix("--").upper().replace("-", "_")
+        variable = options.variable_of(option)
         for call in [*self.supervisors[-1:], *self.hooks]:
-            if value := _flags(call.argv).get(option) or call.variables.get(variable):
+            flags, _ = call.split()
+            if value := flags.get(option) or call.variables.get(variable):
                 return None if "$" in value else value
         return self.env.get(variable, None if self.spec.get("envFrom") else "")
 
@@ -137,9 +144,8 @@ class Container:
 
         path = posixpath.normpath(posixpath.join(str(self.spec.get("workingDir") or "/"), path))
         mounts = mappings(self.spec.get("volumeMounts"))
-        return max(
-            (it for it in mounts if f"{path}/".startswith(point(it))), key=point, default=None
-        )
+        above = [mount for mount in mounts if f"{path}/".startswith(point(mount))]
+        return max(above, key=point, default=None)
 
     def volume_kind(self, mount: dict[str, Any]) -> str:
         if mount.get("name") in self.pod.claims:
@@ -163,22 +169,3 @@ class Container:
 
         words = value if isinstance(value, list) else []
         return [re.sub(r"\$\((\w+)\)", expand, str(word)) for word in words]
-
-
-def _split(argv: list[str]) -> tuple[dict[str, str], list[str]]:
-    """tfinit's options, and what follows them."""
-    flags = {}
-    rest = argv[1:]
-    while rest and rest[0] != "--" and (rest[0].startswith("-") or rest[0] == "prestop"):
-        name, equals, value = rest.pop(0).partition("=")
-        flags[name] = rest.pop(0) if name in _TAKES_VALUE and not equals and rest else value
-    return flags, rest
-
-
-def _flags(argv: list[str]) -> dict[str, str]:
-    return _split(argv)[0]
-
-
-def _subcommand(argv: list[str]) -> bool:
-    flags, rest = _split(argv)
-    return "prestop" in flags or rest[:1] in (["recover"], ["status"], ["check"])

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 LARGEST = 16 << 20
@@ -52,21 +53,19 @@ def read(path: str) -> list[Pod]:
         objects = list(_objects(_documents(text)))
         if not text.strip():  # as from a failed `helm template`; no pass
             raise ValueError("it is empty")
-        return [pod for it in objects for pod in _pods_of(it)]
+        return [pod for document in objects for pod in _pods_of(document)]
     except RecursionError:
         raise ValueError(f"it is nested more than {DEEPEST} deep") from None
 
 
 def _documents(text: str) -> list[Any]:
-    try:
-        documents, rest = [], text.strip()
+    documents, rest = [], text.strip()
+    with suppress(ValueError):
         while rest:  # kubectl prints several objects one after the other
             document, end = json.JSONDecoder().raw_decode(rest)
             documents.append(document)
             rest = rest[end:].lstrip()
-        return documents
-    except ValueError:
-        return _yaml_documents(text)
+    return _yaml_documents(text) if rest else documents
 
 
 def _yaml_documents(text: str) -> list[Any]:
@@ -83,7 +82,7 @@ def _yaml_documents(text: str) -> list[Any]:
         return list(yaml.load_all(text, loader))
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = next((f"; {it}" for sign, it in _HINTS.items() if re.search(sign, text)), "")
+        hint = next((f"; {advice}" for sign, advice in _HINTS.items() if re.search(sign, text)), "")
         raise ValueError(f"{where}{error.problem}{hint}") from None
     except (yaml.YAMLError, LookupError, AttributeError, TypeError):
         raise ValueError("it is not YAML or JSON text") from None

@@ -12,11 +12,13 @@ from tfinit.system import log, tree
 
 PLATFORM_GRACE = ("ARGO_TERMINATION_GRACE_PERIOD_SECONDS", "BUILDKITE_CANCEL_SIGNAL_TIMEOUT")
 
+Kind = dict[str, Any]  # what click is told about an option's value
+
 
 class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take no argument
     """A value that a function reads, raising ValueError with an example."""
 
-    def __init__(self, name: str, parse: Callable[[str], Any], words: tuple[str, ...] = ()) -> None:
+    def __init__(self, name: str, parse: Callable[[str], Any], words: tuple[str, ...]) -> None:
         self.name, self._parse, self._words = name, parse, words
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -40,41 +42,36 @@ class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take n
         return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
 
 
-def _one_of(*words: str) -> Spelled:
+def _value(name: str, parse: Callable[[str], Any], *words: str, multiple: bool = False) -> Kind:
+    return {"type": Spelled(name, parse, words), "metavar": name, "multiple": multiple}
+
+
+def _one_of(*words: str) -> Kind:
     def parse(text: str) -> str:
         if (word := text.strip().lower()) not in words:
             raise ValueError(f"{text!r} is not a choice; write it like {' or '.join(words)}")
         return word
 
-    return Spelled("|".join(words), parse, words)
+    return _value("|".join(words), parse, *words)
 
 
-def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> Spelled:
+def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> Kind:
     def parse(text: str) -> str | None:
         path = os.path.expanduser(text)
         if wrong(path):
             raise ValueError(f"{text!r} is not {what}; write it like {example}")
         return os.path.abspath(path) if text else None
 
-    return Spelled(name, parse)
-
-
-_LIMIT = Spelled("DURATION", settings.parse_limit)
-_DURATION = Spelled("DURATION", settings.parse_duration)
-_FILE = _path("FILE", lambda it: os.path.isdir(it) or it.endswith("/"), "a file", "report.json")
-_DIR = _path("DIR", os.path.isfile, "a directory", "/var/lib/tfinit")
-_SIGNAL = Spelled("SIGNAL", settings.parse_signal)
+    return _value(name, parse)
 
 
 class Option(click.Option):
     """An option with its section of the help, and with a variable if it has one."""
 
-    def __init__(self, section: str, names: str, help: str, variable: bool, **more: Any) -> None:
+    def __init__(self, section: str, variable: bool, names: str, kind: Kind, help: str) -> None:
         words = names.split()
-        envvar = "TFINIT_" + words[0].lstrip("-").upper().replace("-", "_") if variable else None
-        if "type" in more:
-            more["metavar"] = more["type"].name
-        super().__init__(words, envvar=envvar, help=help, **more)
+        envvar = variable_of(words[0]) if variable else None
+        super().__init__(words, envvar=envvar, help=help, **kind)
         self.section = section
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
@@ -91,66 +88,61 @@ class Option(click.Option):
             raise click.UsageError(f"{self.envvar}: {error}") from None
 
 
-def _section(name: str, variables: bool, *rows: tuple[str, str, dict[str, Any]]) -> list[Option]:
-    return [Option(name, names, help, variables, **more) for names, help, more in rows]
+def variable_of(option: str) -> str:
+    return "TFINIT_" + option.lstrip("-").upper().replace("-", "_")
+
+
+def _section(name: str, variables: bool, *rows: tuple[str, Kind, str]) -> list[Option]:
+    return [Option(name, variables, *row) for row in rows]
 
 
 _FLAG = {"is_flag": True}
+_LIMIT = _value("DURATION", settings.parse_limit)
+_DURATION = _value("DURATION", settings.parse_duration)
+_FILE = _path("FILE", lambda path: os.path.isdir(path) or path[-1:] == "/", "a file", "report.json")
+_DIR = _path("DIR", os.path.isfile, "a directory", "/var/lib/tfinit")
+_SIGNAL = _value("SIGNAL", settings.parse_signal)
+_GLOBS = _value("GLOB", str, multiple=True)
+_CODES = _value("CODE", settings.parse_exit_code, multiple=True)
+_REWRITES = _value("FROM:TO", settings.parse_rewrite, multiple=True)
 
 STOPPING = _section(
     "Stopping",
     True,
-    ("--grace", "The platform's grace period; everything fits inside.", {"type": _LIMIT}),
-    ("--drain", "Let engines run on this long before the interrupt.", {"type": _DURATION}),
-    ("--forward-first", "Signal the command at once: it drains by itself.", _FLAG),
-    (
-        "--engine",
-        "Another executable name that is an engine; repeatable.",
-        {"type": Spelled("GLOB", str), "multiple": True},
-    ),
+    ("--grace", _LIMIT, "The platform's grace period; everything fits inside."),
+    ("--drain", _DURATION, "Let engines run on this long before the interrupt."),
+    ("--forward-first", _FLAG, "Signal the command at once: it drains by itself."),
+    ("--engine", _GLOBS, "Another executable name that is an engine; repeatable."),
 )
 RESULTS = _section(
     "Locks and results",
     True,
-    (
-        "--unlock",
-        "Release our lock; only with a saved state; never.",
-        {"type": _one_of(*settings.POLICIES)},
-    ),
-    ("--no-early-probe", "Do not read a lock's ID while its run works.", _FLAG),
-    ("--assume-dead-after", "Take this long a silence for death.", {"type": _LIMIT}),
-    ("--state-dir", "Keep run records and rescued state here.", {"type": _DIR}),
-    ("--hook", "Run this with sh -c before exiting.", {"type": Spelled("CMD", str)}),
-    ("--hook-timeout", "Kill the hook after this long (10s).", {"type": _LIMIT}),
-    ("--report", "Write the verdict here as JSON.", {"type": _FILE}),
-    ("--log-format", "The format of the log on stderr.", {"type": _one_of("text", "json")}),
-    ("--verbose -v", "Log more.", {"count": True}),
-    ("--quiet -q", "Log only errors.", _FLAG),
+    ("--unlock", _one_of(*settings.POLICIES), "Release our lock; only with a saved state; never."),
+    ("--no-early-probe", _FLAG, "Do not read a lock's ID while its run works."),
+    ("--assume-dead-after", _LIMIT, "Take this long a silence for death."),
+    ("--state-dir", _DIR, "Keep run records and rescued state here."),
+    ("--hook", _value("CMD", str), "Run this with sh -c before exiting."),
+    ("--hook-timeout", _LIMIT, "Kill the hook after this long (10s)."),
+    ("--report", _FILE, "Write the verdict here as JSON."),
+    ("--log-format", _one_of("text", "json"), "The format of the log on stderr."),
+    ("--verbose -v", {"count": True}, "Log more."),
+    ("--quiet -q", _FLAG, "Log only errors."),
 )
 CACHE = _section(
-    "Locks and results",
-    True,
-    ("--plugin-cache", "Share providers between inits safely.", {"type": _DIR}),
+    "Locks and results", True, ("--plugin-cache", _DIR, "Share providers between inits safely.")
 )
 INIT = _section(
     "As in tini and dumb-init",
     False,
-    ("-g group", "Give the command a process group, and signal that.", _FLAG),
-    ("--single-child -c", "Signal only the command (the default).", _FLAG),
-    ("-s subreaper", "Adopt orphans (always on).", _FLAG),
-    ("-w warn_reaped", "Warn of each orphan that is reaped.", _FLAG),
-    ("-p parent_death", "Get this signal when the parent dies.", {"type": _SIGNAL}),
-    (
-        "-e successes",
-        "Turn this exit code into 0; repeatable.",
-        {"type": Spelled("CODE", settings.parse_exit_code), "multiple": True},
-    ),
-    (
-        "--rewrite -r",
-        "Pass one signal on as another; 0 drops it.",
-        {"type": Spelled("FROM:TO", settings.parse_rewrite), "multiple": True},
-    ),
+    ("-g group", _FLAG, "Give the command a process group, and signal that."),
+    ("--single-child -c", _FLAG, "Signal only the command (the default)."),
+    ("-s subreaper", _FLAG, "Adopt orphans (always on)."),
+    ("-w warn_reaped", _FLAG, "Warn of each orphan that is reaped."),
+    ("-p parent_death", _SIGNAL, "Get this signal when the parent dies."),
+    ("-e successes", _CODES, "Turn this exit code into 0; repeatable."),
+    ("--rewrite -r", _REWRITES, "Pass one signal on as another; 0 drops it."),
 )
+ALL = [*STOPPING, *RESULTS, *CACHE, *INIT]
 
 
 def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -162,8 +154,8 @@ def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     group = given.get("group") or "TINI_KILL_PROCESS_GROUP" in environ
     chosen["group"] = group and not given.get("single_child")
     chosen.setdefault("grace", _platform_grace(environ))
-    for name in _inherited_from_outer_tfinit(environ):
-        if chosen.get(name) in (environ[f"TFINIT_{name.upper()}"], _absolute(environ, name)):
+    for name in ("hook", "report"):
+        if _is_for_outer_tfinit(variable_of(name), chosen.get(name), environ):
             del chosen[name]
     return Settings(**chosen)
 
@@ -188,13 +180,9 @@ def _platform_grace(environ: Mapping[str, str]) -> float | None:
     return None
 
 
-def _inherited_from_outer_tfinit(environ: Mapping[str, str]) -> list[str]:
-    """Which of the hook and the report are, by their variables, an enclosing tfinit's job."""
-    variables = {name: f"TFINIT_{name.upper()}" for name in ("hook", "report")}
-    ours = {name: environ[it] for name, it in variables.items() if environ.get(it)}
-    outer = tree.enclosing_tfinit() if ours else None
-    return [name for name, value in ours.items() if outer and outer.get(variables[name]) == value]
-
-
-def _absolute(environ: Mapping[str, str], name: str) -> str:
-    return os.path.abspath(os.path.expanduser(environ[f"TFINIT_{name.upper()}"]))
+def _is_for_outer_tfinit(variable: str, value: str | None, environ: Mapping[str, str]) -> bool:
+    """Whether the value comes from a variable that makes it an enclosing tfinit's job."""
+    text = environ.get(variable)
+    if not text or (tree.enclosing_tfinit() or {}).get(variable) != text:
+        return False
+    return value in (text, os.path.abspath(os.path.expanduser(text)))

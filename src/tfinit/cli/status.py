@@ -4,39 +4,41 @@ from typing import Any
 
 from tfinit.core import backends, liveness, ownership
 from tfinit.core.liveness import Liveness, Signs
+from tfinit.core.run import Record
 from tfinit.core.settings import Settings
-from tfinit.outputs.report import STATES, timestamp
-from tfinit.records import directory as records
-from tfinit.records.format import Record
+from tfinit.outputs.messages import STATES
+from tfinit.outputs.report import timestamp
+from tfinit.records.store import LifeWatch, Store
 from tfinit.system import log
 
 _RUN = ("operation", "backend", "workspace", "directory", "started")
 _COLUMNS = ("status", *_RUN, "recover", "id")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
+_WARNING = "Warning: these runs' locks were released, but their states may lack resources."
+_ADVICE = "Check each state, then run: tfinit recover --accept ID"
 
 
-def rows(state_dir: str, settings: Settings) -> list[dict[str, Any]]:
+def rows(store: Store, settings: Settings) -> list[dict[str, Any]]:
     found = []
-    for path in records.listing(state_dir):
+    for path in store.names():
         row: dict[str, Any] = dict.fromkeys((*_COLUMNS, "why")) | {"record": path}
         try:
-            record = records.load(path)
+            record, signs = LifeWatch(store, path).look()
         except FileNotFoundError:
             continue
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             found.append(row | {"status": "unreadable", "recover": f"keep {path}: {cause}"})
             continue
-        signs = records.Watch(path).signs(record)
         life = liveness.judge(record, signs, settings.assume_dead_after)
         row |= {"status": life.condition, "why": life.why}
         found.append(row | _about(record) | {"recover": _plan(record, signs, life, settings)})
     return sorted(found, key=lambda row: row["started"] or "")
 
 
-def warnings(state_dir: str) -> list[dict[str, Any]]:
+def warnings(store: Store) -> list[dict[str, Any]]:
     found = []
-    for record in records.warnings(state_dir).values():
+    for record in store.warnings().values():
         state = record.run.state(unlocked=False)
         row = {"state": state, "why": STATES[state], "unsaved_state": record.run.unsaved}
         found.append(row | _about(record) | {"released": timestamp(record.released)})
@@ -46,22 +48,15 @@ def warnings(state_dir: str) -> list[dict[str, Any]]:
 def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]]) -> str:
     parts = [_table(runs, _COLUMNS) if runs else "No recorded runs."]
     if warned:
-        parts.append(
-            "Warning: these runs' locks were released, but their states may lack resources."
-        )
-        parts.append(_table(warned, _WARNING_COLUMNS))
-        parts.append("Check each state, then run: tfinit recover --accept ID")
+        parts += [_WARNING, _table(warned, _WARNING_COLUMNS), _ADVICE]
     return "\n\n".join(parts)
 
 
 def _about(record: Record) -> dict[str, Any]:
     run = record.run
     row = {"id": run.id, "operation": run.operation, "backend": run.backend and run.backend.type}
-    return row | {
-        "workspace": run.workspace,
-        "directory": run.directory,
-        "started": timestamp(run.started),
-    }
+    where = {"workspace": run.workspace, "directory": run.directory}
+    return row | where | {"started": timestamp(run.started)}
 
 
 def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
@@ -83,7 +78,7 @@ def _plan(record: Record, signs: Signs, life: Liveness, settings: Settings) -> s
         return "report it: the backend is not known"
     if not backends.keeps_locks(run.backend):
         return "remove the record"
-    scene = ownership.Scene(life.condition == "dead", liveness.source(record, signs))
+    scene = ownership.Circumstances(life.condition == "dead", liveness.source(record, signs))
     policy = record.policy_with(settings.unlock)
     if ownership.judge_end(run, scene).owner != "ours" or policy == "never":
         return "check its lock and report"

@@ -7,8 +7,28 @@ from typing import Any, Literal, NamedTuple
 
 from tfinit.core.run import Backend
 
+HELPER = "TFINIT_HELPER"  # marks our probes, so that an outer tfinit does not take them for runs
 HIDDEN = "?..."  # stands for a URL's query, which can hold a token
 _QUERY = re.compile(r'\?(?:[^"\\]|\\.)*')  # within JSON
+
+
+class Access(NamedTuple):
+    """All it takes to reach a lock, credentials included. Never logged or stored."""
+
+    executable: str
+    environ: Mapping[str, str]
+    type: str
+    config: Mapping[str, Any]
+    doubt: str = ""  # why this may not be the account, cluster or address that the run used
+    from_record: bool = False  # so the state may have been deleted since
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**{k: v for k, v in self.environ.items() if k.isupper()}, **self.config}
+
+    def get(self, *names: str) -> Any:
+        """The first of these settings and variables that is set."""
+        return next(filter(None, map(self.settings.get, names)), "")
 
 
 class Traits(NamedTuple):
@@ -51,8 +71,7 @@ TRAITS = {
             AWS_REGION AWS_DEFAULT_REGION AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT
             AWS_ENDPOINT_URL_DYNAMODB AWS_DYNAMODB_ENDPOINT AWS_ENDPOINT_URL_STS AWS_STS_ENDPOINT
             AWS_ENDPOINT_URL_IAM AWS_IAM_ENDPOINT""",
-        newer="""
-            allowed_account_ids forbidden_account_ids AWS_IGNORE_CONFIGURED_ENDPOINT_URLS""",
+        newer="allowed_account_ids forbidden_account_ids AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
         needs="use_lockfile dynamodb_table",
         free={
             "use_lockfile": "NoSuchKey",
@@ -147,20 +166,15 @@ _SAFE_INSIDE = {
 }
 
 
-def address_names(kind: str) -> list[str]:
-    traits = TRAITS.get(kind)
-    return f"{traits.identity} {traits.route} {traits.newer}".split() if traits else []
-
-
-def recorded_names(backend: Backend) -> list[str]:
-    """The settings that the run is known not to have had, if ``backend`` lacks them."""
-    names = address_names(backend.type)
-    return [it for it in names if backend.marks or it not in TRAITS[backend.type].newer.split()]
+def recorded_names(kind: str, with_newer: bool = True) -> list[str]:
+    """The settings that a run is known not to have had, if its record lacks them."""
+    traits = TRAITS.get(kind) or Traits("none")
+    return f"{traits.identity} {traits.route} {traits.newer if with_newer else ''}".split()
 
 
 def address_of(kind: str, settings: Mapping[str, Any]) -> Backend:
     """Where a lock is, with no secret."""
-    names = [name for name in address_names(kind) if settings.get(name) not in (None, "")]
+    names = [name for name in recorded_names(kind) if settings.get(name) not in (None, "")]
     if settings.get("workspace_key_prefix") == "" and kind == "s3":  # not the same as unset
         names.append("workspace_key_prefix")
     return Backend(kind, {name: _without_secrets(settings[name], name) for name in names})
@@ -210,4 +224,5 @@ def may_be_same(one: Backend | None, other: Backend | None) -> bool:
         return True
     identity = TRAITS[one.type].identity.split() if one.type in TRAITS else []
     shared = [name for name in identity if name in one.settings and name in other.settings]
-    return one.type == other.type and all(one.settings[it] == other.settings[it] for it in shared)
+    agree = all(one.settings[name] == other.settings[name] for name in shared)
+    return one.type == other.type and agree

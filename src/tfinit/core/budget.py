@@ -21,6 +21,7 @@ class Budget(NamedTuple):
     kill: float  # an engine that still lives is killed
     finish: float  # releases end, the command is killed, the hook begins
     exit: float  # the hook is killed
+    last: float  # we leave, even if the report is not written
 
 
 def share_out(settings: Settings, runs: int) -> Budget:
@@ -28,7 +29,7 @@ def share_out(settings: Settings, runs: int) -> Budget:
     if drain is None:
         drain = inf if settings.forward_first else 0.0
     if grace is None:
-        return Budget(drain, inf, inf, inf, inf)
+        return Budget(drain, inf, inf, inf, inf, inf)
 
     release = RELEASE + RELEASE_PER_FURTHER_RUN * max(0, runs - 1)
     wanted = FORCE + release + MARGIN
@@ -42,4 +43,5 @@ def share_out(settings: Settings, runs: int) -> Budget:
     finish = leave - hook * squeeze
     kill = finish - release * scale
     force = kill - FORCE * scale
-    return Budget(min(drain, force - min(force / 3, LONGEST_STOP)), force, kill, finish, leave)
+    interrupt = min(drain, force - min(force / 3, LONGEST_STOP))
+    return Budget(interrupt, force, kill, finish, leave, (leave + grace) / 2)

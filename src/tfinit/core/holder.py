@@ -19,7 +19,7 @@ class Holder(NamedTuple):
     stamped_by_server: bool = False
 
 
-class Reading(NamedTuple):
+class ProbeResult(NamedTuple):
     """The lock is free if there is neither a holder nor a problem."""
 
     holder: Holder | None = None
@@ -43,7 +43,7 @@ def from_output(output: str) -> Holder | None:
 def from_json(text: str) -> Holder | None:
     try:
         fields = json.loads(text)
-        return _holder({name: it for name, it in fields.items() if isinstance(it, str)})
+        return _holder({name: value for name, value in fields.items() if isinstance(value, str)})
     except (ValueError, AttributeError, RecursionError):
         return None
 

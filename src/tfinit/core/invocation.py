@@ -26,14 +26,8 @@ _GROUPS = {"state", "workspace", "providers"}
 _TAKES_VALUE = {
     *("var", "var-file", "target", "target-file", "exclude", "exclude-file", "replace", "invoke"),
     *("lock-timeout", "parallelism", "state", "state-out", "backup", "out", "config"),
-    *(
-        "generate-config-out",
-        "json-into",
-        "deprecation",
-        "backend-config",
-        "plugin-dir",
-        "policies",
-    ),
+    *("generate-config-out", "json-into", "deprecation"),
+    *("backend-config", "plugin-dir", "policies"),
 }
 _FALSE = {"0", "f", "F", "false", "FALSE", "False"}
 

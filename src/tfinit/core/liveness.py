@@ -7,8 +7,8 @@ Silence, a missing file and "could not look" are never taken for death.
 from typing import Literal, NamedTuple
 
 from tfinit.core.ownership import Source
-from tfinit.records.format import Record
-from tfinit.system.portable import HOST_PIDS, Place, Presence
+from tfinit.core.process import HOST_PIDS, Place, Presence
+from tfinit.core.run import Record
 
 HEARTBEAT = 1.0
 STILL, STILL_IN_FORMAT_1 = 3.0, 11.0  # watched for this long, a heartbeat has stopped
@@ -67,9 +67,8 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
         return Liveness("dead", "the machine has restarted since")
 
     silent_for = signs.now - file.touched if file else 0.0
-    still = file is not None and file.still_for >= (
-        STILL_IN_FORMAT_1 if record.from_format_1 else STILL
-    )
+    needed = STILL_IN_FORMAT_1 if record.from_format_1 else STILL
+    still = file is not None and file.still_for >= needed
     unlocked = file is not None and file.locked is False and _same_file(record, signs)
     let_go = unlocked and bool(file and (file.shares_locks or still or record.from_format_1))
     if record.held_by_init and let_go:  # the kernel ends a PID namespace with its PID 1
@@ -115,17 +114,15 @@ def _same_file(record: Record, signs: Signs) -> bool:
 
 
 def _rebooted(record: Record, signs: Signs) -> bool:
-    there, here = record.place, signs.here
+    there, here, file = record.place, signs.here, signs.file
     # In containers, host names and machine IDs repeat.
     on_host = there.namespace == here.namespace and here.namespace in (HOST_PIDS, "")
-    same_machine = on_host and bool(here.machine) and there.machine == here.machine
-    if not signs.file:
+    if not (file and on_host and here.machine and here.boot and there.machine == here.machine):
         return False
     # A clone has the same names, but not the same file. Device numbers change at a boot.
-    inodes = {str(it).partition(":")[2] for it in (signs.file.identity, record.life_file)}
-    silent_since_boot = signs.file.touched < signs.booted
-    same_machine &= len(inodes) == 1 or record.from_format_1
-    return same_machine and bool(here.boot) and there.boot != here.boot and silent_since_boot
+    same_inode = str(record.life_file).partition(":")[2] == file.identity.partition(":")[2]
+    silent_since_boot = there.boot != here.boot and file.touched < signs.booted
+    return silent_since_boot and (same_inode or record.from_format_1)
 
 
 def _no_proof(record: Record, signs: Signs) -> str:

@@ -26,7 +26,7 @@ STRAIGHT_AFTER = 10.0  # seconds after a kill, for locks that name no holder
 Source = Literal["watched", "record", "moved record", "format 1"]
 
 
-class Scene(NamedTuple):
+class Circumstances(NamedTuple):
     """What is known around a run when its lock is judged."""
 
     dead: bool  # it and its children, by proof
@@ -36,7 +36,7 @@ class Scene(NamedTuple):
     doubt: str = ""  # why the lock that was read may be in another account or cluster
 
 
-class Judgement(NamedTuple):
+class Ownership(NamedTuple):
     owner: Literal["ours", "foreign", "unknown"]
     why: str
     may_change: bool = False  # worth asking again in a moment
@@ -83,56 +83,58 @@ def trusts(run: Run, read: EarlyRead, sighting: Sighting) -> IdProof | None:
     return "prompt" if sighting.began is None else "provider"
 
 
-def judge(run: Run, holder: Holder | None, scene: Scene) -> Judgement | None:
+def judge(run: Run, holder: Holder | None, around: Circumstances) -> Ownership | None:
     """None if there is no lock, and that is shown."""
-    if scene.doubt and not (holder and holder.id == run.lock_id and _names_holder(run)):
-        return Judgement("unknown", scene.doubt)
-    if not scene.dead and run.ended is None and run.seen_holding is None:
+    if around.doubt and not (holder and holder.id == run.lock_id and _names_holder(run)):
+        return Ownership("unknown", around.doubt)
+    if not around.dead and run.ended is None and run.seen_holding is None:
         return NOT_YET
     if holder is None:
         return None
     if not run.locking:
-        return Judgement("foreign", "the run took no lock")
-    unrecorded = scene.source != "watched" and holder.operation == "state-rm"
+        return Ownership("foreign", "the run took no lock")
+    unrecorded = around.source != "watched" and holder.operation == "state-rm"
     if unrecorded or (run.probe_id and may_be_a_probes(run, holder)):
-        return Judgement("unknown", "it may be from a probe of tfinit's that was cut short", True)
+        return Ownership("unknown", "it may be from a probe of tfinit's that was cut short", True)
     by_id = bool(run.lock_id) and _names_holder(run)
-    misfit = _other_id(run, holder) if by_id else _misfit(run, holder)
+    misfit = None if by_id else _misfit(run, holder)
+    if by_id and run.lock_id != holder.id:
+        misfit = _successor(run, holder, "the run held its lock under another ID")
     if misfit and misfit.owner == "foreign":
         return misfit
-    if heir := None if by_id else heir_of(run, scene.others):
-        return Judgement("foreign", f"another engine (pid {heir.pid}) has taken it since")
+    if heir := None if by_id else heir_of(run, around.others):
+        return Ownership("foreign", f"another engine (pid {heir.pid}) has taken it since")
     if misfit:
         return misfit
-    for other in scene.others:
+    for other in around.others:
         if _is_rival(other, run, holder, by_id):
-            return Judgement("unknown", f"another live engine (pid {other.pid}) could own it", True)
-    return judge_end(run, scene)
+            return Ownership("unknown", f"another live engine (pid {other.pid}) could own it", True)
+    return judge_end(run, around)
 
 
-def judge_end(run: Run, scene: Scene) -> Judgement:
+def judge_end(run: Run, around: Circumstances) -> Ownership:
     """Whether a lock that fits the run in every way would be its own."""
     if run.seen_holding is None:
         return _NEVER_SEEN
-    if not scene.dead:
-        return Judgement("unknown", "the run and its children are not shown to be dead")
+    if not around.dead:
+        return Ownership("unknown", "the run and its children are not shown to be dead")
     if run.backend_guessed:
-        return Judgement("unknown", "the saved plan is unreadable, so its backend is not known")
+        return Ownership("unknown", "the saved plan is unreadable, so its backend is not known")
     if run.lock_id and _names_holder(run):
         if run.id_proof != "firm" and _ended_by_itself(run):
             why = "the run failed so soon that it may have unlocked before its ID was read"
-            return Judgement("unknown", why)
-        return Judgement("ours", "it has the ID that the run held it under")
-    if run.interrupts or not (run.died or scene.source == "format 1"):
+            return Ownership("unknown", why)
+        return Ownership("ours", "it has the ID that the run held it under")
+    if run.interrupts or not (run.died or around.source == "format 1"):
         why = "its ID was not read in time, and the run may have unlocked and another taken over"
-        return Judgement("unknown", why)
-    if run.contested or scene.source == "moved record":
+        return Ownership("unknown", why)
+    if run.contested or around.source == "moved record":
         why = "its ID was not read in time, and another tfinit may have released the run's lock"
-        return Judgement("unknown", why)
-    at_work = run.left_providers and scene.source == "watched" and scene.since_end < STRAIGHT_AFTER
-    if not _names_holder(run) and not at_work:
-        return Judgement("unknown", "it names no holder, and the run was not killed just now")
-    return Judgement("ours", "the run was seen holding it, and died before it could unlock")
+        return Ownership("unknown", why)
+    just_now = around.source == "watched" and around.since_end < STRAIGHT_AFTER
+    if not _names_holder(run) and not (just_now and run.left_providers):
+        return Ownership("unknown", "it names no holder, and the run was not killed just now")
+    return Ownership("ours", "the run was seen holding it, and died before it could unlock")
 
 
 def may_be_a_probes(run: Run, holder: Holder) -> bool:
@@ -159,42 +161,42 @@ def heir_of(run: Run, others: Sequence[Run]) -> Run | None:
     return None
 
 
-NOT_YET = Judgement("unknown", "the run is not shown to be dead, and may yet take the lock")
+NOT_YET = Ownership("unknown", "the run is not shown to be dead, and may yet take the lock")
 # The engine that came next in a script may hold it, and be seen or gone in a moment.
-_NEVER_SEEN = Judgement("unknown", "the run was never seen holding a lock", True)
+_NEVER_SEEN = Ownership("unknown", "the run was never seen holding a lock", True)
 
 
-def _misfit(run: Run, holder: Holder) -> Judgement | None:
+def _misfit(run: Run, holder: Holder) -> Ownership | None:
     """Why this lock is not, or not surely, the one that the run was seen holding."""
     if not _names_holder(run):
-        return None if run.seen_holding else Judgement("unknown", _NEVER_SEEN.why)
+        return None if run.seen_holding else Ownership("unknown", _NEVER_SEEN.why)
     if holder.created is None:
-        return Judgement("unknown", "it does not say when it was created")
+        return Ownership("unknown", "it does not say when it was created")
     if holder.stamped_by_server:
         if run.started <= holder.created <= (run.seen_holding or 0) and not run.clock_stepped:
             return None
-        return Judgement("unknown", "by the server's clock it is not from the run's beginning")
+        return Ownership("unknown", "by the server's clock it is not from the run's beginning")
 
     if holder.who not in run.who:
-        return Judgement("foreign" if "@" in holder.who else "unknown", f"{holder.who} holds it")
+        return Ownership("foreign" if "@" in holder.who else "unknown", f"{holder.who} holds it")
     if run.clock_stepped:
-        return Judgement("unknown", "the clock was set while the run began")
+        return Ownership("unknown", "the clock was set while the run began")
     if holder.created < run.started:
-        return Judgement("foreign", "it is older than the run")
+        return Ownership("foreign", "it is older than the run")
     if run.seen_holding is None and holder.created > (run.ended or holder.created):
-        return Judgement("foreign", "it was created after the run ended")
+        return Ownership("foreign", "it was created after the run ended")
     if holder.operation != LOCKS_AS.get(run.operation):
         why = f"it is held for another operation ({holder.operation})"
         # Any command takes a lock as `init` while it creates a missing state.
-        return Judgement("unknown" if holder.operation == "init" else "foreign", why)
+        return Ownership("unknown" if holder.operation == "init" else "foreign", why)
     if run.seen_holding is None:
         return _NEVER_SEEN
     if holder.created > run.seen_holding:
         return _successor(run, holder, "it was created after the run had its own")
     if not run.version:
-        return Judgement("unknown", "the engine's version could not be read")
+        return Ownership("unknown", "the engine's version could not be read")
     if holder.version.partition("-")[0] != run.version.partition("-")[0]:
-        return Judgement("foreign", f"it is held by another version ({holder.version})")
+        return Ownership("foreign", f"it is held by another version ({holder.version})")
     return None
 
 
@@ -203,16 +205,10 @@ def _ended_by_itself(run: Run) -> bool:
     return run.ended is not None and not (run.interrupts or run.died or killed_at_prompt)
 
 
-def _other_id(run: Run, holder: Holder) -> Judgement | None:
-    if run.lock_id == holder.id:
-        return None
-    return _successor(run, holder, "the run held its lock under another ID")
-
-
-def _successor(run: Run, holder: Holder, why: str) -> Judgement:
+def _successor(run: Run, holder: Holder, why: str) -> Ownership:
     relocks = run.backend is not None and TRAITS[run.backend.type].relocks
     could_be_ours = relocks and (holder.who in run.who or not holder.who)
-    return Judgement("unknown" if could_be_ours else "foreign", why)
+    return Ownership("unknown" if could_be_ours else "foreign", why)
 
 
 def _names_holder(run: Run) -> bool:

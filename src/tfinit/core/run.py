@@ -3,10 +3,11 @@
 import os
 import signal
 import zlib
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tfinit.core.invocation import writes_state
+from tfinit.core.process import Place, Process
+from tfinit.core.settings import Policy
 
 State = Literal["saved", "uncertain", "errored", "unknown"]
 # What vouches for a lock's ID: work that surely followed the read, or only a provider or prompt
@@ -23,8 +24,7 @@ class Backend(NamedTuple):
     marks: dict[str, str] = {}  # what else tells this place from one with the same settings
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     pid: int
     born: int
     executable: str
@@ -32,7 +32,7 @@ class Run:
     started: float  # like all times here, by the wall clock, which a lock's `Created` is
     locking: bool = False
     detailed_exit_code: bool = False
-    who: list[str] = field(default_factory=list)  # what it may have written as `Who`
+    who: tuple[str, ...] = ()  # what it may have written as `Who`
     version: str = ""
 
     directory: str | None = None
@@ -48,6 +48,9 @@ class Run:
     probe_id: str | None = None  # set for as long as a probe of ours may hold the lock
     contested: bool = False  # another tfinit may have released its lock
     unlock_sent: bool = False
+
+    members: tuple[Process, ...] = ()  # all below it, also those that it has lost since
+    providers: tuple[Process, ...] = ()
 
     interrupts: int = 0  # those that we know of
     interrupted: float | None = None
@@ -69,6 +72,12 @@ class Run:
     def id(self) -> str:
         """What a person calls it by."""
         return f"{zlib.crc32(f'{self.key}-{self.started}'.encode()):08x}"
+
+    @property
+    def label(self) -> dict[str, object]:
+        """The fields that tell a log's reader which run is meant."""
+        where: dict[str, object] = {"run": self.operation, "dir": self.directory}
+        return where if self.workspace == "default" else where | {"workspace": self.workspace}
 
     @property
     def exit_code(self) -> int | None:
@@ -112,3 +121,25 @@ class Run:
             return "saved"
         # An engine unlocks only after it has saved.
         return "unknown" if unlocked is None else "saved" if unlocked else "uncertain"
+
+
+class Record(NamedTuple):
+    """What is kept of a run, for whoever has to settle it if its tfinit is killed."""
+
+    run: Run
+    supervisor: Process
+    place: Place
+    life_file: str | None = None  # device and inode of the file that its tfinit keeps locked
+    held_by_init: bool = False  # PID 1 holds that lock, so it outlasts the run
+    policy: Policy = "own"
+    outlived: bool = False  # the engine was seen alive after its tfinit
+    given_up: bool = False  # its tfinit could not settle it, and is done with it
+    accepted: bool = False  # a person has dealt with its state
+    released: float | None = None  # in a warning: when its lock was
+    from_format_1: bool = False
+
+    def policy_with(self, asked: Policy) -> Policy:
+        """What ``safe`` has kept stays kept, whoever recovers it, until it is accepted."""
+        if asked == "never":
+            return asked
+        return "safe" if "safe" in (asked, self.policy) and not self.accepted else "own"

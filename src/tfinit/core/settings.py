@@ -34,16 +34,10 @@ class Settings(NamedTuple):
 
 _YEAR = 365 * 24 * 3600
 _PART = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*) *"
-_UNITS = {
-    spelling: seconds
-    for seconds, spellings in (
-        (0.001, "ms msec"),
-        (1, "s sec secs second seconds"),
-        (60, "m min mins minute minutes"),
-        (3600, "h hr hrs hour hours"),
-    )
-    for spelling in spellings.split()
-}
+_UNITS = dict.fromkeys(("ms", "msec"), 0.001)
+_UNITS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1)
+_UNITS |= dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60)
+_UNITS |= dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600)
 
 
 def parse_duration(text: str) -> float:

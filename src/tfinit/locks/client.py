@@ -1,18 +1,18 @@
 """What every way of reading and releasing a lock has in common."""
 
 import re
-import shlex
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from typing import Any, NamedTuple
 
-from tfinit.core.holder import Reading
+from tfinit.core.backends import Access
+from tfinit.core.holder import ProbeResult
 from tfinit.core.run import Run
-from tfinit.system.tasks import Job, Result, Task
+from tfinit.core.verdict import in_place
+from tfinit.system import jobs, tasks
+from tfinit.system.jobs import Job, Result
 
-HELPER = "TFINIT_HELPER"  # marks our probes, so that an outer tfinit does not take them for runs
 ATTEMPT = 10.0
 TO_TAKE_A_LOCK = 1.0  # at least this must be left for a probe that could leave a lock if killed
 
@@ -29,69 +29,49 @@ _CAUSES = {
 }
 
 
-class Access(NamedTuple):
-    """All it takes to reach a lock, credentials included. Never logged or stored."""
-
-    executable: str
-    environ: Mapping[str, str]
-    type: str
-    config: Mapping[str, Any]
-    doubt: str = ""  # why this may not be the account, cluster or address that the run used
-    from_record: bool = False  # so the state may have been deleted since
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {**{k: v for k, v in self.environ.items() if k.isupper()}, **self.config}
-
-    def get(self, *names: str) -> Any:
-        """The first of these settings and variables that is set."""
-        return next(filter(None, map(self.settings.get, names)), "")
-
-
 class Client(ABC):
     takes_lock = False  # reading a free lock takes it for a moment
     peek_takes_lock = False
 
-    def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
-        self.run, self.access, self.deadline = run, access, deadline
+    def __init__(self, run: Run, access: Access) -> None:
+        self.run, self.access = run, access
         self._slowest = 0.0
         self._started = False  # the last job did
 
     @abstractmethod
-    def read(self) -> Task[Reading]: ...
+    async def read(self) -> ProbeResult: ...
 
-    def peek(self, wanted: Callable[[], bool]) -> Task[Reading]:
+    async def peek(self, wanted: Callable[[], bool] = lambda: True) -> ProbeResult:
         """The holder, while the run is at work. Asks ``wanted`` just before it takes a lock."""
-        return (yield from self.read())
+        return await self.read()
 
     @abstractmethod
-    def release(self, lock_id: str) -> Task[None]:
+    async def release(self, lock_id: str) -> None:
         """Try; only the next ``read`` says whether it worked."""
 
     def manual(self, lock_id: str) -> str:
         return in_place(self.run, "force-unlock", lock_id)
 
-    def perform(
+    async def perform(
         self,
         work: Sequence[str] | Callable[[], str],
         env: Mapping[str, str],
         directory: str = "/",
         takes_lock: bool = False,
         wanted: Callable[[], bool] = lambda: True,
-    ) -> Task[Result]:
+    ) -> Result:
         began, self._started = inf, False
 
         def admit() -> bool:
             nonlocal began
             needed = max(TO_TAKE_A_LOCK, 1.5 * self._slowest) if takes_lock else 0
             began = time.monotonic()
-            self._started = self.deadline() - began > needed and wanted()
+            self._started = tasks.time_left() > needed and wanted()
             return self._started
 
         timeout = inf if takes_lock else ATTEMPT
         # An unlock that outlived us would outlive our claim; a probe has its lock to give back.
-        job = Job(work, self.deadline, env, directory, timeout, None, admit, not takes_lock)
-        (result,) = yield [job]
+        result = await jobs.run(Job(work, env, directory, timeout, None, admit, not takes_lock))
         self._slowest = max(self._slowest, time.monotonic() - began)
         return result
 
@@ -100,22 +80,14 @@ def probe_id_for(run: Run) -> str:
     """Made from the record, so that a recovery knows a stray probe even if no write got through."""
     import uuid
 
-    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"tfinit {run.key} {run.started} {run.who!a}"))
+    name = f"tfinit {run.key} {run.started} {run.who!a}"
+    return run.probe_id or str(uuid.uuid5(uuid.NAMESPACE_OID, name))
 
 
-def problem_in(result: Result) -> Reading:
+def problem_in(result: Result) -> ProbeResult:
     if result.code is None:
-        return Reading(problem="there was no answer in the time left")
+        return ProbeResult(problem="there was no answer in the time left")
     if result.code in (126, 127):
-        return Reading(problem="the engine could not be started")
+        return ProbeResult(problem="the engine could not be started")
     causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, result.output))
-    return Reading(problem=next(causes, "the answer was not understood"))
-
-
-def in_place(run: Run, *arguments: str) -> str:
-    """A shell command that runs the run's engine where it ran."""
-    variables = {"TF_DATA_DIR": run.data_dir}
-    variables["TF_WORKSPACE"] = None if run.workspace == "default" else run.workspace
-    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
-    words.append(shlex.join([run.executable, *arguments]))
-    return (f"cd {shlex.quote(run.directory)} && " if run.directory else "") + " ".join(words)
+    return ProbeResult(problem=next(causes, "the answer was not understood"))

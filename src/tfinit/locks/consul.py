@@ -12,29 +12,28 @@ import shlex
 from urllib.parse import quote, urlencode
 
 from tfinit.core import holder
-from tfinit.core.holder import Holder, Reading
+from tfinit.core.holder import Holder, ProbeResult
 from tfinit.locks import web
 from tfinit.locks.client import Client, problem_in
 from tfinit.system.files import read_small
-from tfinit.system.tasks import Task
 
 
 class ConsulClient(Client):
-    def read(self) -> Task[Reading]:
-        result = yield from self.perform(self._probe, self.access.environ)
+    async def read(self) -> ProbeResult:
+        result = await self.perform(self._probe, self.access.environ)
         status, _, rest = result.output.partition(" ")
         if status != "200":
             return problem_in(result)
         session, _, info = rest.partition(" ")
         if not session:
-            return Reading()
+            return ProbeResult()
         found = holder.from_json(info)
         # The description is written after the lock is taken, and may be the last holder's.
-        return Reading(found if found and found.id == session else Holder(session))
+        return ProbeResult(found if found and found.id == session else Holder(session))
 
-    def release(self, lock_id: str) -> Task[None]:
+    async def release(self, lock_id: str) -> None:
         path = f"session/destroy/{lock_id}"
-        yield from self.perform(lambda: str(self._send("PUT", path)), self.access.environ)
+        await self.perform(lambda: str(self._send("PUT", path)), self.access.environ)
 
     def manual(self, lock_id: str) -> str:
         server, socket = self._server()
@@ -50,7 +49,7 @@ class ConsulClient(Client):
             status, body = self._send("GET", f"kv/{quote(path)}/.lock", **query)
             if status not in (200, 404):
                 return f"{status} {body}"
-            entries = {it["Key"]: it for it in json.loads(body if status == 200 else "[]")}
+            entries = {entry["Key"]: entry for entry in json.loads(body if status == 200 else "[]")}
             if session := entries.get(f"{path}/.lock", {}).get("Session", ""):
                 break
         info = base64.b64decode(entries.get(f"{path}/.lockinfo", {}).get("Value") or "")
@@ -94,6 +93,5 @@ class ConsulClient(Client):
 def _certificates_in(folder: str) -> str:
     """The engines read every file there, whereas OpenSSL would want them named by hash."""
     paths = [os.path.join(at, name) for at, _, names in os.walk(folder) for name in names]
-    return "\n".join(
-        read_small(it).decode("ascii", "ignore") for it in filter(os.path.isfile, paths)
-    )
+    files = filter(os.path.isfile, paths)
+    return "\n".join(read_small(path).decode("ascii", "ignore") for path in files)

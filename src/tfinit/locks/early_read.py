@@ -1,106 +1,87 @@
 """Reading a lock's ID while its run is at work, which is the only time that it proves anything."""
 
-from collections.abc import Callable
-from math import inf
+import time
+from abc import abstractmethod
 
-from tfinit.core import ownership
-from tfinit.locks import settle as release
-from tfinit.locks.client import Client
-from tfinit.locks.clients import client_for
-from tfinit.locks.engine import learn_version
-from tfinit.outputs.report import subject
-from tfinit.system import log, system
-from tfinit.system.tasks import Task, Tasks
-from tfinit.terraform.access import refreshed
-from tfinit.watch.engine import Live
+from tfinit.core.holder import Holder
+from tfinit.core.ownership import EarlyRead, Sighting, may_read_early, trusts
+from tfinit.locks.case import Case
+from tfinit.locks.engine import ENGINE_MEMORY, version_of
+from tfinit.system import host, log, tasks
 
 AFTER = 0.5  # a short run is over by then, and costs no probe
-ENGINE_MEMORY = 90 << 20
+PATIENCE = 10.0
+POLL, SLOW_POLL = 0.02, 0.5
+
+_under_way: set["LiveCase"] = set()
 
 
-class EarlyReads:
-    """``recount`` brings the interrupts up to date; ``save`` the record, and says if it could."""
+class LiveCase(Case):
+    saved = True  # the last attempt worked
 
-    def __init__(
-        self,
-        tasks: Tasks,
-        deadline: Callable[[], Callable[[], float]],
-        recount: Callable[[Live], None],
-        save: Callable[[Live], bool],
-    ) -> None:
-        self.after = AFTER
-        self._tasks, self._deadline, self._recount, self._save = tasks, deadline, recount, save
-        self._under_way = 0
+    @abstractmethod
+    def sighting(self) -> Sighting | None:
+        """What shows the run at work at this very moment, by the monotonic clock."""
 
-    def tick(self, live: Live) -> None:
-        if not ownership.may_read_early(live.run):
-            if live.run.seen_holding:
-                live.wants_id = False
-        elif live.early_read:
-            self._confirm(live, live.early_read)
-        elif live.wants_id and not live.was_read and live.held_for() >= self.after:
-            self._begin(live)
+    @abstractmethod
+    def recount(self) -> None:
+        """Bring the run's interrupts up to date."""
 
-    def _begin(self, live: Live) -> None:
-        # The kernel answers a full container by killing its largest process: the run's engine.
-        if system.spare_memory() < ENGINE_MEMORY * (self._under_way + 1):
-            if not self._under_way:
-                live.wants_id = False
-                log.debug("no memory to spare for reading the lock's ID", **subject(live.run))
+
+async def read_early(case: LiveCase, found_late: bool) -> None:
+    """For a run that has just been sighted. Cancel it when it is of no more use."""
+    first = time.monotonic()
+    await tasks.until(seconds=0 if found_late else AFTER)
+    # The kernel answers a full container by killing its largest process: the run's engine.
+    while host.spare_memory() < ENGINE_MEMORY * (len(_under_way) + 1):
+        if not _under_way or not await tasks.pause(POLL):
+            log.debug("no memory to spare for reading the lock's ID", **case.run.label)
             return
-        run, patience = live.run, self._deadline()
+    _under_way.add(case)
+    try:
+        holder = await _read(case)
+    finally:
+        _under_way.discard(case)
+    log.debug("probed the lock early", held=bool(holder), **case.run.label)
+    if holder:
+        await _vouch_for(case, EarlyRead(holder, time.monotonic() - first, found_late), first)
 
-        def deadline() -> float:
-            # Only a probe that could leave a lock is worth waiting for once it is of no use.
-            useful = ownership.may_read_early(run) or run.probe_id
-            return patience() if useful else -inf
 
-        access = live.way_to_lock()
-        if not (client := client_for(run, access and refreshed(run, access), deadline)):
-            live.wants_id = False
-        elif not client.peek_takes_lock or live.sighting():
-            live.was_read = True
-            self._tasks.add(self._read(live, client))
+async def _read(case: LiveCase) -> Holder | None:
+    sighted: list[bool] = []  # at each moment that a read was about to be sent
 
-    def _read(self, live: Live, client: Client) -> Task[None]:
-        run, on_record = live.run, True
+    def wanted() -> bool:
+        sighted.append(bool(case.sighting()))
+        case.recount()
+        return sighted[-1] and case.saved and may_read_early(case.run)
 
-        def save() -> None:
-            nonlocal on_record
-            on_record = self._save(live)
+    if not (client := await case.client()) or client.access.doubt:
+        return None
+    with tasks.patience(PATIENCE):
+        case.learn(version=case.run.version or await version_of(client.access))
+        if not client.peek_takes_lock:
+            return (await client.peek()).holder
+    while await tasks.pause(POLL):  # it may be between two providers
+        if case.sighting():
+            with tasks.patience(PATIENCE):
+                holder = (await case.on_record(client.peek(wanted))).holder
+            if sighted[-1:] != [False]:
+                return holder
+    return None
 
-        def wanted() -> bool:
-            seen = on_record and live.sighting()
-            self._recount(live)
-            return bool(seen) and ownership.may_read_early(run)
 
-        self._under_way += 1
-        live.probing = True
-        try:
-            yield from learn_version(run, client.access, client.deadline)
-            read = client.peek(wanted)
-            reading = (
-                yield from release.on_record(run, read, save) if client.peek_takes_lock else read
-            )
-            if reading.holder and not client.access.doubt:
-                live.early_read = ownership.EarlyRead(
-                    reading.holder, live.held_for(), not self.after
-                )
-                self._confirm(live, live.early_read)
-        finally:
-            self._under_way -= 1
-            live.probing = False
-            live.wants_id &= live.early_read is not None
-
-    def _confirm(self, live: Live, read: ownership.EarlyRead) -> None:
-        run, sighting = live.run, live.sighting()
-        proof = sighting and ownership.trusts(run, read, sighting)
-        if not sighting or not proof or (run.lock_id and proof == run.id_proof):
+async def _vouch_for(case: LiveCase, read: EarlyRead, first: float) -> None:
+    while may_read_early(run := case.run) and not (run.lock_id and run.id_proof == "firm"):
+        if seen := case.sighting():
+            seen = Sighting(seen.at - first, None if seen.began is None else seen.began - first)
+            proof = trusts(run, read, seen)
+            if proof and not (run.lock_id and proof == run.id_proof):
+                case.recount()  # after the sighting, so that it covers every signal before it
+                if trusts(case.run, read, seen):
+                    case.learn(lock_id=read.holder.id, id_proof=proof)
+                    await case.save()
+                    if not run.lock_id:
+                        log.debug("read the lock's ID", id=read.holder.id, **run.label)
+        if tasks.time_left() <= 0:
             return
-        self._recount(live)  # after the sighting, so that it covers every signal before it
-        if ownership.trusts(run, read, sighting):
-            first = not run.lock_id
-            run.lock_id, run.id_proof, live.wants_id = read.holder.id, proof, proof != "firm"
-            self._save(live)
-            if first:
-                log.debug("read the lock's ID", id=read.holder.id, **subject(run))
+        await tasks.until(lambda: case.run is not run, SLOW_POLL if seen else 5 * POLL)

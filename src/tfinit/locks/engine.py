@@ -8,21 +8,24 @@ import json
 import os
 import posixpath
 import re
-import time
+import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from tfinit.core import holder
-from tfinit.core.backends import TRAITS
-from tfinit.core.holder import Holder, Reading
+from tfinit.core.backends import HELPER, TRAITS, Access
+from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.run import Run
-from tfinit.locks.client import HELPER, Access, Client, problem_in
-from tfinit.system import tasks
-from tfinit.system.files import scratch
-from tfinit.system.tasks import Job, Result, Task
+from tfinit.locks.client import Client, problem_in
+from tfinit.system import jobs, tasks
+from tfinit.system.files import scratch_off_loop
+from tfinit.system.jobs import Job, Result
+from tfinit.system.threads import off_loop
 from tfinit.terraform import workdir
 
-NO_SUCH_ID = "1"  # a number, because gcs rejects anything else unseen
+ENGINE_MEMORY = 90 << 20
 _FORCE_UNLOCK = ("force-unlock", "-no-color", "-force")
+_SHOW_HOLDER = (*_FORCE_UNLOCK, "1")  # no such ID; a number, since gcs rejects anything else unseen
 _STATE_RM = ("state", "rm", "-no-color", "-dry-run", "-lock-timeout=0s")
 _LIST = ("workspace", "list", "-no-color")
 _GOT_THE_LOCK = "No state file|No matching objects|Would (have )?remove|Failed to refresh state"
@@ -44,52 +47,51 @@ _versions: dict[tuple[int, int, int], str | None] = {}
 
 
 class EngineClient(Client):
-    def __init__(self, run: Run, access: Access, deadline: Callable[[], float]) -> None:
-        super().__init__(run, access, deadline)
+    def __init__(self, run: Run, access: Access) -> None:
+        super().__init__(run, access)
         self._traits = TRAITS[access.type]
-        self.takes_lock = self._traits.probe == "state-rm"
-        self._in_place = False
-        self._stray = False
+        self.takes_lock |= self._traits.probe == "state-rm"
+        self._in_place = self._stray = False
         self._table_in_doubt = bool(access.doubt) and len(self._halves()) > 1
         self._exists = run.seen_holding is not None and not access.from_record
 
-    def read(self) -> Task[Reading]:
+    async def read(self) -> ProbeResult:
         if self._table_in_doubt:  # the lock file is the same from every account
-            table = yield from self._without("use_lockfile")._read()
+            table = await self._without("use_lockfile")._read()
             if not table.holder or table.holder.id != self.run.lock_id:
                 return table
             self._table_in_doubt = False
-        reading = yield from self._read()
+        reading = await self._read()
         if reading.problem and len(self._halves()) > 1:
-            reading = yield from self._read_each_half()
+            reading = await self._read_each_half()
         # Only the real directory has an encryption block, or a helper on a relative path.
-        if reading.problem and not (self._in_place or self._stray) and self._directory_unchanged():
+        may_move = not (self._in_place or self._stray)
+        if reading.problem and may_move and await self._directory_unchanged():
             self._in_place = True
-            there = yield from self._read()
+            there = await self._read()
             self._in_place = not there.problem
             reading = reading if there.problem else there
         return reading._replace(stray=self._stray)
 
-    def peek(self, wanted: Callable[[], bool]) -> Task[Reading]:
+    async def peek(self, wanted: Callable[[], bool] = lambda: True) -> ProbeResult:
         if self._traits.probe == "state-rm":
-            return Reading(problem="it cannot be read without taking it")
-        result = yield from self._in_scratch([*_FORCE_UNLOCK, NO_SUCH_ID], *self._target())
+            return ProbeResult(problem="it cannot be read without taking it")
+        result = await self._in_scratch(_SHOW_HOLDER, *self._target())
         if "encrypt" in result.output.lower() and not holder.from_output(result.output):
             self._in_place = True
-            result = yield from self._engine([*_FORCE_UNLOCK, NO_SUCH_ID], may_init=False)
+            result = await self._engine(_SHOW_HOLDER, may_init=False)
         return self._understand(result, locked=False)
 
-    def release(self, lock_id: str) -> Task[None]:
-        yield from self._engine([*_FORCE_UNLOCK, lock_id])
+    async def release(self, lock_id: str) -> None:
+        await self._engine([*_FORCE_UNLOCK, lock_id])
 
-    def _read(self) -> Task[Reading]:
-        if not self._exists and (instead := (yield from self._look_for_state())):
+    async def _read(self) -> ProbeResult:
+        if not self._exists and (instead := await self._look_for_state()):
             return instead
         if not self.takes_lock:
-            result = yield from self._engine([*_FORCE_UNLOCK, NO_SUCH_ID])
-            return self._understand(result, locked=False)
+            return self._understand(await self._engine(_SHOW_HOLDER), locked=False)
         extra = ["-ignore-remote-version"] if self.access.type in _HOSTED else []
-        result = yield from self._engine([*_STATE_RM, *extra, "tfinit_probe.none"], locks=True)
+        result = await self._engine([*_STATE_RM, *extra, "tfinit_probe.none"], locks=True)
         reading = self._understand(result, locked=True)
         if reading.problem:
             self._stray |= self._started and _may_have_left_lock(result)
@@ -99,7 +101,7 @@ class EngineClient(Client):
             self._stray = reading.holder.operation == "state-rm" != self.run.operation
         return reading
 
-    def _understand(self, result: Result, locked: bool) -> Reading:
+    def _understand(self, result: Result, locked: bool) -> ProbeResult:
         """``locked``: it is the result of an attempt to lock."""
         text = " ".join(result.output.split())
         if result.code not in (0, 1) or "Error releasing the state lock" in text:
@@ -110,24 +112,24 @@ class EngineClient(Client):
             match = re.search(r'already locked \(lock ID: "([^"]+)"\)', text)
             found = Holder(match[1]) if match and holder.is_id(match[1]) else None
         if found:
-            return Reading(found)
-        free = [_GOT_THE_LOCK] if locked else [self._traits.free[it] for it in self._halves()]
+            return ProbeResult(found)
+        free = [_GOT_THE_LOCK] if locked else [self._traits.free[half] for half in self._halves()]
         if free and all(re.search(pattern, text) for pattern in free):
-            return Reading()
+            return ProbeResult()
         return problem_in(result)
 
-    def _look_for_state(self) -> Task[Reading | None]:
+    async def _look_for_state(self) -> ProbeResult | None:
         """What to say in place of a probe, which would create a missing state. None to go on."""
         kind, name, doubt = self.access.type, self.run.workspace, self.access.doubt
         if kind in _HOSTED:
             search, name = _search_for(self.access, name)
-            result = yield from self._in_scratch(_LIST, search, "default", may_init=False)
+            result = await self._in_scratch(_LIST, search, "default", may_init=False)
         elif name == "default":
-            return Reading(problem=doubt) if doubt and kind in _CREATE_DEFAULT else None
+            return ProbeResult(problem=doubt) if doubt and kind in _CREATE_DEFAULT else None
         elif kind == "s3" and not self._in_place:
             return None
         else:
-            result = yield from self._engine(_LIST, may_init=False)
+            result = await self._engine(_LIST, may_init=False)
         if result.code != 0:
             return problem_in(result)
         listed = re.findall(r"(?m)^[* ] (\S*)$", result.output)
@@ -136,23 +138,23 @@ class EngineClient(Client):
             return None
         # These engines take a refusal for an empty list. And a long list loses its beginning.
         if kind in ("s3", *_HOSTED) or "default" not in listed:
-            return Reading(problem="the workspace is gone, or these credentials cannot see it")
-        return Reading()
+            return ProbeResult(problem="the workspace is gone, or these credentials cannot see it")
+        return ProbeResult()
 
     def _halves(self) -> list[str]:
         return [key for key in self._traits.free if not key or self.access.get(key)]
 
     def _without(self, half: str) -> "EngineClient":
-        config = {name: it for name, it in self.access.config.items() if name != half}
-        return EngineClient(self.run, self.access._replace(config=config), self.deadline)
+        config = {name: value for name, value in self.access.config.items() if name != half}
+        return EngineClient(self.run, self.access._replace(config=config))
 
-    def _read_each_half(self) -> Task[Reading]:
+    async def _read_each_half(self) -> ProbeResult:
         """With one of two locks missing, OpenTofu does not show who holds the other."""
         for half in self._halves():
-            reading = yield from self._without(half)._read()
+            reading = await self._without(half)._read()
             if reading.holder or reading.problem:
                 return reading
-        return Reading()
+        return ProbeResult()
 
     def _target(self) -> tuple[Access, str]:
         """s3 creates a missing workspace, but not a missing default state of the same key."""
@@ -163,66 +165,105 @@ class EngineClient(Client):
         key = posixpath.normpath(f"{prefix}/{workspace}/{access.get('key')}").lstrip("/")
         return access._replace(config={**access.config, "key": key}), "default"
 
-    def _engine(
+    async def _engine(
         self, arguments: Sequence[str], locks: bool = False, may_init: bool = True
-    ) -> Task[Result]:
+    ) -> Result:
         run = self.run
-        if not (self._in_place and run.directory and self._directory_unchanged()):
-            return (yield from self._in_scratch(arguments, *self._target(), locks, may_init))
+        if not (self._in_place and run.directory and await self._directory_unchanged()):
+            return await self._in_scratch(arguments, *self._target(), locks, may_init)
         env = _environment(self.access, run.workspace) | {"TF_DATA_DIR": run.data_dir or ""}
-        argv = [self.access.executable, *arguments]
-        return (yield from self.perform(argv, env, run.directory, locks))
+        return await self.perform([self.access.executable, *arguments], env, run.directory, locks)
 
-    def _in_scratch(
+    async def _in_scratch(
         self,
         arguments: Sequence[str],
         access: Access,
         workspace: str,
         locks: bool = False,
         may_init: bool = True,  # init creates a missing state too
-    ) -> Task[Result]:
+    ) -> Result:
         argv, env = [access.executable, *arguments], _environment(access, workspace)
         try:
-            with scratch(_initialised(access)) as folder:
-                result = yield from self.perform(argv, env, folder, locks)
+            with await scratch_off_loop(_initialised(access)) as folder:
+                result = await self.perform(argv, env, folder, locks)
             if not _wants_init(result):
                 return result
-            with scratch(_initialised(access, _EMPTY_BLOCKS.get(access.type))) as folder:
+            files = _initialised(access, _EMPTY_BLOCKS.get(access.type))
+            with await scratch_off_loop(files) as folder:
                 if access.type in _EMPTY_BLOCKS:
-                    result = yield from self.perform(argv, env, folder, locks)
+                    result = await self.perform(argv, env, folder, locks)
                 if may_init and _wants_init(result):
-                    yield from self.perform([argv[0], "init", "-reconfigure"], env, folder, locks)
-                    result = yield from self.perform(argv, env, folder, locks)
+                    await self.perform([argv[0], "init", "-reconfigure"], env, folder, locks)
+                    result = await self.perform(argv, env, folder, locks)
                 return result
+        except TimeoutError:
+            return Result(None)
         except OSError as error:
             return Result(1, str(error))
 
-    def _directory_unchanged(self) -> bool:
+    async def _directory_unchanged(self) -> bool:
         run, access = self.run, self.access
-        found = run.directory and workdir.backend_in(run.directory, run.data_dir)
-        return found == (access.type, access.config)
+        with suppress(TimeoutError):
+            if run.directory:
+                found = await off_loop(workdir.backend_in, run.directory, run.data_dir)
+                return found == (access.type, access.config)
+        return False
 
 
-def learn_version(run: Run, access: Access, deadline: Callable[[], float]) -> Task[None]:
-    """Fill in ``run.version``, asking each executable only once."""
+class AzureClient(EngineClient):
+    """The azurerm backend, whose lock is a lease on the state's blob.
+
+    ``force-unlock`` reads only the holder's description, which is written after the lease is taken
+    and erased before it is released. The engine, which has the credentials, looks at the lease
+    itself only when it tries to lock.
+    """
+
+    takes_lock = True
+    _described = False  # without that, force-unlock cannot release the lease
+
+    async def release(self, lock_id: str) -> None:
+        self._described = False
+        await super().release(lock_id)
+
+    def manual(self, lock_id: str) -> str:
+        if self._described:
+            return super().manual(lock_id)
+        get, workspace = self.access.get, self.run.workspace
+        blob = get("key") + ("" if workspace == "default" else f"env:{workspace}")
+        words = ["--account-name", get("storage_account_name")]
+        words += ["--container-name", get("container_name"), "--blob-name", blob]
+        if str(get("use_azuread_auth", "ARM_USE_AZUREAD")).lower() in ("1", "true"):
+            words += ["--auth-mode", "login"]
+        return f"az storage blob lease break {shlex.join(words)}"
+
+    def _understand(self, result: Result, locked: bool) -> ProbeResult:
+        reading = super()._understand(result, locked)
+        self._described = reading.holder is not None
+        if not reading.holder and "state blob is already locked" in result.output:
+            return ProbeResult(problem="the state's blob is leased, and nothing says by whom")
+        if not locked and reading == ProbeResult():
+            return ProbeResult(problem="nothing says who holds the state's blob")
+        return reading
+
+
+async def version_of(access: Access) -> str:
+    """Empty if it cannot be read. Each executable is asked only once."""
     try:
-        file = os.stat(access.executable)
+        file = await off_loop(os.stat, access.executable)
     except OSError:
-        return
+        return ""
     key = file.st_dev, file.st_ino, file.st_ctime_ns  # a path under /proc is soon another file's
-    while key in _versions and _versions[key] is None and time.monotonic() < deadline():
-        yield 0.005
+    await tasks.until(lambda: _versions.get(key, "") is not None)
     if key not in _versions:
         _versions[key] = None
         try:
-            job = Job([access.executable, "version"], deadline, _environment(access))
-            result = yield from tasks.run(job)
+            result = await jobs.run(Job([access.executable, "version"], _environment(access)))
             if match := re.search(r"(?m)^\w+ v(\d\S*)", result.output):
                 _versions[key] = match[1]
         finally:
             if _versions[key] is None:
                 del _versions[key]
-    run.version = run.version or _versions.get(key) or ""
+    return _versions.get(key) or ""
 
 
 def _wants_init(result: Result) -> bool:
@@ -256,10 +297,11 @@ def _search_for(access: Access, workspace: str) -> tuple[Access, str]:
 
 
 def _environment(access: Access, workspace: str = "default") -> dict[str, str]:
-    env = {name: it for name, it in access.environ.items() if not name.startswith(_DROPPED)}
+    env = {name: value for name, value in access.environ.items() if not name.startswith(_DROPPED)}
     if "GODEBUG" in env:  # its other switches can be what makes TLS or DNS work
         switches = env["GODEBUG"].split(",")
-        env["GODEBUG"] = ",".join(it for it in switches if not re.search("^gc|trace|efence", it))
+        kept = [switch for switch in switches if not re.search("^gc|trace|efence", switch)]
+        env["GODEBUG"] = ",".join(kept)
     env["TF_WORKSPACE"] = workspace
     if access.type == "cloud" and workspace == "default":
         del env["TF_WORKSPACE"]  # there it names a remote workspace

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 
 from tfinit.core import holder
-from tfinit.core.holder import Reading
+from tfinit.core.holder import ProbeResult
 from tfinit.locks import web
 from tfinit.locks.client import Client, probe_id_for, problem_in
-from tfinit.system.tasks import Result, Task
+from tfinit.system.jobs import Result
 
 PROBE = "tfinit-probe"
 HELD = (409, 423)
@@ -26,34 +26,30 @@ PAUSES = (0, 0.05, 0.15, 0.4, 0.9)  # before each attempt, while the probe may h
 class HttpClient(Client):
     takes_lock = peek_takes_lock = True
 
-    @property
-    def _probe_id(self) -> str:
-        return self.run.probe_id or probe_id_for(self.run)
+    async def read(self) -> ProbeResult:
+        return await self.peek()
 
-    def read(self) -> Task[Reading]:
-        return self.peek(lambda: True)
-
-    def peek(self, wanted: Callable[[], bool]) -> Task[Reading]:
+    async def peek(self, wanted: Callable[[], bool] = lambda: True) -> ProbeResult:
         if not self._setting("unlock_address"):
-            return Reading(problem="there is no unlock_address, so a probe could not unlock")
-        result = yield from self.perform(self._probe, self.access.environ, "/", True, wanted)
+            return ProbeResult(problem="there is no unlock_address, so a probe could not unlock")
+        result = await self.perform(self._probe, self.access.environ, "/", True, wanted)
         verdict, _, answer = result.output.partition(" ")
         reading = self._understand(result._replace(output=answer))
         return reading._replace(stray=self._started and verdict != "clean")
 
-    def _understand(self, result: Result) -> Reading:
+    def _understand(self, result: Result) -> ProbeResult:
         status, _, body = result.output.partition(" ")
         if status == "200":
-            return Reading()
+            return ProbeResult()
         if status not in map(str, HELD):
             return problem_in(result)
         if not (found := holder.from_json(body)):
-            return Reading(problem="it is held, but the server does not say by whom")
+            return ProbeResult(problem="it is held, but the server does not say by whom")
         # A server that kept nothing but the ID fills the rest in from our own request.
-        return Reading(found._replace(stamped_by_server=self._probe_id in body))
+        return ProbeResult(found._replace(stamped_by_server=probe_id_for(self.run) in body))
 
-    def release(self, lock_id: str) -> Task[None]:
-        yield from self.perform(lambda: str(self._send("unlock", lock_id)), self.access.environ)
+    async def release(self, lock_id: str) -> None:
+        await self.perform(lambda: str(self._send("unlock", lock_id)), self.access.environ)
 
     def manual(self, lock_id: str) -> str:
         settings = self.run.backend.settings if self.run.backend else {}
@@ -70,13 +66,13 @@ class HttpClient(Client):
         Each attempt starts with a lock request. An unlock that seemed to fail may have worked, and
         on a lenient server a second one would free the next holder.
         """
-        stray = False
+        stray, probe_id = False, probe_id_for(self.run)
         for pause in PAUSES:
             time.sleep(pause)
-            status, body = self._send("lock", self._probe_id)
+            status, body = self._send("lock", probe_id)
             found = holder.from_json(body) if status in HELD else None
-            if status == 200 or (found and found.id == self._probe_id):
-                status, _ = self._send("unlock", self._probe_id)
+            if status == 200 or (found and found.id == probe_id):
+                status, _ = self._send("unlock", probe_id)
                 stray, body = status != 200, ""
             elif found:
                 stray = False
@@ -87,7 +83,7 @@ class HttpClient(Client):
         return f"{'stray' if stray else 'clean'} {status} {body}"
 
     def _send(self, verb: str, lock_id: str) -> tuple[int, str]:
-        info = {"ID": lock_id, "Operation": PROBE, "Info": self._probe_id, "Path": ""}
+        info = {"ID": lock_id, "Operation": PROBE, "Info": probe_id_for(self.run), "Path": ""}
         info |= {"Who": f"tfinit@{os.uname().nodename}", "Version": self.run.version}
         info["Created"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         body = json.dumps(info).encode()

@@ -1,233 +1,208 @@
-"""Settling the runs that a killed tfinit left in the state directory."""
+"""Settling the runs that a killed tfinit left on record."""
 
 import os
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from math import inf
 
 from tfinit.core import liveness
 from tfinit.core.liveness import Liveness, Signs
-from tfinit.core.ownership import NOT_YET, Scene
-from tfinit.core.run import Run
-from tfinit.locks import aftermath
-from tfinit.locks.settle import Case, Outcome
-from tfinit.outputs.report import subject
-from tfinit.records import directory as records
-from tfinit.records.format import Record
-from tfinit.supervisor.driver import Supervisor
-from tfinit.system import log, system, tree
-from tfinit.system.portable import Process
-from tfinit.system.tasks import Task
+from tfinit.core.ownership import NOT_YET, Circumstances
+from tfinit.core.process import Process
+from tfinit.core.run import Record, Run
+from tfinit.core.run_events import ProblemFound, VerdictReached
+from tfinit.core.stop import Stop
+from tfinit.core.verdict import LockStatus, verdict_on
+from tfinit.locks.case import Case
+from tfinit.locks.settle import settle
+from tfinit.records.store import LifeWatch, Store, note_end, note_outlived, retire
+from tfinit.system import host, log, tasks, tree
+from tfinit.system.threads import in_background, off_loop
 from tfinit.terraform import access
-from tfinit.watch.finder import Census
 
 PATIENCE = 30.0  # with a backend that fails
 BEFORE_COMMAND = 10.0  # a record that cannot be settled costs every start this much
 FOR_PROBE = 3.0  # of that, what a wait for proof leaves over
 POLL = 0.05
+LAST_SIGN = "a run's last sign of life"
 
 
+@dataclass
 class Recovery:
-    """``on_demand``: for ``tfinit recover``, which has no command to hold up."""
+    store: Store
+    environ: Mapping[str, str]
+    stop: Stop
+    runs_in_sight: Callable[[], list[Run]]
+    on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
+    dry_run: bool = False
+    accept: Collection[str] = ()
+    unsettled: int = 0
 
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        on_demand: bool = False,
-        dry_run: bool = False,
-        accept: Collection[str] = (),
-    ) -> None:
-        self.unsettled = 0
-        self._supervisor, self._settings = supervisor, supervisor.settings
-        self._on_demand, self._dry_run, self._accept = on_demand, dry_run, accept
-        span = (self._settings.grace or inf) if on_demand else BEFORE_COMMAND
-        self._limit = time.monotonic() + span
-
-    def begin(self, state_dir: str) -> int:
-        """Give the supervisor a task for each record. Returns how many things there were to do."""
-        paths = records.listing(state_dir)
-        warnings = records.warnings(state_dir) if self._accept else {}
-        accepted = {path: it for path, it in warnings.items() if self._accepts(it.run)}
-        for path, record in accepted.items():
-            self.unsettled += 1
+    async def run(self) -> int:
+        """Settle each record in a task of its own. Returns how many things there were to do."""
+        limit = (self.stop.settings.grace or inf) if self.on_demand else BEFORE_COMMAND
+        names = await off_loop(self.store.names)
+        warnings = await off_loop(self.store.warnings) if self.accept else {}
+        accepted = {name: record for name, record in warnings.items() if self.accepts(record.run)}
+        self.unsettled += len(names) + len(accepted)
+        for name, record in accepted.items():
             with log.contained("drop a warning"):
-                if not self._dry_run:
-                    with suppress(FileNotFoundError):
-                        os.unlink(path)
-                verb = "would drop" if self._dry_run else "dropped"
-                log.info(f"{verb} the warning about run {record.run.id}", **subject(record.run))
+                if not self.dry_run:
+                    await off_loop(self.store.remove, name)
+                verb = "would drop" if self.dry_run else "dropped"
+                log.info(f"{verb} the warning about run {record.run.id}", **record.run.label)
                 self.unsettled -= 1
-        for path in paths:
-            self._supervisor.tasks.add(self._recover(path))
-        if not self._dry_run:
-            records.tidy(state_dir)
-        return len(paths) + len(accepted)
+        started = [tasks.start(self._recover(name), "settle", limit) for name in names]
+        while started and await tasks.until(lambda: started[-1].done):
+            started.pop()
+        if not self.dry_run and tasks.time_left() > POLL:
+            await off_loop(self.store.tidy)
+        return len(names) + len(accepted)
 
-    def _accepts(self, run: Run) -> bool:
-        return "all" in self._accept or run.id in self._accept
+    def accepts(self, run: Run) -> bool:
+        return "all" in self.accept or run.id in self.accept
 
-    def _deadline(self) -> float:
-        return min(self._limit, self._supervisor.shutdown.times.finish)
-
-    def _may_wait(self, leaving: float = 0.0) -> bool:
-        stopping = self._supervisor.shutdown.began is not None
-        return not stopping and time.monotonic() + leaving < self._deadline()
-
-    def _recover(self, path: str) -> Task[None]:
+    async def _recover(self, name: str) -> None:
         settled = False
         try:
-            settled = yield from self._try(path)
+            record = await off_loop(self.store.load, name)
+            settled = await RecordedRun(self, name, record).recover()
         except FileNotFoundError:
             settled = True  # by somebody else
         except Exception as error:
             # The text of any other exception could quote a credential.
-            cause = (
-                error if type(error) is ValueError else f"tfinit failed ({type(error).__name__})"
-            )
-            problem = f"kept the record {path}: {getattr(error, 'strerror', None) or cause}"
-            self._supervisor.ledger.problems.append(problem)
+            kind = type(error)
+            cause = error if kind is ValueError else f"tfinit failed ({kind.__name__})"
+            problem = f"kept the record {name}: {getattr(error, 'strerror', None) or cause}"
+            tasks.post(ProblemFound(problem))
             log.error(problem)
-        finally:
-            self.unsettled += not settled
+        self.unsettled -= settled
 
-    def _try(self, path: str) -> Task[bool]:
-        """True if nothing is left to do about this record."""
-        watch = records.Watch(path)
-        record, signs, life = yield from self._wait_for_proof(path, watch)
-        if life.condition in ("live", "orphaned"):
-            return self._pass_over(record, signs, life)
-        # Two at once could each compare the ID, and the slower delete the next run's lock.
-        give_up, refusal, said = None, "", False
+
+class RecordedRun(Case):
+    _signs: Signs
+    _life: Liveness
+
+    def __init__(self, recovery: Recovery, name: str, record: Record) -> None:
+        super().__init__(record.run, None, record.policy)
+        self._recovery, self._store, self._name = recovery, recovery.store, name
+        self._settings, self.dry_run = recovery.stop.settings, recovery.dry_run
+        self._record = self._stored = record
+        self._watch = LifeWatch(self._store, name)
+        self._dead = False
+
+    async def recover(self) -> bool:
+        """True if nothing is left to do about its record."""
+        await self._wait_for_proof()
+        give_up = None
         try:
-            while not self._dry_run and not (give_up := records.claim(path)):
-                if not said:
-                    said = True
-                    log.info("another tfinit is settling a run; waiting", **subject(record.run))
-                if not self._may_wait():
+            if self._life.condition in ("dead", "unsure") and not self.dry_run:
+                if not (give_up := await self._claim()) and not self.refusal:
                     return False
-                yield POLL
-        except OSError as error:
-            refusal = f"the state directory cannot keep two recoveries apart ({error.strerror})"
-        try:
-            record, signs, life = self._look(path, watch)
-            if life.condition in ("live", "orphaned"):
-                return self._pass_over(record, signs, life)
-            settled = yield from self._settle(path, record, signs, life, refusal)
+                await self._look()
+            is_over = self._life.condition in ("dead", "unsure")
+            return await self._conclude() if is_over else self._pass_over()
         finally:
             if give_up:
-                give_up()
-        if settled and not self._dry_run:
-            records.tidy(self._settings.state_dir or "")
-        return settled
+                in_background(give_up)
 
-    def _look(self, path: str, watch: records.Watch) -> tuple[Record, Signs, Liveness]:
-        record = records.load(path)
-        signs = watch.signs(record)
-        record = records.load(path)  # again: whoever was seen gone has written its last by now
-        return record, signs, liveness.judge(record, signs, self._settings.assume_dead_after)
+    def _may_wait(self, leaving: float = 0.0) -> bool:
+        return self._recovery.stop.began is None and tasks.time_left() > leaving + 3 * POLL
 
-    def _wait_for_proof(
-        self, path: str, watch: records.Watch
-    ) -> Task[tuple[Record, Signs, Liveness]]:
-        said = False
+    async def _look(self) -> None:
+        self._stored, self._signs = await off_loop(self._watch.look)
+        self._record, self.run = self._stored, self._stored.run
+        self._life = liveness.judge(self._record, self._signs, self._settings.assume_dead_after)
+
+    async def _wait_for_proof(self) -> None:
+        on_demand, said = self._recovery.on_demand, False
         while True:
-            record, signs, life = self._look(path, watch)
-            orphaned = life.condition == "orphaned"
-            worth = life.proof_due or (self._on_demand and (life.provisional or orphaned))
-            if not worth or (orphaned and self._dry_run) or not self._may_wait(self._for_probe):
-                return record, signs, life
+            await self._look()
+            life, orphaned = self._life, self._life.condition == "orphaned"
+            worth = life.proof_due or (on_demand and (life.provisional or orphaned))
+            in_time = self._may_wait(0 if on_demand else FOR_PROBE)
+            if not worth or not in_time or (orphaned and self.dry_run):
+                return
             if not said:
-                said = True
-                what = (
-                    "an engine that outlived its tfinit"
-                    if orphaned
-                    else "a run's last sign of life"
-                )
-                log.info(f"waiting for {what}", **subject(record.run))
-            if orphaned and signs.engine == "alive" and not life.proof_due:
-                yield from self._see_it_end(path, record)
-            yield POLL
+                said, what = True, "an engine that outlived its tfinit" if orphaned else LAST_SIGN
+                log.info(f"waiting for {what}", **self.run.label)
+            if orphaned and self._signs.engine == "alive" and not life.proof_due:
+                await self._see_it_end(Process(self.run.pid, self.run.born))
+            await tasks.pause(POLL)
 
-    @property
-    def _for_probe(self) -> float:
-        return 0.0 if self._on_demand else FOR_PROBE
-
-    def _see_it_end(self, path: str, record: Record) -> Task[None]:
+    async def _see_it_end(self, engine: Process) -> None:
         """In place of its canary, which is dead too."""
-        engine, interrupts = Process(record.run.pid, record.run.born), 0
-        fd = system.open_process(engine)
+        fd, interrupts = host.open_process(engine), 0
         try:
-            if not record.outlived:
-                record.outlived = True
-                records.save(path, record)
-            while system.presence(engine) != "gone":
-                interrupts = max(interrupts, system.interrupts(engine))
-                if not self._may_wait():
+            await off_loop(note_outlived, self._store, self._name)
+            while host.presence(engine) != "gone":
+                interrupts = max(interrupts, host.interrupts(engine))
+                if not self._may_wait() or not await tasks.pause(POLL):
                     return
-                yield POLL
-            records.note_end(path, system.exit_status(engine, fd), interrupts)
+            status = host.exit_status(engine, fd)
+            await off_loop(note_end, self._store, self._name, status, interrupts)
         finally:
             if fd is not None:
                 os.close(fd)
 
-    def _pass_over(self, record: Record, signs: Signs, life: Liveness) -> bool:
-        run = record.run
+    async def _claim(self) -> Callable[[], None] | None:
+        """Two at once could each compare the ID, and the slower delete the next run's lock."""
+        try:
+            if not (give_up := await off_loop(self._store.claim, self._name)):
+                log.info("another tfinit is settling a run; waiting", **self.run.label)
+            while not give_up and self._may_wait() and await tasks.pause(POLL):
+                give_up = await off_loop(self._store.claim, self._name)
+            return give_up
+        except OSError as error:
+            self.refusal = f"two recoveries cannot be kept apart here ({error.strerror})"
+            return None
+
+    def _pass_over(self) -> bool:
+        life, live = self._life, self._life.condition == "live"
         # A run beside us, under a tfinit that we can see, is nothing to speak of.
-        beside_us = life.condition == "live" and liveness.in_sight(record.place, signs.here)
-        level = "info" if self._on_demand or (run.seen_holding and not beside_us) else "debug"
-        log.emit(level, f"left a live run and its lock alone: {life.why}", **subject(run))
-        return life.condition == "live" and not life.provisional
+        beside_us = live and liveness.in_sight(self._record.place, self._signs.here)
+        loud = self._recovery.on_demand or (self.run.seen_holding and not beside_us)
+        line = f"left a live run and its lock alone: {life.why}"
+        log.emit("info" if loud else "debug", line, **self.run.label)
+        return live and not life.provisional
 
-    def _settle(
-        self, path: str, record: Record, signs: Signs, life: Liveness, refusal: str
-    ) -> Task[bool]:
-        run, settings = record.run, self._settings
-        dead, changing = life.condition == "dead", not self._dry_run
+    async def _conclude(self) -> bool:
+        life, record, settings = self._life, self._record, self._settings
+        accepted = self._recovery.accepts(self.run)
+        if life.condition == "dead":
+            policy = "safe" if settings.unlock == "safe" else record.policy
+            self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
+            await self.rescue_state(None if self.dry_run else self._store, self.run.started)
+            await self.save()
+            visible = liveness.in_sight(record.place, self._signs.here) and not self.dry_run
+            self._dead = await tree.end_all(self.run.members if visible else ())
+        self.policy = self._record.policy_with(settings.unlock)
+        environ = self._recovery.environ
+        self.access = await off_loop(access.for_record, self.run, environ, settings.engines)
+        with tasks.patience(PATIENCE):
+            lock = await settle(self)
+        if lock.why == NOT_YET.why and not lock.holder and accepted:
+            lock = LockStatus("free", "the backend holds no lock, and the run is accepted as dead")
+        if (life.assumed and lock.lock_id) or (life.condition == "unsure" and lock.remains):
+            lock = lock._replace(why=f"{lock.why}; {life.why}")
+        verdict = verdict_on(self.run, lock, watched=False)
+        verdict = verdict._replace(settled=time.time(), state_dir=settings.state_dir)
+        tasks.post(VerdictReached(self.run.id, verdict, speak=True))
+        if not self.dry_run and not lock.remains:
+            await off_loop(retire, self._store, self._name, self._record._replace(run=self.run))
+        return not lock.remains and lock.word != "unchecked"
 
-        def save() -> bool:
-            with log.contained("update a run record"):
-                if changing and dead:  # else it may still be its own tfinit's to write
-                    records.save(path, record)
-                return True
-            return False
+    async def save(self) -> bool:
+        record = self._record._replace(run=self.run)
+        with log.contained("update a run record"):
+            # One that is not shown dead may still be its own tfinit's to write.
+            if self._life.condition == "dead" and not self.dry_run and record != self._stored:
+                await off_loop(self._store.save, self._name, record)
+                self._stored = record
+            return True
+        return False
 
-        before = (record.policy, record.accepted, run.unsaved)
-        if dead:
-            aftermath.rescue_state(
-                run, settings.state_dir if changing else None, run.started, False
-            )
-            record.accepted |= self._accepts(run)
-            record.policy = "safe" if settings.unlock == "safe" else record.policy
-        if (record.policy, record.accepted, run.unsaved) != before:
-            save()
-        if dead and changing and liveness.in_sight(record.place, signs.here):
-            dead = yield from tree.end_all(record.members)
-        limit, source = time.monotonic() + PATIENCE, liveness.source(record, signs)
-        case = Case(
-            run,
-            access.for_record(run, self._supervisor.environ, settings.engines),
-            record.policy_with(settings.unlock),
-            lambda: Scene(dead, source, self._engines_in_sight()),
-            lambda: min(limit, self._deadline()),
-            save,
-            dry_run=self._dry_run,
-            refusal=refusal,
-        )
-        verdict = yield from aftermath.final_verdict(case, watched=False)
-        outcome = verdict.outcome
-        if outcome.why == NOT_YET.why and not outcome.holder and self._accepts(run):
-            outcome = Outcome("free", "the backend holds no lock, and the run is accepted as dead")
-        verdict = verdict._replace(outcome=outcome, state_dir=settings.state_dir)
-        if (life.assumed and outcome.lock_id) or (life.condition == "unsure" and outcome.remains):
-            verdict = verdict._replace(outcome=outcome._replace(why=f"{outcome.why}; {life.why}"))
-        self._supervisor.ledger.note(verdict)
-        verdict.say()
-        if changing and not outcome.remains:
-            records.retire(path, record, warn=verdict.released_in_doubt and not record.accepted)
-        return not outcome.remains and outcome.lock != "unchecked"
-
-    def _engines_in_sight(self) -> list[Run]:
-        census = Census(self._settings.engines, self._supervisor.environ)
-        census.take(tree.look_at(system.pids()))
-        return census.runs()
+    async def circumstances(self) -> Circumstances:
+        others = await off_loop(self._recovery.runs_in_sight)
+        return Circumstances(self._dead, liveness.source(self._record, self._signs), others)

@@ -1,208 +1,182 @@
 """Settling a dead run's lock: probe, judge, unlock, verify."""
 
 import time
-from collections.abc import Callable, Collection
-from typing import Literal, NamedTuple
+from contextlib import suppress
 
 from tfinit.core import backends
-from tfinit.core.holder import Holder, Reading
-from tfinit.core.ownership import Judgement, Scene, judge, may_be_a_probes
+from tfinit.core.backends import Access
+from tfinit.core.holder import Holder
+from tfinit.core.ownership import Ownership, heir_of, judge, may_share_state
 from tfinit.core.run import Run
-from tfinit.core.settings import Policy
-from tfinit.locks.client import Access, Client, in_place, probe_id_for
-from tfinit.locks.clients import client_for
-from tfinit.locks.engine import learn_version
-from tfinit.system import system, tree
-from tfinit.system.portable import Process
-from tfinit.system.tasks import Task
-from tfinit.terraform.access import refreshed, why_none
-
-Lock = Literal["free", "released", "kept", "foreign", "unknown", "unchecked"]
+from tfinit.core.stop import Phase, Stop
+from tfinit.core.verdict import PASSED_ON, LockStatus, Verdict, in_place, why_kept
+from tfinit.locks.case import Case, client_for
+from tfinit.locks.client import ATTEMPT, Client
+from tfinit.locks.engine import version_of
+from tfinit.system import host, log, tasks, tree
+from tfinit.terraform.access import why_none
 
 PAUSE = 0.25
+QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are
 RIVAL_PATIENCE = 3.0  # an engine that lost the race for the lock is about to give up
 
 
-class Outcome(NamedTuple):
-    lock: Lock
-    why: str
-    lock_id: str | None = None  # only of a lock that is or was ours
-    holder: Holder | None = None
-    manual: str | None = None
-
-    @property
-    def remains(self) -> bool:
-        return self.lock in ("kept", "unknown")
-
-
-class Case(NamedTuple):
-    run: Run
-    access: Access | None
-    policy: Policy
-    scene: Callable[[], Scene]
-    deadline: Callable[[], float]
-    # Brings the run's record up to date. False if one is left that could mislead a recovery.
-    save: Callable[[], bool]
-    retry: bool = True  # after a first read that failed
-    dry_run: bool = False
-    children: Collection[Process] = ()  # to be ended before its lock is released
-    refusal: str = ""  # why we may only look
-
-
-def unsettled(run: Run, why: str, access: Access | None = None) -> Outcome:
+def unsettled(run: Run, why: str, access: Access | None = None) -> LockStatus:
     """A lock that we could not look at. The engine's own lock error shows the missing ID."""
     lock_id = run.lock_id or "LOCK_ID"
     if run.backend and not access:  # enough for the words of the command
         access = Access(run.executable, {}, run.backend.type, run.backend.settings)
-    client = client_for(run, access, time.monotonic)
+    client = client_for(run, access)
     manual = client.manual(lock_id) if client else in_place(run, "force-unlock", lock_id)
-    return Outcome("unknown", why, manual=manual)
+    return LockStatus("unknown", why, manual=manual)
 
 
-def on_record(run: Run, read: Task[Reading], save: Callable[[], object]) -> Task[Reading]:
-    """A read that takes a free lock, noted in the record for as long as it may hold it."""
-    strayed = bool(run.probe_id)
-    run.probe_id = run.probe_id or probe_id_for(run)
-    save()
-    reading = yield from read
-    holder, problem, stray = reading
-    if not stray and not (strayed and (problem or (holder and may_be_a_probes(run, holder)))):
-        run.probe_id = None
-        save()
-    return reading
+def pending(run: Run, why: str, access: Access | None = None) -> Verdict:
+    """What can be said before any probe."""
+    takes_none = LockStatus("unchecked", "the run takes no lock")
+    return Verdict(run, unsettled(run, why, access) if run.locking else takes_none, run.state())
 
 
-def settle(case: Case) -> Task[Outcome]:
-    run = case.run
-    if run.backend is None:
-        return unsettled(run, "the run's directory or environment could not be read")
-    if run.backend.type not in backends.TRAITS:
-        return unsettled(run, f"tfinit does not know the {run.backend.type} backend")
-    if backends.keeps_locks(run.backend):
-        outcome = yield from _settle_alone(case)
-    else:
-        outcome = Outcome("free", f"this {run.backend.type} backend keeps no lock after a run")
-    if run.backend_guessed and not outcome.remains:
-        return unsettled(run, "the saved plan is unreadable, so its backend is not known")
-    return outcome
+async def wait_for_quiet(case: Case, stop: Stop) -> str | None:
+    """A probe that takes the lock could fail a script's next step. Returns why none is due."""
+    run, client, first_seen = case.run, None, dict[str, float]()
+    with suppress(Exception), tasks.patience(ATTEMPT):  # settling meets the same, and says so
+        client = await case.client()
+        if client and client.takes_lock and run.lock_id and not client.peek_takes_lock:
+            holder = (await client.peek()).holder
+            client = None if holder and holder.id == run.lock_id else client
+    quiet = QUIET_AFTER_PROMPT if run.id_proof == "prompt" else QUIET
+    quiet_since = now = time.monotonic()
+    while client and client.takes_lock and stop.phase is Phase.RUN and now < quiet_since + quiet:
+        others = [one for one in (await case.circumstances()).others if may_share_state(run, one)]
+        if heir_of(run, others):
+            return PASSED_ON
+        if others and not run.seen_holding:
+            return "a probe could have got in the way of the next run"
+        # One that has gone unsighted for this long waits for the lock, or has it.
+        queues = any(now > first_seen.setdefault(one.key, now) + RIVAL_PATIENCE for one in others)
+        if queues or not await tasks.pause(0.02):
+            break
+        quiet_since, now = now if others else quiet_since, time.monotonic()
+    return None
 
 
-def _settle_alone(case: Case) -> Task[Outcome]:
+async def settle(case: Case) -> LockStatus:
+    backend = case.run.backend
+    if backend is None:
+        return unsettled(case.run, "the run's directory or environment could not be read")
+    if backend.type not in backends.TRAITS:
+        return unsettled(case.run, f"tfinit does not know the {backend.type} backend")
+    status = LockStatus("free", f"this {backend.type} backend keeps no lock after a run")
+    try:
+        if backends.keeps_locks(backend):
+            status = await _settle_alone(case)
+    except TimeoutError:
+        status = unsettled(case.run, "there was no time left to check it", case.access)
+    except Exception as fault:
+        log.fault("settle a lock", fault)
+        status = unsettled(case.run, "tfinit failed while it was checking")
+    if case.run.backend_guessed and not status.remains:
+        return unsettled(case.run, "the saved plan is unreadable, so its backend is not known")
+    return status
+
+
+async def _settle_alone(case: Case) -> LockStatus:
     """``prestop --pid`` can be pointed at an engine that has a tfinit of its own."""
-    case = case._replace(access=case.access and refreshed(case.run, case.access))
-    client = client_for(case.run, case.access, case.deadline)
-    if client is None:
+    if (client := await case.client()) is None:
         return unsettled(case.run, why_none(case.run))
-    if client.takes_lock and case.dry_run:
-        holder = None if client.peek_takes_lock else (yield from client.peek(lambda: True)).holder
-        if not holder:
-            return Outcome("unchecked", "a probe would take the lock for a moment")
+    only_peek = client.takes_lock and case.dry_run
+    if only_peek and (client.peek_takes_lock or not (await client.peek()).holder):
+        return LockStatus("unchecked", "a probe would take the lock for a moment")
     waits = 0
-    while not (give_up := system.claim(f"settle-{case.run.key}")):
+    while not (give_up := host.claim(f"settle-{case.run.key}")):
         waits += 1
         if waits == 2:  # `prestop --wait-only` holds the claim too, but only for an instant
-            case.run.contested = True
-            case.save()
-        if not (yield from _pause(case, 0.02)):
+            case.learn(contested=True)
+            await case.save()
+        if not await tasks.pause(0.02):
             return unsettled(case.run, "another tfinit is settling it", case.access)
     try:
-        return (yield from _settle(case, client))
+        return await _settle(case, client)
     finally:
         give_up()
 
 
-def _settle(case: Case, client: Client) -> Task[Outcome]:
-    run = case.run
+async def _settle(case: Case, client: Client) -> LockStatus:
     rivals_until = time.monotonic() + RIVAL_PATIENCE
-    outcome: Outcome | None = None  # by the last good reading, unless we have unlocked since
+    status: LockStatus | None = None  # by the last good read, unless we have unlocked since
     sent: Holder | None = None
     while True:
-        read = client.read()
         if client.takes_lock:
-            read = client.peek(lambda: True) if case.dry_run else on_record(run, read, case.save)
-        holder, problem, stray = yield from read
-        verifying = sent is not None and outcome is None
+            read = client.peek() if case.dry_run else case.on_record(client.read())
+        else:
+            read = client.read()
+        holder, problem, stray = await read
+        run, verifying = case.run, sent is not None and status is None
         if stray or (problem and run.probe_id and not sent):
             why = "tfinit took the lock to read it, and may not have given it back"
-            outcome = Outcome("unknown", why, manual=client.manual(_probes_lock(client)))
+            # Only on http is a probe's lock taken under an ID that we chose.
+            lock_id = (client.access.type == "http" and run.probe_id) or "LOCK_ID"
+            status = LockStatus("unknown", why, manual=client.manual(lock_id))
         elif problem and sent:
             why = f"the unlock could not be checked: {problem}"
-            outcome = outcome or Outcome("unknown", why, sent.id, sent, client.manual(sent.id))
+            status = status or LockStatus("unknown", why, sent.id, sent, client.manual(sent.id))
         elif problem:
-            if not outcome and not case.retry:
+            if not status and not case.retry:
                 return unsettled(run, f"it could not be read: {problem}", case.access)
             why, lock_id = f"it could not be read: {problem}", run.lock_id or "LOCK_ID"
-            outcome = outcome or Outcome("unknown", why, manual=client.manual(lock_id))
+            status = status or LockStatus("unknown", why, manual=client.manual(lock_id))
         elif sent and (holder is None or holder.id != sent.id):
-            return Outcome("released", "the run ended without unlocking", sent.id)
+            return LockStatus("released", "the run ended without unlocking", sent.id)
         elif sent and holder and not backends.TRAITS[client.access.type].names_holder:
             # Its ID is the same for every holder, so a second unlock could hit the next one.
             why = "it is held after the unlock, perhaps by a new run"
-            return Outcome("unknown", why, holder=holder, manual=client.manual(holder.id))
-        elif not (judgement := (yield from _judge(case, client, holder))):
-            return Outcome("free", "the backend holds no lock")
-        elif holder is None or (client.access.doubt and judgement.owner != "ours"):
-            return unsettled(run, judgement.why, case.access)
+            return LockStatus("unknown", why, holder=holder, manual=client.manual(holder.id))
+        elif not (ownership := await _judge(case, client, holder)):
+            return LockStatus("free", "the backend holds no lock")
+        elif holder is None or (client.access.doubt and ownership.owner != "ours"):
+            return unsettled(run, ownership.why, case.access)
         else:
-            owner, why, may_change = judgement
+            owner, why, may_change = ownership
             manual = None if owner == "foreign" else client.manual(holder.id)
             if owner != "ours":
-                outcome = Outcome(owner, why, holder=holder, manual=manual)
+                status = LockStatus(owner, why, holder=holder, manual=manual)
                 if not may_change or time.monotonic() > rivals_until:
-                    return outcome
+                    return status
             elif refusal := _refusal(case, why):
-                return Outcome("kept", refusal, holder.id, holder, manual)
+                return LockStatus("kept", refusal, holder.id, holder, manual)
             elif verifying:  # pause and read afresh: nothing may come between reading and unlock
-                outcome = Outcome("kept", "the unlock did not work", holder.id, holder, manual)
+                status = LockStatus("kept", "the unlock did not work", holder.id, holder, manual)
             else:
-                yield from client.release(holder.id)
-                sent, outcome = holder, None
+                await client.release(holder.id)
+                sent, status = holder, None
                 continue
-        if not (yield from _pause(case, PAUSE)):
-            return outcome
+        if not await tasks.pause(PAUSE):
+            return status
 
 
-def _probes_lock(client: Client) -> str:
-    """Only on http is a probe's lock taken under an ID that we chose."""
-    return (client.access.type == "http" and client.run.probe_id) or "LOCK_ID"
-
-
-def _judge(case: Case, client: Client, holder: Holder | None) -> Task[Judgement | None]:
+async def _judge(case: Case, client: Client, holder: Holder | None) -> Ownership | None:
+    if holder and case.run.seen_holding and not case.run.version and not case.run.lock_id:
+        case.learn(version=await version_of(client.access))
+    around = (await case.circumstances())._replace(doubt=client.access.doubt)
     run = case.run
-    if holder and run.seen_holding and not run.version and not run.lock_id:
-        yield from learn_version(run, client.access, case.deadline)
-    judgement = judge(run, holder, case.scene()._replace(doubt=client.access.doubt))
-    if not holder or not judgement or judgement.owner != "ours" or case.dry_run:
-        return judgement
-    if any(system.presence(child) != "gone" for child in case.children):
-        dead = yield from tree.end_all(case.children)
-        return Judgement("unknown", "the run's children were not yet shown to be dead", dead)
+    ownership = judge(run, holder, around)
+    if not holder or not ownership or ownership.owner != "ours" or case.dry_run:
+        return ownership
+    if any(host.presence(child) != "gone" for child in case.children):
+        dead = await tree.end_all(case.children)
+        return Ownership("unknown", "the run's children were not yet shown to be dead", dead)
     # Once our lock is gone, a twin that was queueing behind it fits the same evidence.
-    known, sent = bool(run.lock_id), run.unlock_sent
-    run.lock_id, run.unlock_sent = holder.id, sent or not _refusal(case, "")
-    if (not known or run.unlock_sent != sent) and not case.save() and not known:
-        run.lock_id, run.unlock_sent = None, False
-        return Judgement("unknown", "its ID could not be put on the run's record")
-    return judgement
+    case.learn(lock_id=holder.id, unlock_sent=run.unlock_sent or not _refusal(case, ""))
+    if case.run != run and not await case.pin() and not run.lock_id:
+        case.learn(lock_id=None, unlock_sent=False)
+        return Ownership("unknown", "its ID could not be put on the run's record")
+    return ownership
 
 
 def _refusal(case: Case, evidence: str) -> str | None:
-    """Why a lock that is ours stays."""
-    run, state = case.run, case.run.state(unlocked=False)
-    if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
-        return "the engine keeps it on purpose after a failed upload"
-    if case.policy == "never":
-        return "it is the run's, but --unlock is never"
-    if case.policy == "safe" and state != "saved":
-        return f"it is the run's, but --unlock is safe and the state is {state}"
+    if why := why_kept(case.run, case.policy):
+        return why
     if case.refusal:
         return f"it is the run's, but {case.refusal}"
     return f"it would be released: {evidence}" if case.dry_run else None
-
-
-def _pause(case: Case, seconds: float) -> Task[bool]:
-    """False, at once, if no time would be left after it."""
-    if time.monotonic() + seconds >= case.deadline():
-        return False
-    yield seconds
-    return True

@@ -58,7 +58,7 @@ def request(
                 url = urljoin(url, reply.headers["Location"])
             new = urlsplit(url)
             if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
-                headers = {name: it for name, it in headers.items() if name.startswith("Content-")}
+                headers = {name: headers[name] for name in headers if name.startswith("Content-")}
                 trust, socket = Trust(trust.skip_verification, trust.authority), ""
         return status, text
     except (urllib.error.URLError, ValueError) as error:
@@ -95,9 +95,8 @@ def _open(
             raise urllib.error.URLError(error) from error
     if parts.hostname not in ("localhost", "127.0.0.1", "::1"):  # as in the engines
         opener.add_handler(urllib.request.ProxyHandler())
-    return opener.open(
-        urllib.request.Request(url, body, dict(headers), method=method), None, PATIENCE
-    )
+    message = urllib.request.Request(url, body, dict(headers), method=method)
+    return opener.open(message, timeout=PATIENCE)
 
 
 def _context(trust: Trust) -> "ssl.SSLContext":

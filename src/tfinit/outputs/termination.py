@@ -2,7 +2,8 @@
 
 import os
 
-from tfinit.outputs.report import Ledger, Verdict
+from tfinit.core.verdict import Verdict
+from tfinit.outputs.messages import lock_line, state_line
 from tfinit.system import log, tree
 
 PATH = "/dev/termination-log"
@@ -14,12 +15,11 @@ def wanted() -> bool:
     return os.access(PATH, os.W_OK) and tree.enclosing_tfinit() is None
 
 
-def write(ledger: Ledger, reason: str, exit_code: int | None) -> None:
+def write(ours: bytes) -> None:
     # The file is a bind mount and cannot be replaced. Cutting it last never leaves it empty.
-    with log.contained("write the termination message"), open(PATH, "r+b") as file:
+    with open(PATH, "r+b") as file:
         lines = file.read(LIMIT).splitlines(keepends=True)
         theirs = b"".join(line for line in lines if not line.startswith(PREFIX.encode()))
-        ours = compose(list(ledger.verdicts.values()), reason, exit_code)
         file.seek(0)
         file.write((ours + theirs)[:LIMIT])
         file.truncate()
@@ -27,18 +27,18 @@ def write(ledger: Ledger, reason: str, exit_code: int | None) -> None:
 
 def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> bytes:
     """Whole lines only, since half a command is worse than none; what needs attention first."""
-    verdicts = [it for it in verdicts if it.run.locking or it.needs_attention]
-    if reason == "exited" and not any(it.needs_attention for it in verdicts):
+    verdicts = [verdict for verdict in verdicts if verdict.run.locking or verdict.needs_attention]
+    if reason == "exited" and not any(verdict.needs_attention for verdict in verdicts):
         return b""
     if exit_code is None:
         message = _line("not finished; if this is the last word, the container was killed")
     else:
         message = _line(f"{reason}, exit code {exit_code}")
     left_out = 0
-    for verdict in sorted(verdicts, key=lambda it: (not it.needs_attention, -it.run.started)):
+    for verdict in sorted(verdicts, key=lambda one: (not one.needs_attention, -one.run.started)):
         run = verdict.run
         lines = _line(f"{run.operation} in {run.directory}, workspace {run.workspace}")
-        lines += _line("  " + verdict.lock_line()) + _line("  " + verdict.state_line())
+        lines += _line("  " + lock_line(verdict)) + _line("  " + state_line(verdict))
         if len(message + lines) < LIMIT - 64:
             message += lines
         else:

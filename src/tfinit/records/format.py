@@ -1,4 +1,4 @@
-"""A run's record, and the format that it is stored in. Pure.
+"""The format that a record is stored in, and that nested tfinits speak. Pure.
 
 The tables below are format 2. Renaming an attribute elsewhere must not change what is on disk, so
 each field is listed with the check that its value has to pass.
@@ -6,39 +6,16 @@ each field is listed with the check that its value has to pass.
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from tfinit.core import backends, holder
-from tfinit.core.run import Backend, IdProof, Run
-from tfinit.core.settings import POLICIES, Policy
-from tfinit.system.portable import Place, Process
+from tfinit.core.holder import Holder
+from tfinit.core.process import Place, Process
+from tfinit.core.run import Backend, IdProof, Record, Run
+from tfinit.core.settings import POLICIES
+from tfinit.core.verdict import LockStatus, Verdict
 
 VERSION = 2
-
-
-@dataclass
-class Record:
-    run: Run
-    supervisor: Process
-    place: Place
-    members: list[Process] = field(default_factory=list)
-    providers: list[Process] = field(default_factory=list)
-    life_file: str | None = None  # device and inode of the file that its tfinit keeps locked
-    held_by_init: bool = False  # PID 1 holds that lock, so it outlasts the run
-    policy: Policy = "own"
-    outlived: bool = False  # the engine was seen alive after its tfinit
-    given_up: bool = False  # its tfinit could not settle it, and is done with it
-    accepted: bool = False  # a person has dealt with its state
-    released: float | None = None  # in a warning: when its lock was
-    from_format_1: bool = False
-
-    def policy_with(self, asked: Policy) -> Policy:
-        """What ``safe`` has kept stays kept, whoever recovers it, until it is accepted."""
-        if asked == "never":
-            return asked
-        return "safe" if "safe" in (asked, self.policy) and not self.accepted else "own"
-
 
 Check = Callable[[Any], Any]
 
@@ -61,7 +38,7 @@ def _optional(check: Check) -> Check:
 
 
 def _each(check: Check) -> Check:
-    return lambda values: [check(value) for value in _check(lambda it: type(it) is list)(values)]
+    return lambda values: tuple(map(check, _check(lambda given: type(given) is list)(values)))
 
 
 def _fields(table: Mapping[str, Check], given: Any) -> dict[str, Any]:
@@ -83,7 +60,7 @@ def _process(pair: Any) -> Process:
 def _backend(given: Any) -> Backend:
     # Through the allow-list again: a record must not bring in any other setting.
     address = backends.address_of(_TEXT(given["type"]), given["settings"])
-    return address._replace(marks={name: _TEXT(it) for name, it in given["marks"].items()})
+    return address._replace(marks={name: _TEXT(mark) for name, mark in given["marks"].items()})
 
 
 _RUN: dict[str, Check] = {
@@ -118,14 +95,11 @@ _RUN: dict[str, Check] = {
     "unsaved": _optional(_TEXT),
     "read_only": _SWITCH,
 }
+_PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
+_PLACE = {"machine": _TEXT, "boot": _TEXT, "namespace": _TEXT}
 _RECORD: dict[str, Check] = {
-    "run": lambda given: run_from_json(given),
     "supervisor": _process,
-    "place": lambda given: Place(
-        _TEXT(given["machine"]), _TEXT(given["boot"]), _TEXT(given["namespace"])
-    ),
-    "members": _each(_process),
-    "providers": _each(_process),
+    "place": lambda given: Place(**_fields(_PLACE, given)),
     "life_file": _optional(_TEXT),
     "held_by_init": _SWITCH,
     "policy": _check(lambda value: value in POLICIES),
@@ -138,18 +112,29 @@ _RECORD: dict[str, Check] = {
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
-    return {name: getattr(run, name) for name in _RUN} | {
-        "backend": run.backend and run.backend._asdict()
-    }
+    backend = run.backend and run.backend._asdict()
+    return {name: getattr(run, name) for name in _RUN} | {"backend": backend}
 
 
 def run_from_json(given: Any) -> Run:
     return Run(**_fields(_RUN, given))
 
 
+def verdict_to_json(verdict: Verdict) -> list[Any]:
+    return [run_to_json(verdict.run), *verdict[1:]]
+
+
+def verdict_from_json(given: list[Any]) -> Verdict:
+    run, (word, why, lock_id, held_by, manual), *rest = given
+    lock = LockStatus(word, why, lock_id, held_by and Holder(*held_by), manual)
+    return Verdict(run_from_json(run), lock, *rest)
+
+
 def encode(record: Record) -> bytes:
-    document = {"version": VERSION} | {name: getattr(record, name) for name in _RECORD}
-    document |= {"run": run_to_json(record.run), "place": record.place._asdict()}
+    document = {"version": VERSION, "run": run_to_json(record.run)}
+    document |= {name: getattr(record, name) for name in _RECORD}
+    document["place"] = record.place._asdict()
+    document |= {name: getattr(record.run, name) for name in _PROCESSES}
     return json.dumps(document, indent=1).encode()
 
 
@@ -159,7 +144,9 @@ def decode(data: bytes) -> Record:
         document = json.loads(data)
         version = document["version"]
         if version in (1, VERSION):
-            return Record(**_fields(_RECORD, _upgraded(document) if version == 1 else document))
+            document = _upgraded(document) if version == 1 else document
+            run = run_from_json(document["run"])._replace(**_fields(_PROCESSES, document))
+            return Record(run, **_fields(_RECORD, document))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         version = None
     if type(version) is int and version > VERSION:

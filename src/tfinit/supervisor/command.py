@@ -4,11 +4,11 @@ import os
 import signal
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tfinit.system import log, system, tree
-from tfinit.system.loop import Loop
-from tfinit.system.portable import CATCHABLE, Received, terminal_group
+from tfinit.core.events import Signal
+from tfinit.system import host, log, tree
+from tfinit.system.portable import CATCHABLE, terminal_group
 from tfinit.system.spawn import exit_code, spawn, start_failure_code
 
 JOB_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -36,15 +36,18 @@ class Command:
         self.ignored -= {signal.SIGPIPE, signal.SIGXFSZ}
         # A closing terminal sends HUP straight to the engine, which dies of it unless it was
         # started with HUP ignored.
-        self._shielded = signal.SIGHUP not in self.ignored and (
-            program.is_engine or terminal_group() is not None
-        )
+        exposed = program.is_engine or terminal_group() is not None
+        self._deafened = exposed and signal.SIGHUP not in self.ignored
 
     @property
     def alive(self) -> bool:
         return bool(self.pid) and self.code is None
 
-    def start(self, loop: Loop) -> None:
+    @property
+    def state(self) -> Literal["waiting", "running", "ended"]:
+        return "ended" if self.code is not None else "running" if self.pid else "waiting"
+
+    def start(self) -> None:
         argv, env, blocked, *_ = self.program
         foreground = self.own_group and terminal_group() == self.group
 
@@ -54,7 +57,7 @@ class Command:
             if foreground:
                 _give_terminal(os.getpid())
 
-        ignored = self.ignored | ({signal.SIGHUP} if self._shielded else set())
+        ignored = self.ignored | ({signal.SIGHUP} if self._deafened else set())
         try:
             # An image blocks TERM for us with `env --block-signal`; that is not for the command.
             self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored)
@@ -66,19 +69,16 @@ class Command:
             return
         if self.own_group:
             self.group = self.pid
-        loop.children[self.pid] = self._on_status
         log.debug("started the command", pid=self.pid)
 
-    def already_got(self, received: Received) -> bool:
+    def already_got(self, received: Signal) -> bool:
         """The terminal signals a whole group, so passing that on would double it."""
-        return (
-            received.keyboard and system.knows_keyboard and tree.group_of(self.pid) == os.getpgrp()
-        )
+        return received.keyboard and host.knows_keyboard and tree.group_of(self.pid) == os.getpgrp()
 
     def as_heard(self, number: int) -> int:
         """The signal to send for ``number``: one that we made it ignore cannot end it."""
-        deaf = number == signal.SIGHUP and self._shielded
-        if deaf and system.reacts_to(self.pid, number) in ("ignore", None):
+        deaf = number == signal.SIGHUP and self._deafened
+        if deaf and host.reacts_to(self.pid, number) in ("ignore", None):
             return signal.SIGTERM
         return number
 
@@ -97,7 +97,7 @@ class Command:
             with suppress(ProcessLookupError):
                 os.kill(target, number)
 
-    def _on_status(self, status: int) -> None:
+    def on_status(self, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self.code = exit_code(status)
             if self.own_group and terminal_group() == self.group:

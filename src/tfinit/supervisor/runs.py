@@ -1,301 +1,238 @@
-"""One run's lock from beginning to end: its record, its ID, and its verdict."""
+"""Our own runs from beginning to end: each one's record, its lock's ID, and its verdict."""
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from math import inf
 
 from tfinit.core import backends, invocation, ownership
-from tfinit.core.ownership import Scene
+from tfinit.core.ownership import Circumstances, Sighting
+from tfinit.core.process import Process
 from tfinit.core.run import Run
-from tfinit.core.settings import Policy, Settings, stricter
-from tfinit.core.stop import Phase, Shutdown
-from tfinit.locks import aftermath
-from tfinit.locks.client import Client
-from tfinit.locks.clients import client_for
-from tfinit.locks.early_read import ENGINE_MEMORY, EarlyReads
-from tfinit.locks.engine import learn_version
-from tfinit.locks.settle import RIVAL_PATIENCE, Case, Outcome
-from tfinit.outputs.report import Ledger, Verdict, subject
-from tfinit.records import directory as records
-from tfinit.records.format import Record, run_to_json
-from tfinit.system import log, system, tree
-from tfinit.system.tasks import Task, Tasks
-from tfinit.watch.engine import Live
-from tfinit.watch.inner import Link, verdict_to_json
+from tfinit.core.run_events import OuterJoined, RunEnded, RunSeen, VerdictReached
+from tfinit.core.settings import stricter
+from tfinit.core.stop import Stop
+from tfinit.core.verdict import UNFOLLOWED, LockStatus, Verdict, verdict_on, why_unchecked
+from tfinit.locks.early_read import LiveCase, read_early
+from tfinit.locks.engine import ENGINE_MEMORY, version_of
+from tfinit.locks.settle import pending, settle, wait_for_quiet
+from tfinit.records.directory import Directory
+from tfinit.records.writer import RecordWriter
+from tfinit.supervisor.outers import Outers
+from tfinit.system import host, log, tasks, tree
+from tfinit.system.threads import off_loop
+from tfinit.terraform import workdir
+from tfinit.watch.tracker import Tracker
 
 PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if no deadline is nearer
-QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are
-POLL = 0.02
+FOR_DISK = 1.0  # then we go on without it
 
 
-class Casework:
-    def __init__(
-        self,
-        settings: Settings,
-        tasks: Tasks,
-        ledger: Ledger,
-        shutdown: Shutdown,
-        live_runs: Callable[[], list[Run]],
-        recount: Callable[[Live], None],
-    ) -> None:
-        self.settings = settings
-        self.keeper = records.Keeper(settings.state_dir) if settings.state_dir else None
-        self.outers: list[Link] = []
-        self.unsettled: dict[str, Live] = {}  # live or not
-        self.forced = False
-        self.last_crash = -inf
-        self.early = EarlyReads(tasks, lambda: self._patience(PATIENCE), recount, self.note)
-        self._tasks, self._ledger = tasks, ledger
-        self._shutdown, self._live_runs = shutdown, live_runs
+class Runs:
+    """``found_late``: the engines were at work before we came."""
 
-    def inherit(self, state_dir: str | None, policy: Policy, no_early_probe: bool) -> None:
-        """What a tfinit above us was asked for holds for the runs that we own in its place."""
-        self.settings = self.settings._replace(
-            state_dir=self.settings.state_dir or state_dir,
-            unlock=stricter(self.settings.unlock, policy),
-            no_early_probe=self.settings.no_early_probe or no_early_probe,
-        )
-        if state_dir and not self.keeper:
-            self.keeper = records.Keeper(state_dir)
+    def __init__(self, stop: Stop, tracker: Tracker, found_late: bool) -> None:
+        self.stop, self.found_late, self.settings = stop, found_late, stop.settings
+        self.engines, self.outers = tracker.following, Outers(tracker)
+        self.store = Directory(self.settings.state_dir) if self.settings.state_dir else None
+        self.unsettled: dict[str, WatchedRun] = {}
 
-    # While the run lives
+    def handle(self, event: object) -> None:
+        if isinstance(event, RunSeen):
+            if event.run.key not in self.unsettled:
+                self.unsettled[event.run.key] = WatchedRun(self, event)
+            self.unsettled[event.run.key].observe(event)
+        elif isinstance(event, RunEnded):
+            self.unsettled[event.key].end(event)
+        elif isinstance(event, OuterJoined):
+            self.settings = self.settings._replace(
+                unlock=stricter(self.settings.unlock, event.policy),
+                no_early_probe=self.settings.no_early_probe or event.no_early_probe,
+            )
+            self.store = self.store or (Directory(event.state_dir) if event.state_dir else None)
+            for watched in self.unsettled.values():
+                watched.publish()
 
-    def open(self, live: Live) -> None:
-        self.unsettled[live.run.key] = live
-        self.note(live)
+    async def close(self) -> None:
+        unfinished = sum(watched.writer is not None for watched in self.unsettled.values())
+        await tasks.until(lambda: tasks.count("record") <= unfinished)
+        if self.store and self.store.fd is not None:
+            with log.contained("clean up"):
+                await off_loop(self.store.close)
+
+
+class WatchedRun(LiveCase):
+    def __init__(self, runs: Runs, seen: RunSeen) -> None:
+        super().__init__(seen.run, seen.access, runs.settings.unlock)
+        self.writer: RecordWriter | None = None
+        self._runs, self._seen = runs, seen
+        self._told = True  # the tfinits above us have the latest news
+        self._reading: tasks.Task | None = None
+        self._ended_at = 0.0
+        self._while_alive = [tasks.start(self._follow(), "service")]
+
+    @property
+    def awaits_id(self) -> bool:
+        given_up = self._reading and self._reading.done
+        return self._wants_id and not self.run.lock_id and not given_up
+
+    @property
+    def _wants_id(self) -> bool:
+        return ownership.may_read_early(self.run) and not self._runs.settings.no_early_probe
+
+    # While it lives
+
+    def observe(self, seen: RunSeen) -> None:
+        self._seen, self.access = seen, seen.access
+        self.run = seen.run._replace(**self._learned)
+        self.publish()
+
+    def publish(self) -> None:
+        """To the report, and if the run is ours to its record and to the tfinits above us."""
+        run, runs, inherited = self.run, self._runs, self._seen.inherited
+        self.policy = stricter(self._seen.policy, runs.settings.unlock)
+        # Only a read that could leave a lock is worth finishing once it is of no use.
+        if self._reading and not self._wants_id and not run.probe_id:
+            self._reading.cancel()
+        why = "the run had not ended" if run.ended is None else "it has not been checked yet"
+        at = self._ended_at or time.monotonic()
+        tasks.post(VerdictReached(run.key, pending(run, why, self.access), False, at))
+        if not self._seen.owned:
+            return
+        store = Directory(*inherited) if inherited else runs.store
+        if store and run.locking and not self.writer:
+            self.writer = RecordWriter(store, run, bool(inherited))
+            self._while_alive.append(tasks.start(self._complete_record(self.writer), "service"))
+        told = runs.outers.tell(run, self.policy, self.writer.store if self.writer else None)
+        self._told = len(told) == len(runs.outers.pids)
+        if writer := self.writer:
+            writer.write(run, self.policy, held_by_init=1 in (os.getpid(), *told))
+            # If a tfinit above us will take over, the canary must keep out of the record.
+            record = None if runs.outers.pids else (writer.store.path, writer.name)
+            runs.engines.entrust(run.key, record, writer.store.fd)
+
+    async def _follow(self) -> None:
+        await self.save()
+        log.debug("found an engine", pid=self.run.pid, **self.run.label)
+        await tasks.until(lambda: self.run.seen_holding)
+        await self.save()
+        log.debug("saw the engine holding its lock", pid=self.run.pid)
+        await tasks.until(lambda: self._seen.owned)
+        if self.awaits_id:
+            self._reading = tasks.start(read_early(self, self._runs.found_late), "probe")
+
+    async def _complete_record(self, writer: RecordWriter) -> None:
+        await tasks.until(lambda: writer.life_file)
+        self.publish()  # now with the life file
         # Whoever recovers it may have another version.
-        if self.keeper_of(live) and system.spare_memory() > ENGINE_MEMORY:
-            self._tasks.add(self._record_version(live))
+        if self.access and not self.run.version and host.spare_memory() > ENGINE_MEMORY:
+            with tasks.patience(PATIENCE):
+                self.learn(version=await version_of(self.access) or self.run.version)
+            self.publish()
 
-    def note(self, live: Live) -> bool:
-        """Tell the report, the record and the tfinits above what is known. False if one failed."""
-        why = "the run had not ended" if live.run.ended is None else "it has not been checked yet"
-        self._ledger.note(aftermath.pending(live.run, why, live.access))
-        return self.record(live)
+    async def save(self) -> bool:
+        self.publish()
+        self.saved = (not self.writer or await self.writer.written(FOR_DISK)) and self._told
+        return self.saved
 
-    def record(self, live: Live) -> bool:
-        if live.inner or live.run.key not in self.unsettled:
-            return True
-        if keeper := self.keeper_of(live):
-            with log.contained("write a run record"):
-                keeper.show_life()
-        told = self._tell_outers(live, keeper)
-        with log.contained("write a run record"):
-            if keeper:
-                keeper.write(self._record_of(live, keeper))
-            return told
-        return False
+    async def pin(self) -> bool:
+        # A tfinit above us that missed the news could take over, and judge afresh.
+        saved, writer = await self.save(), self.writer
+        return saved or (self._told and writer is not None and await writer.cannot_mislead())
 
-    def drop(self, live: Live) -> None:
-        """It was no run after all."""
-        self._ledger.drop(live.run)
-        self._finish(live, None)
+    def sighting(self) -> Sighting | None:
+        return self._runs.engines.by_key[self.run.key].sighting()
 
-    def beat(self) -> None:
-        with log.contained("show that the runs live"):
-            for keeper in {self.keeper, *(live.keeper for live in self.unsettled.values())}:
-                if keeper:
-                    keeper.beat()
+    def recount(self) -> None:
+        self.run = (self._runs.engines.recount(self.run.key) or self.run)._replace(**self._learned)
 
-    def keeper_of(self, live: Live) -> records.Keeper | None:
-        return (live.keeper or self.keeper) if live.run.locking and not live.inner else None
+    def way_to_lock(self) -> backends.Access | None:
+        access, binary = super().way_to_lock(), self._seen.binary
+        if not access or binary is None:
+            return access
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(binary), os.stat(self.run.executable)):
+                return access
+        held = host.descriptor_path(os.getpid(), binary)
+        return access._replace(executable=held or access.executable)
 
-    def _policy(self, live: Live) -> Policy:
-        return stricter(self.settings.unlock, live.policy)
-
-    def _record_of(self, live: Live, keeper: records.Keeper) -> Record:
-        record = keeper.blank(live.run)
-        record.members, record.providers = sorted(live.members), sorted(live.providers)
-        record.policy, record.held_by_init = self._policy(live), live.held_by_init
-        return record
-
-    def _tell_outers(self, live: Live, keeper: records.Keeper | None) -> bool:
-        where, fd = ((keeper.state_dir, keeper.name), keeper.fd) if keeper else (None, None)
-        self.outers = [outer for outer in self.outers if outer.open]
-        news = "news", run_to_json(live.run), self._policy(live), where
-        told = [outer for outer in self.outers if outer.send(*news, fd=fd)]
-        holders = [os.getpid(), *(outer.pid for outer in told)]
-        live.held_by_init |= fd is not None and 1 in holders
-        return len(told) == len(self.outers)
-
-    def _record_version(self, live: Live) -> Task[None]:
-        run, patience = live.run, self._patience(PATIENCE)
-        if live.access:  # not past the run's end, or short runs would pile up behind one another
-            yield from learn_version(run, live.access, lambda: -inf if run.ended else patience())
-        if run.ended is None:
-            self.record(live)
+    async def circumstances(self) -> Circumstances:
+        runs: list[Run] = [watched.run for watched in self._runs.unsettled.values()]
+        living = [run for run in runs if run.ended is None]
+        return Circumstances(True, "watched", living, time.monotonic() - self._ended_at)
 
     # After its end
 
-    def close(self, live: Live, is_command: bool) -> None:
-        since = min(live.run.started, system.started_at(live.process))  # if the clock was set back
-        aftermath.rescue_state(
-            live.run, None if live.inner else self.settings.state_dir, since, True
-        )
-        self._tasks.add(self._conclude(live, is_command))
+    def end(self, event: RunEnded) -> None:
+        self._ended_at = event.at
+        for task in self._while_alive:
+            task.cancel()
+        if event.was_shim:  # at once, since the real engine can have the same key
+            del self._runs.unsettled[event.key]
+            tasks.post(VerdictReached(event.key, None))
+        tasks.start(self._close(keep=False) if event.was_shim else self._conclude(event), "settle")
 
-    def _conclude(self, live: Live, is_command: bool) -> Task[None]:
-        ended = time.monotonic()
-        if live.run.died and not live.run.forced:
-            self.last_crash = ended
-        if live.inner:
-            self.note(live)
-        verdict = yield from self._verdict_from_below(live)
-        if verdict and live.inner:
-            said = live.inner.shares_our_log and live.run.key in live.inner.verdicts
-            speak = verdict.needs_attention and not said
+    async def _conclude(self, event: RunEnded) -> None:
+        if isinstance(event.below, Verdict):
+            verdict, speak = event.below, event.below.needs_attention and not event.was_said
+        elif event.below:
+            verdict, speak = pending(self.run, event.below, self.access), True
         else:
-            verdict, speak = yield from self._settle(live, is_command, ended)
-        self.forced |= bool(verdict.run.forced)
-        if verdict.crashed:
-            self.last_crash = max(self.last_crash, ended)
-        if keeper := self.keeper_of(live):
-            verdict = verdict._replace(state_dir=keeper.state_dir)
-        self._ledger.drop(live.run)
-        self._ledger.note(verdict._replace(settled=time.time()))
-        self._finish(live, verdict)
-        if speak:
-            verdict.say()
+            await self._look_for_unsaved_state()
+            verdict, speak = await self._settle(event.was_command)
+        if self.writer:
+            verdict = verdict._replace(state_dir=self.writer.store.path)
+            self.writer.write(self.run, self.policy)
+        await self._close(keep=verdict.lock.remains)
+        verdict = verdict._replace(settled=time.time())
+        del self._runs.unsettled[event.key]
+        self._runs.engines.forget(event.key)
+        self._runs.outers.tell_verdict(event.key, verdict)
+        tasks.post(VerdictReached(event.key, verdict, speak, event.at))
 
-    def _verdict_from_below(self, live: Live) -> Task[Verdict | None]:
-        """None if the run is ours to settle: the tfinits below never saw it, or have died."""
-        run = live.run
-        while inner := live.inner:
-            asked, patience = -inf, None if inner.reachable else self._patience(PATIENCE)
-            while not inner.disowns(run.key):
-                if verdict := inner.verdicts.get(run.key):
-                    return verdict
-                if time.monotonic() > asked + 1:
-                    asked = time.monotonic()
-                    inner.send("ask", run.key)
-                if not patience and self._shutdown.phase is not Phase.RUN:
-                    patience = self._patience(PATIENCE_AFTER_DEATH + PATIENCE)
-                if patience and time.monotonic() > patience():
-                    why = f"it is left to the tfinit below (pid {inner.process.pid})"
-                    if inner.reachable or run.died:
-                        return aftermath.pending(run, f"{why}, which has not finished", live.access)
-                    return Verdict(run, Outcome("unchecked", why), run.state())
-                yield POLL
-            live.take_over()
-        return None
+    async def _close(self, keep: bool) -> None:
+        if self.writer:
+            await self.writer.close(keep, FOR_DISK)
+        for fd in (self._seen.binary, self._seen.inherited and self._seen.inherited[2]):
+            if isinstance(fd, int):
+                os.close(fd)
 
-    def _settle(self, live: Live, is_command: bool, ended: float) -> Task[tuple[Verdict, bool]]:
+    async def _look_for_unsaved_state(self) -> None:
+        run, store = self.run, self.writer.store if self.writer else self._runs.store
+        if not run.succeeded:
+            # By the clock as it is now too, in case it was set back.
+            since = min(run.started, host.started_at(Process(run.pid, run.born)))
+            with suppress(TimeoutError), tasks.patience(2 * FOR_DISK):
+                await self.rescue_state(store, since)
+                self.learn(read_only=await off_loop(workdir.is_read_only, run))
+        self._runs.engines.let_go(run.key)
+
+    async def _settle(self, was_command: bool) -> tuple[Verdict, bool]:
         """The verdict, and whether anybody needs to hear it."""
-        run = live.run
-        left_to_finish = invocation.is_rescue(run.operation) and self._shutdown.began is not None
+        await tasks.until(lambda: not self._reading or self._reading.done)
+        run, stop = self.run, self._runs.stop
+        left_to_finish = invocation.is_rescue(run.operation) and stop.began is not None
         troubled = bool(run.interrupts) or left_to_finish or run.died
-        while live.probing and run.probe_id:
-            yield POLL
-        why = _why_unchecked(run, troubled)
-        if not why:
-            self.note(live)
         # What a run that ends by itself leaves running is meant to, unless its lock says otherwise.
-        children = live.members if troubled or run.status is None else ()
-        if troubled:
-            yield from tree.end_all(children)
-        client = None if why else client_for(run, live.way_to_lock(), self._patience(PATIENCE))
-        if client and client.takes_lock and not (troubled or is_command or run.probe_id):
-            why = yield from self._wait_for_quiet(run, client)
+        self.children = run.members if troubled or run.status is None else ()
+        self.retry = troubled or bool(run.seen_holding and run.status)
+        await tree.end_all(self.children if troubled else ())
+        why = why_unchecked(run, troubled)
+        if not (why or troubled or was_command or run.probe_id):
+            why = await wait_for_quiet(self, stop)
         if why:
-            unlocked = True if why == PASSED_ON else None
-            verdict = Verdict(run, Outcome("unchecked", why), run.state(unlocked))
-            return verdict, bool(run.unsaved) or (why == UNFOLLOWED) or (
-                troubled and run.operation in invocation.LOCKS_AS
-            )
+            speak = bool(run.unsaved) or (troubled and run.operation in invocation.LOCKS_AS)
+            return verdict_on(run, LockStatus("unchecked", why), True), speak or why == UNFOLLOWED
 
-        deadline = self._patience(PATIENCE_AFTER_DEATH if run.died else PATIENCE)
-        access = live.way_to_lock()
-        if run.died and run.seen_holding and access and not run.lock_id:
-            self._tasks.add(learn_version(run, access, deadline))  # beside the probe
-        case = Case(
-            run,
-            access,
-            self._policy(live),
-            lambda: Scene(True, "watched", self._live_runs(), time.monotonic() - ended),
-            deadline,
-            save=lambda: self._save(live),
-            retry=troubled or bool(run.seen_holding and run.status),
-            children=children,
-        )
-        verdict = yield from aftermath.final_verdict(case, watched=True)
-        lock, why, _, holder, _ = verdict.outcome
-        if lock == "unknown" and not (troubled or holder or run.probe_id or run.unsaved):
+        if run.died and run.seen_holding and not run.lock_id and self.access:
+            tasks.start(version_of(self.access), "probe", PATIENCE)  # beside the probe
+        with tasks.patience(PATIENCE_AFTER_DEATH if run.died else PATIENCE):
+            lock = await settle(self)
+        run, verdict = self.run, verdict_on(self.run, lock, watched=True)
+        if lock.word == "unknown" and not (troubled or lock.holder or run.probe_id or run.unsaved):
             if not run.seen_holding:  # and it has said why, if it failed
+                line = f"could not check whether the run left a lock: {lock.why}"
                 if run.status and run.backend and run.backend.type in backends.TRAITS:
-                    log.info(f"could not check whether the run left a lock: {why}", **subject(run))
-                return verdict._replace(outcome=Outcome("unchecked", why)), False
+                    log.info(line, **run.label)
+                return verdict._replace(lock=LockStatus("unchecked", lock.why)), False
             verdict = verdict._replace(calm=run.status is None and run.id_proof != "prompt")
-        return verdict, troubled or bool(run.unsaved) or lock in ("released", "kept", "unknown")
-
-    def _wait_for_quiet(self, run: Run, client: Client) -> Task[str | None]:
-        """A probe that takes the lock could fail a script's next step. Returns why none is due."""
-        if run.lock_id and not client.peek_takes_lock:
-            holder = (yield from client.peek(lambda: True)).holder
-            if holder and holder.id == run.lock_id:
-                return None
-        quiet = QUIET_AFTER_PROMPT if run.id_proof == "prompt" else QUIET
-        quiet_since = time.monotonic()
-        first_seen: dict[str, float] = {}
-        while self._shutdown.phase is Phase.RUN and time.monotonic() < quiet_since + quiet:
-            now = time.monotonic()
-            others = [it for it in self._live_runs() if ownership.may_share_state(run, it)]
-            if ownership.heir_of(run, others):
-                return PASSED_ON
-            if others and not run.seen_holding:
-                return "a probe could have got in the way of the next run"
-            if any(now > first_seen.setdefault(it.key, now) + RIVAL_PATIENCE for it in others):
-                return None  # that one waits for the lock or has it
-            quiet_since = now if others else quiet_since
-            yield POLL
-        return None
-
-    def _save(self, live: Live) -> bool:
-        keeper = self.keeper_of(live)
-        if self.record(live):
-            return True
-        if not self._tell_outers(live, keeper):  # one of them could take over, and judge afresh
-            return False
-        if not keeper or not keeper.misleads(live.run):
-            return True
-        with suppress(OSError):
-            os.unlink(keeper.path(live.run))
-        return not os.path.exists(keeper.path(live.run))
-
-    def _finish(self, live: Live, verdict: Verdict | None) -> None:
-        if (keeper := self.keeper_of(live)) and keeper.fd is not None:
-            with log.contained("close a run record"):
-                record = self._record_of(live, keeper)
-                if verdict and verdict.outcome.remains:
-                    keeper.give_up(record)
-                else:
-                    keeper.retire(record, warn=bool(verdict and verdict.released_in_doubt))
-        del self.unsettled[live.run.key]
-        live.close()
-        if verdict:
-            self.tell_verdict(live.run.key, verdict)
-
-    def tell_verdict(self, key: str, verdict: Verdict | None) -> None:
-        for outer in self.outers:
-            outer.send("verdict", key, verdict and verdict_to_json(verdict))
-
-    def _patience(self, seconds: float) -> Callable[[], float]:
-        limit = time.monotonic() + seconds
-        return lambda: min(limit, self._shutdown.times.finish)
-
-
-PASSED_ON = "a later run has held it since"
-UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
-
-
-def _why_unchecked(run: Run, troubled: bool) -> str | None:
-    """None if the run may have left a lock."""
-    if run.died and invocation.may_lock_briefly(run.operation):
-        return UNFOLLOWED
-    if not run.locking:
-        return "the run takes no lock"
-    if run.never_began:
-        return "it was stopped before it began"
-    shown = run.succeeded and run.operation in invocation.FAILS_IF_UNLOCK_DOES
-    return "no sign of failure" if shown and not troubled and not run.probe_id else None
+        return verdict, troubled or bool(run.unsaved) or lock.remains or lock.word == "released"

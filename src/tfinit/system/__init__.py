@@ -1,14 +1,14 @@
-"""Processes and signals. What differs between operating systems is behind ``system``."""
+"""The loop, processes and files. What differs between operating systems is behind ``host``."""
 
 import os
 import sys
 
 from tfinit.system.portable import Portable
 
-system: Portable
+host: Portable
 if sys.platform == "linux" and not os.environ.get("TFINIT_PORTABLE"):
     from tfinit.system.linux import Linux
 
-    system = Linux()
+    host = Linux()
 else:
-    system = Portable()
+    host = Portable()

@@ -5,8 +5,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import BinaryIO
+
+from tfinit.system.portable import attempt
+from tfinit.system.threads import in_background, off_loop
 
 _ROOM = 1 << 16  # for what a hook or an engine is given, or writes, in a scratch directory
 
@@ -25,8 +28,7 @@ def replacing(path: str, mode: int = 0o600, durable: bool = True) -> Iterator[Bi
                 os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
-        with suppress(OSError):
-            os.unlink(draft)
+        attempt(os.unlink, draft)
 
 
 @contextmanager
@@ -46,6 +48,20 @@ def scratch(secrets: Mapping[str, str] = {}) -> Iterator[str]:
             yield folder
             return
     raise OSError(errno.ENOSPC, "no room for a scratch directory")
+
+
+async def scratch_off_loop(secrets: Mapping[str, str]) -> AbstractContextManager[str]:
+    """A ``scratch`` that is made and removed off the loop."""
+
+    @contextmanager
+    def made(folder: str) -> Iterator[str]:
+        try:
+            yield folder
+        finally:
+            in_background(cleanup.close)
+
+    cleanup = ExitStack()
+    return made(await off_loop(cleanup.enter_context, scratch(secrets)))
 
 
 def _hide(path: str, text: str, cleanup: ExitStack) -> None:

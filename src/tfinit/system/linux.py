@@ -1,6 +1,7 @@
 """The system seam on Linux: /proc, signalfd, pidfd and prctl."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import resource
@@ -12,16 +13,9 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from math import inf
 
-from tfinit.system.portable import (
-    FROM_TERMINAL,
-    HOST_PIDS,
-    Launch,
-    Place,
-    Portable,
-    Process,
-    Received,
-    Sight,
-)
+from tfinit.core.events import Signal
+from tfinit.core.process import HOST_PIDS, Launch, Place, Process, ProcessInfo
+from tfinit.system.portable import FROM_TERMINAL, Portable, attempt, is_ready
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -34,18 +28,7 @@ SYS_PIDFD_OPEN = 434
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
 CROWD = 256
-IN_CLOSE_NOWRITE = 0x10
-LOCAL_FILESYSTEMS = {
-    b"ext2",
-    b"ext3",
-    b"ext4",
-    b"xfs",
-    b"btrfs",
-    b"zfs",
-    b"f2fs",
-    b"tmpfs",
-    b"overlay",
-}
+LOCAL_FILESYSTEMS = b"ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay".split()
 # By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
 MEMORY_FILES = {
     "": ("/sys/fs/cgroup", "max", "current", b"inactive_file"),
@@ -59,33 +42,17 @@ STATE, PARENT, FLAGS, START, ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 0, 1, 6,
 
 def _read(path: str) -> bytes:
     """Empty if the file is gone or not ours to read."""
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        data = b""
-        while more := os.read(fd, 16384):
-            data += more
-        return data
-    except OSError:
-        return b""
-    finally:
-        os.close(fd)
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read()
+    return b""
 
 
 def _link(path: str) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return ""
+    return attempt(os.readlink, path) or ""
 
 
 def _list(path: str) -> list[str]:
-    try:
-        return os.listdir(path)
-    except OSError:
-        return []
+    return attempt(os.listdir, path) or []
 
 
 def _stat(pid: int) -> tuple[bytes, list[bytes]]:
@@ -119,22 +86,18 @@ def _pidfd(pid: int) -> int | None:
 def _has_ended(pid: int) -> bool:
     if (fd := _pidfd(pid)) is None:
         return False
-    ended = select.poll()
-    ended.register(fd, select.POLLIN)
-    try:
-        return bool(ended.poll(0))
-    finally:
-        os.close(fd)
+    ended = is_ready(fd, select.POLLIN)
+    os.close(fd)
+    return ended
 
 
 class Linux(Portable):
     knows_keyboard = True
 
     def __init__(self) -> None:
-        pid = os.getpid()
         # A /proc from another PID namespace would have us signal the wrong processes.
-        self.sees_processes = _link("/proc/self") == str(pid)
-        self._lists_children = os.path.exists(f"/proc/self/task/{pid}/children")
+        self.sees_processes = _link("/proc/self") == str(os.getpid())
+        self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         self._load: int | None = None
 
     def own_environ(self) -> dict[str, str]:
@@ -162,26 +125,20 @@ class Linux(Portable):
             raise OSError(ctypes.get_errno(), "signalfd failed")
         return fd
 
-    def read_signals(self, fd: int) -> list[Received]:
-        try:
-            data = os.read(fd, SIGINFO.size * 16)
-        except BlockingIOError:
-            return []
-        me = os.getpid()
+    def read_signals(self, fd: int) -> list[Signal]:
+        data = attempt(os.read, fd, SIGINFO.size * 16) or b""
         return [
-            Received(number, code == SI_KERNEL and number in FROM_TERMINAL)
+            Signal(number, code == SI_KERNEL and number in FROM_TERMINAL)
             for number, _, code, sender in SIGINFO.iter_unpack(data)
-            if sender != me or number not in FROM_OUR_WRITES
+            if number not in FROM_OUR_WRITES or sender != os.getpid()
         ]
 
     def place(self) -> Place:
         # Clones of an image share a machine ID, and pods share host names; few share both.
         machine = _read("/etc/machine-id").decode().strip()
-        return Place(
-            machine and f"{os.uname().nodename}/{machine[:12]}",
-            _read("/proc/sys/kernel/random/boot_id").decode().strip(),
-            _link("/proc/self/ns/pid"),
-        )
+        boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
+        name = machine and f"{os.uname().nodename}/{machine[:12]}"
+        return Place(name, boot, _link("/proc/self/ns/pid"))
 
     def booted(self) -> float:
         # psutil's answer is in whole seconds.
@@ -217,28 +174,24 @@ class Linux(Portable):
         return Process(pid, int(fields[START])) if dead else None
 
     def open_executable(self, pid: int) -> int | None:
-        try:
-            return os.open(f"/proc/{pid}/exe", os.O_PATH)
-        except OSError:
-            return None
+        return attempt(os.open, f"/proc/{pid}/exe", os.O_PATH)
 
     def pids(self) -> list[int]:
         return [int(name) for name in _list("/proc") if name.isdigit()]
 
     def forks(self) -> object:
-        try:
+        with suppress(OSError, ValueError, IndexError):
             if self._load is None:
                 self._load = os.open("/proc/loadavg", os.O_RDONLY)
             return int(os.pread(self._load, 128, 0).split()[-1]) or None  # the newest pid
-        except (OSError, ValueError, IndexError):
-            return None
+        return None
 
     def child_finder(self) -> Callable[[int], Collection[int]]:
         if not self.sees_processes:
             return lambda pid: ()
         return _children if self._lists_children else super().child_finder()
 
-    def look(self, pid: int) -> Sight | None:
+    def look(self, pid: int) -> ProcessInfo | None:
         name, fields = _stat(pid)
         if not fields or fields[STATE] in b"ZX" or not self.sees_processes:
             return None
@@ -248,7 +201,7 @@ class Linux(Portable):
             # Another user's process shows only its command line.
             executable = executable or os.fsdecode(_read(f"/proc/{pid}/cmdline").split(b"\0")[0])
         process = Process(pid, int(fields[START]))
-        return Sight(process, int(fields[PARENT]), os.fsdecode(name), executable)
+        return ProcessInfo(process, int(fields[PARENT]), os.fsdecode(name), executable)
 
     def launch(self, pid: int) -> Launch | None:
         argv = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
@@ -272,12 +225,10 @@ class Linux(Portable):
 
     def reacts_to(self, pid: int, number: int) -> str | None:
         status = _status(pid)
-        if b"SigCgt" not in status:
-            return None
         for field, reaction in ((b"SigCgt", "catch"), (b"SigIgn", "ignore")):
-            if int(status[field], 16) >> (number - 1) & 1:
+            if int(status.get(field, b"0"), 16) >> (number - 1) & 1:
                 return reaction
-        return "default"
+        return "default" if b"SigCgt" in status else None
 
     def is_provisioner(self, engine: int, child: int) -> bool:
         # local-exec gives its child one pipe for both outputs, and keeps the writing end open
@@ -313,10 +264,8 @@ class Linux(Portable):
         if fd is None:
             return None
         # Linux 6.15 and later keep the status once the parent has collected it.
-        for patience in (0, 20):
-            collected = select.poll()
-            collected.register(fd, select.POLLHUP)
-            collected.poll(patience)
+        for patience in (0, 0.02):
+            is_ready(fd, select.POLLHUP, patience)  # waits for that
             info = bytearray(struct.pack("Q56x", PIDFD_INFO_EXIT))
             with suppress(OSError):
                 fcntl.ioctl(fd, PIDFD_GET_INFO, info)
@@ -333,19 +282,6 @@ class Linux(Portable):
 
     def descriptor_path(self, pid: int, fd: int) -> str | None:
         return f"/proc/{pid}/fd/{fd}" if self.sees_processes else None
-
-    def open_reader_watch(self) -> int:
-        return int(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-
-    def watch_reader(self, watcher: int, pipe: int) -> int:
-        return int(libc.inotify_add_watch(watcher, b"/proc/self/fd/%d" % pipe, IN_CLOSE_NOWRITE))
-
-    def unwatch_reader(self, watcher: int, watch: int) -> None:
-        libc.inotify_rm_watch(watcher, watch)
-
-    def closed_readers(self, watcher: int) -> set[int]:
-        events = struct.iter_unpack("iIII", os.read(watcher, 4096))
-        return {watch for watch, mask, _, _ in events if mask & IN_CLOSE_NOWRITE}
 
     # The count is kept on the engine itself, in a resource limit that Linux has not enforced
     # since 2.4. Unlike a file it needs nothing writable and cannot outlive the engine; unlike a
@@ -367,7 +303,6 @@ class Linux(Portable):
         return super().count_interrupt(process, nth)
 
     def claim(self, name: str) -> Callable[[], None] | None:
-        import errno
         import socket
 
         holder = socket.socket(socket.AF_UNIX)

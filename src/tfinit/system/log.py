@@ -5,9 +5,10 @@ import select
 import stat
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from tfinit.system import system
+from tfinit.system import host
 
 _LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
 
@@ -15,12 +16,10 @@ _LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
 class _Stderr:
     """The sink and its settings. A line that does not fit into a full pipe is dropped."""
 
-    def __init__(self) -> None:
-        self.verbosity = 1
-        self.json = False
-        self.fd = 2
-        self.logger: Any = None
-        self.faults: set[tuple[str, str]] = set()
+    verbosity = 1
+    json = False
+    fd = 2
+    logger: Any = None
 
     def write(self, line: str) -> None:
         data = (line + "\n").encode(errors="backslashreplace")
@@ -31,6 +30,7 @@ class _Stderr:
 
 
 _stderr = _Stderr()
+_faults: set[tuple[str, str]] = set()
 
 
 def configure(verbosity: int, json: bool) -> None:
@@ -48,18 +48,17 @@ def printable(text: str) -> str:
 
 
 def _render_text(_: Any, level: str, event: MutableMapping[str, Any]) -> str:
-    words = ["tfinit:", *([f"{level}:"] if level in ("error", "warning") else [])]
-    words.append(event.pop("event"))
-    if event:
-        words.append("(" + ", ".join(f"{key}={value}" for key, value in event.items()) + ")")
-    return printable(" ".join(words))
+    prefix = f"tfinit: {level}:" if level in ("error", "warning") else "tfinit:"
+    line = f"{prefix} {event.pop('event')}"
+    fields = ", ".join(f"{key}={value}" for key, value in event.items())
+    return printable(f"{line} ({fields})" if fields else line)
 
 
 def _logger() -> Any:
     # Imported at the first line: it costs more than all the rest, and most runs log nothing.
     import structlog
 
-    path = system.descriptor_path(os.getpid(), 2)
+    path = host.descriptor_path(os.getpid(), 2)
     if path and (os.isatty(2) or stat.S_ISFIFO(os.fstat(2).st_mode)):
         # Making descriptor 2 itself non-blocking would change it for the command too.
         with suppress(OSError):
@@ -69,9 +68,8 @@ def _logger() -> Any:
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.JSONRenderer(),
     ]
-    return structlog.wrap_logger(
-        _stderr, as_json if _stderr.json else [_render_text], structlog.BoundLogger
-    )
+    processors = as_json if _stderr.json else [_render_text]
+    return structlog.wrap_logger(_stderr, processors, structlog.BoundLogger)
 
 
 def emit(level: str, event: str, **fields: object) -> None:
@@ -81,26 +79,16 @@ def emit(level: str, event: str, **fields: object) -> None:
             getattr(_stderr.logger, level)(event, **fields)
 
 
-def debug(event: str, **fields: object) -> None:
-    emit("debug", event, **fields)
-
-
-def info(event: str, **fields: object) -> None:
-    emit("info", event, **fields)
-
-
-def warning(event: str, **fields: object) -> None:
-    emit("warning", event, **fields)
-
-
-def error(event: str, **fields: object) -> None:
-    emit("error", event, **fields)
+debug = partial(emit, "debug")
+info = partial(emit, "info")
+warning = partial(emit, "warning")
+error = partial(emit, "error")
 
 
 def fault(what: str, cause: Exception) -> None:
     """Log a failure to do ``what``, once for each kind of failure."""
-    if (kind := (what, type(cause).__name__)) not in _stderr.faults:
-        _stderr.faults.add(kind)
+    if (kind := (what, type(cause).__name__)) not in _faults:
+        _faults.add(kind)
         # The text of any other exception could quote a credential.
         error(f"could not {what}: {cause if isinstance(cause, OSError) else kind[1]}")
 

@@ -1,62 +1,78 @@
-"""One wait for descriptors, signals and children, and the one reaper."""
+"""The one wait for signals, children, descriptors and time, and the one reaper."""
 
 import os
 import select
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from math import inf
 
-from tfinit.system import log, system
-from tfinit.system.portable import Received
+from tfinit.core.events import Reaped
+from tfinit.system import host, tasks
 
 REAP_AT_ONCE = 1000  # then signals and the deadline get their turn
+MOST_ROUNDS = 50  # of tasks that go on without waiting, for the same reason
 
 
 class Loop:
-    def __init__(self, on_signal: Callable[[Received], None]) -> None:
-        self.on_exit: Callable[[int, int], None] = lambda pid, status: None
-        self.on_orphan: Callable[[int], None] = lambda pid: None
-        self.children: dict[int, Callable[[int], None]] = {}
-        self._on_signal = on_signal
-        self._poll = select.poll()
-        self._readers: dict[int, Callable[[], None]] = {}
-        self.reap_due = False
+    def __init__(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are lost
-        self._signals = system.open_signals()
-        self.watch(self._signals, self.take_signals)
+        self.reap_due = False
+        self._state = tasks.reset()
+        self._signals = host.open_signals()
+        self._state.poll.register(self._signals, select.POLLIN)
 
-    def watch(self, fd: int, on_readable: Callable[[], None]) -> None:
-        self._readers[fd] = on_readable
-        self._poll.register(fd, select.POLLIN)
-
-    def unwatch(self, fd: int) -> None:
-        if self._readers.pop(fd, None):
-            self._poll.unregister(fd)
-
-    def close(self, fd: int) -> None:
-        self.unwatch(fd)
-        os.close(fd)
-
-    def wait(self, until: float) -> None:
-        """Handle what happens next, or return at ``until`` on the monotonic clock."""
-        seconds = 0 if self.reap_due else min(max(until - time.monotonic(), 0), 3600)
-        for fd, _ in self._poll.poll(seconds * 1000):
-            if on_readable := self._readers.get(fd):
-                try:
-                    on_readable()
-                except Exception as fault:
-                    log.fault("handle an event", fault)
-        if self.reap_due:
-            self.reap()
+    def events(self, until: float) -> Iterator[object]:
+        """Wait until something happens, at most until then, and give all the news of it."""
+        ready = {fd for fd, _ in self._state.poll.poll(self._seconds_to(until) * 1000)}
+        if self._signals in ready:
+            self.take_signals()
+        yield from self._drain()
+        if self.reap_due or ready - {self._signals}:  # a pidfd can be ahead of its SIGCHLD
+            self._reap()
+        for _ in range(MOST_ROUNDS):
+            yield from self._drain()
+            if not self._run_tasks(ready):
+                break
+        yield from self._drain()
 
     def take_signals(self) -> None:
-        for received in system.read_signals(self._signals):
+        for received in host.read_signals(self._signals):
             if received.number == signal.SIGCHLD:
                 self.reap_due = True
             else:
-                self._on_signal(received)
+                tasks.post(received)
 
-    def reap(self) -> None:
+    def limit(self, kind: tasks.Kind, deadline: float) -> None:
+        self._state.limits[kind] = deadline
+
+    def _drain(self) -> Iterator[object]:
+        while self._state.events:
+            yield self._state.events.popleft()
+
+    def _seconds_to(self, until: float) -> float:
+        if self.reap_due or self._state.events:
+            return 0
+        for task in self._state.tasks:
+            until = -inf if task.wait.condition() else min(until, task.wait.until, task.deadline)
+        return min(max(until - time.monotonic(), 0), 3600)
+
+    def _run_tasks(self, ready: set[int]) -> bool:
+        """True if any could go on."""
+        now, moved = time.monotonic(), False
+        for task in list(self._state.tasks):
+            wait = task.wait
+            due = wait.fd in ready or now >= min(wait.until, task.deadline)
+            if not task.done and (due or wait.condition()):
+                ready.discard(wait.fd)
+                task.step()
+                moved = True
+        ready.clear()  # a number that is used again may be another file's by now
+        return moved
+
+    def _reap(self) -> None:
+        statuses, helpers = {}, self._state.helpers
+        self.reap_due = True
         for _ in range(REAP_AT_ONCE):
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
@@ -64,15 +80,10 @@ class Loop:
                 pid = 0
             if not pid:
                 self.reap_due = False
-                return
-            stopped = os.WIFSTOPPED(status)
-            on_status = self.children.get(pid) if stopped else self.children.pop(pid, None)
-            try:
-                if on_status:
-                    on_status(status)
-                elif not stopped:
-                    self.on_orphan(pid)
-                if not stopped:
-                    self.on_exit(pid, status)
-            except Exception as fault:
-                log.fault("handle the end of a process", fault)
+                break
+            if pid not in helpers:
+                statuses[pid] = status
+            elif not os.WIFSTOPPED(status):
+                helpers.pop(pid).append(status)
+        if statuses:
+            tasks.post(Reaped(statuses))

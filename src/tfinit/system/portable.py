@@ -6,69 +6,47 @@ used, so that a launch on Linux does not pay for it.
 
 import fcntl
 import os
+import select
 import signal
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from math import inf
-from typing import Literal, NamedTuple
+from typing import TypeVar
+
+from tfinit.core.events import Signal
+from tfinit.core.process import Launch, Place, Presence, Process, ProcessInfo
 
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH}
 FROM_TERMINAL |= {signal.SIGTTIN, signal.SIGTTOU}
-HOST_PIDS = "pid:[4026531836]"  # Linux gives its first PID namespace a fixed number
 
-Presence = Literal["alive", "gone", "hidden"]
-
-
-class Process(NamedTuple):
-    """One process for all time: a pid alone gets reused."""
-
-    pid: int
-    born: int
+T = TypeVar("T")
 
 
-class Sight(NamedTuple):
-    """A live process as it is now."""
-
-    process: Process
-    parent: int
-    name: str
-    executable: str  # empty between fork and exec, when it would be the parent's
-
-
-class Launch(NamedTuple):
-    """How a process was started. What we may not read is None."""
-
-    argv: list[str]
-    environ: dict[str, str] | None
-    uid: int
-
-
-class Received(NamedTuple):
-    number: int
-    keyboard: bool  # the terminal sent it, to its whole foreground group
-
-
-class Place(NamedTuple):
-    """Where a pid means something."""
-
-    machine: str
-    boot: str
-    namespace: str
-
-
-def terminal_group() -> int | None:
-    """The foreground group of our controlling terminal, if we have one."""
+def attempt(call: Callable[..., T], *arguments: object) -> T | None:
+    """What the call returns, or None for an OSError."""
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno())
+        return call(*arguments)
     except OSError:
         return None
 
 
+def is_ready(fd: int, event: int, seconds: float = 0) -> bool:
+    poll = select.poll()
+    poll.register(fd, event)
+    return any(events & event for _, events in poll.poll(seconds * 1000))
+
+
+def terminal_group() -> int | None:
+    """The foreground group of our controlling terminal, if we have one."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno())
+    return None
+
+
 class Portable:
-    knows_keyboard = False  # whether `Received.keyboard` is a fact rather than a guess
+    knows_keyboard = False  # whether `Signal.keyboard` is a fact rather than a guess
     sees_processes = True
 
     # This process
@@ -100,20 +78,14 @@ class Portable:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, heard)
         return reader
 
-    def read_signals(self, fd: int) -> list[Received]:
-        try:
-            numbers = os.read(fd, 256)
-        except BlockingIOError:
-            return []
+    def read_signals(self, fd: int) -> list[Signal]:
         return [
-            Received(number, number in FROM_TERMINAL and terminal_group() == os.getpgrp())
-            for number in numbers
+            Signal(number, number in FROM_TERMINAL and terminal_group() == os.getpgrp())
+            for number in attempt(os.read, fd, 256) or b""
         ]
 
     def place(self) -> Place:
-        import psutil
-
-        return Place(os.uname().nodename, str(round(psutil.boot_time())), "")
+        return Place(os.uname().nodename, str(round(self.booted())), "")
 
     def booted(self) -> float:
         import psutil
@@ -131,8 +103,8 @@ class Portable:
     # Other processes
 
     def presence(self, process: Process) -> Presence:
-        if sight := self.look(process.pid):
-            return "alive" if sight.process == process else "gone"
+        if info := self.look(process.pid):
+            return "alive" if info.process == process else "gone"
         if self._zombie(process.pid):
             return "gone"
         try:
@@ -151,8 +123,8 @@ class Portable:
         import psutil
 
         with suppress(psutil.Error):
-            if (it := psutil.Process(pid)).status() == psutil.STATUS_ZOMBIE:
-                return Process(pid, round(it.create_time() * 1000))
+            if (found := psutil.Process(pid)).status() == psutil.STATUS_ZOMBIE:
+                return Process(pid, round(found.create_time() * 1000))
         return None
 
     def open_executable(self, pid: int) -> int | None:
@@ -178,43 +150,41 @@ class Portable:
                 children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
         return lambda pid: children.get(pid, ())
 
-    def look(self, pid: int) -> Sight | None:
+    def look(self, pid: int) -> ProcessInfo | None:
         import psutil
 
-        try:
-            it = psutil.Process(pid)
-            if it.status() == psutil.STATUS_ZOMBIE:
+        with suppress(psutil.Error):
+            found = psutil.Process(pid)
+            if found.status() == psutil.STATUS_ZOMBIE:
                 return None
             executable = ""
             with suppress(psutil.AccessDenied):
-                executable = it.exe()
-                parent = it.parent()
-                if parent and (parent.cmdline(), parent.cwd()) == (it.cmdline(), it.cwd()):
+                executable = found.exe()
+            with suppress(psutil.Error):  # a parent that ends just now says nothing about it
+                parent = found.parent()
+                if parent and (parent.cmdline(), parent.cwd()) == (found.cmdline(), found.cwd()):
                     executable = "" if parent.exe() == executable else executable
-            process = Process(pid, round(it.create_time() * 1000))
-            return Sight(process, it.ppid(), it.name(), executable)
-        except psutil.Error:
-            return None
+            process = Process(pid, round(found.create_time() * 1000))
+            return ProcessInfo(process, found.ppid(), found.name(), executable)
+        return None
 
     def launch(self, pid: int) -> Launch | None:
         import psutil
 
-        try:
-            it = psutil.Process(pid)
+        with suppress(psutil.Error):
+            found = psutil.Process(pid)
             environ = None
             with suppress(psutil.AccessDenied):
-                environ = it.environ()
-            return Launch(it.cmdline(), environ, it.uids().real)
-        except psutil.Error:
-            return None
+                environ = found.environ()
+            return Launch(found.cmdline(), environ, found.uids().real)
+        return None
 
     def directory(self, pid: int) -> str | None:
         import psutil
 
-        try:
+        with suppress(psutil.Error):
             return psutil.Process(pid).cwd()
-        except psutil.Error:
-            return None
+        return None
 
     def started_at(self, process: Process) -> float:
         """By the wall clock, and never later than the truth."""
@@ -248,44 +218,27 @@ class Portable:
     def shares_our_mounts(self, pid: int) -> bool:
         return False
 
-    # Other processes' pipes
-
     def descriptor_path(self, pid: int, fd: int) -> str | None:
         """A path that opens what another process has open."""
         return None
-
-    def open_reader_watch(self) -> int:
-        """A descriptor for the next three methods, or -1."""
-        return -1
-
-    def watch_reader(self, watcher: int, pipe: int) -> int:
-        """A number by which ``closed_readers`` will name the pipe, or -1."""
-        return -1
-
-    def unwatch_reader(self, watcher: int, watch: int) -> None:
-        pass
-
-    def closed_readers(self, watcher: int) -> set[int]:
-        return set()
 
     # Agreement between tfinits that see the same engine
 
     def interrupts(self, process: Process) -> int:
         """How many interrupts any tfinit has counted for this engine."""
-        return sum(os.path.exists(_note(f"{process.pid}-{process.born}-{n}")) for n in (1, 2))
+        return sum(os.path.exists(_note(*process, nth)) for nth in (1, 2))
 
     def count_interrupt(self, process: Process, nth: int) -> bool:
         """Count the engine's first or second interrupt. False if that was done before."""
         try:
-            open(_note(f"{process.pid}-{process.born}-{nth}"), "x").close()
+            open(_note(*process, nth), "x").close()
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
 
     def forget_interrupts(self, process: Process) -> None:
         for nth in (1, 2):
-            with suppress(OSError):
-                os.unlink(_note(f"{process.pid}-{process.born}-{nth}"))
+            attempt(os.unlink, _note(*process, nth))
 
     def address(self, name: str) -> str | None:
         """A Unix socket's name that needs no file."""
@@ -294,9 +247,7 @@ class Portable:
     def claim(self, name: str) -> Callable[[], None] | None:
         """Take a mutex that ends with its holder. Returns how to give it up; None if it is held."""
         path = _note(name)
-        try:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        except OSError:
+        if (fd := attempt(os.open, path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)) is None:
             return lambda: None
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -307,12 +258,12 @@ class Portable:
             return None
 
         def give_up() -> None:
-            with suppress(OSError):
-                os.unlink(path)
+            attempt(os.unlink, path)
             os.close(fd)
 
         return give_up
 
 
-def _note(name: str) -> str:
+def _note(*parts: object) -> str:
+    name = "-".join(map(str, parts))
     return os.path.join(os.environ.get("TMPDIR") or "/tmp", f".tfinit-{os.getuid()}-{name}")

@@ -42,29 +42,30 @@ def spawn(
     def child() -> None:
         try:
             prepare()
-            # exec resets handlers, but too late for a signal that is let in just before it.
-            for number in CATCHABLE:
-                signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-            _execute(argv, env)
+            execute(argv, env, blocked, ignored)
         except (OSError, ValueError) as error:
             os.write(writer, b"%d" % (getattr(error, "errno", None) or errno.ENOENT))
 
-    try:
-        try:
+    with open(reader, "rb", buffering=0) as news:
+        with open(writer, "wb"):  # closes our copy
             pid = fork(child)
-        finally:
-            os.close(writer)
-        if failure := os.read(reader, 16):
+        if failure := news.read(16):
             os.waitpid(pid, 0)
             raise OSError(int(failure), os.strerror(int(failure)), argv[0])
-        return pid
-    finally:
-        os.close(reader)
+    return pid
 
 
-def _execute(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Search and fall back as the C library's execvp does."""
+def execute(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    blocked: Collection[int] = (),
+    ignored: Collection[int] = (),
+) -> NoReturn:
+    """In a fork. Searches and falls back as the C library's execvp does."""
+    # exec resets handlers, but too late for a signal that is let in just before it.
+    for number in CATCHABLE:
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     folders = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
     failure = errno.ENOENT
     for folder in folders:

@@ -1,201 +1,156 @@
-"""Work that waits, written as generators and run by the one loop.
+"""A small scheduler for work that waits. asyncio alone would double the time of a launch.
 
-A task yields a list of jobs and is resumed with their results, or yields a number of seconds and
-is resumed after them. Whatever could hang runs as a job in a process of its own, which can be
-killed.
+A task has a kind and a deadline. It waits for a condition, a descriptor or a time, and no wait
+lasts past its deadline. Conditions are tested whenever anything has happened, so keep them cheap.
 """
 
 import os
-import signal
+import select
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import Any, Literal
 
-from tfinit.system import log, system
-from tfinit.system.loop import Loop
-from tfinit.system.spawn import close_all_but, exit_code, fork, spawn, start_failure_code
+from tfinit.system import log
 
-# An engine takes tens of megabytes, so only a few start at once. One that has run for a second
-# is waiting for its backend, and does not hold up the rest.
-FRESH_JOBS, FRESH_FOR, MOST_JOBS = 4, 1.0, 16
-MOST_OUTPUT = 1 << 16
+# A service runs for as long as it likes, and holds nothing up. The stop waits for tasks that
+# settle a run, run the hook or write the results, and sets a limit for each of those kinds.
+Kind = Literal["service", "probe", "record", "settle", "hook", "results"]
 
 
-class Job(NamedTuple):
-    work: Sequence[str] | Callable[[], str]  # a command line, or a function to call in a fork
-    deadline: Callable[[], float]  # a function, since a stop can bring it forward
-    env: Mapping[str, str] = {}
-    directory: str = "/"
-    timeout: float = inf
-    output: int | None = None  # a descriptor to write to, in place of `Result.output`
-    admit: Callable[[], bool] = lambda: True  # asked just before it starts
-    dies_with_us: bool = False
+class _Wait:
+    def __init__(self, condition: Callable[[], object], until: float, fd: int = -1) -> None:
+        self.condition, self.until, self.fd = condition, until, fd
+
+    def __await__(self) -> Generator["_Wait", None, None]:
+        yield self
 
 
-class Result(NamedTuple):
-    code: int | None  # None if it ran out of time, or was not admitted
-    output: str = ""
+class Task:
+    def __init__(self, work: Coroutine[Any, Any, object], kind: Kind, deadline: float) -> None:
+        self.work, self.kind, self.own_deadline = work, kind, deadline
+        self.wait = _Wait(bool, -inf)
+        self.done = self._cancelled = False
 
-
-T = TypeVar("T")
-Task = Generator[list[Job] | float, list[Result], T]
-
-
-def run(job: Job) -> Task[Result]:
-    (result,) = yield [job]
-    return result
-
-
-class _Slot:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.pid = 0
-        self.fd = -1
-        self.started = inf
-        self.output = b""
-        self.result: Result | None = None
-
+    @property
     def deadline(self) -> float:
-        return min(self.job.deadline(), self.started + self.job.timeout)
+        return min(self.own_deadline, _state.limits.get(self.kind, inf))
 
-
-class Tasks:
-    def __init__(self, loop: Loop) -> None:
-        self.wake = inf
-        self.pids: set[int] = set()
-        self._loop = loop
-        self._waits: dict[Task[None], list[_Slot] | float] = {}
-
-    def __len__(self) -> int:
-        return len(self._waits)
-
-    def add(self, task: Task[None]) -> None:
-        self._waits[task] = []
-        self._resume(task, None)
-        self.wake = 0
-
-    def advance(self) -> None:
-        self.wake = inf
-        for task, wait in list(self._waits.items()):
-            if isinstance(wait, float):
-                if time.monotonic() >= wait:
-                    self._resume(task, [])
-            elif len(results := [slot.result for slot in wait if slot.result]) == len(wait):
-                self._resume(task, results)
-
-        now = time.monotonic()
-        slots = [slot for wait in self._waits.values() if isinstance(wait, list) for slot in wait]
-        slots = [slot for slot in slots if slot.result is None]
-        for slot in slots:
-            if now >= slot.deadline():
-                self._finish(slot, None)
-            elif not slot.pid and self._has_room(slots, now):
-                self._start(slot)
-            waiting_for_room = inf if slot.pid else now + FRESH_FOR / 10
-            self.wake = min(self.wake, slot.deadline(), waiting_for_room)
-        sleeps = [wait for wait in self._waits.values() if isinstance(wait, float)]
-        self.wake = min([self.wake, *sleeps])
-
-    def abandon(self) -> None:
-        """End every task now; their ``finally`` blocks run."""
-        while self._waits:
-            task, wait = self._waits.popitem()
-            for slot in wait if isinstance(wait, list) else ():
-                self._finish(slot, None)
+    def cancel(self) -> None:
+        """End it now; its ``finally`` blocks run. One that is running ends at its next wait."""
+        if self is getattr(_state, "current", None):
+            self._cancelled = True
+        elif not self.done:
+            self._stop_polling()
+            self._remove()
             with log.contained("end a task"):
-                task.close()
+                self.work.close()
 
-    def _resume(self, task: Task[None], results: list[Result] | None) -> None:
+    def step(self) -> None:
+        self._stop_polling()
+        _state.current = self
         try:
-            wait = next(task) if results is None else task.send(results)
+            self.wait = self.work.send(None)
         except Exception as end:
-            del self._waits[task]
+            self._remove()
             if not isinstance(end, StopIteration):
                 log.fault("finish a task", end)
         else:
-            self._waits[task] = (
-                [_Slot(job) for job in wait] if isinstance(wait, list) else time.monotonic() + wait
-            )
+            if self.wait.fd >= 0:
+                _state.poll.register(self.wait.fd, select.POLLIN)
+        del _state.current
+        if self._cancelled:
+            self.cancel()
 
-    @staticmethod
-    def _has_room(slots: list[_Slot], now: float) -> bool:
-        ages = [now - slot.started for slot in slots if slot.pid and slot.result is None]
-        return len(ages) < MOST_JOBS and sum(age < FRESH_FOR for age in ages) < FRESH_JOBS
+    def _stop_polling(self) -> None:
+        if self.wait.fd >= 0:
+            _state.poll.unregister(self.wait.fd)
 
-    def _start(self, slot: _Slot) -> None:
-        if not slot.job.admit():
-            self._finish(slot, None)
-            return
-        try:
-            slot.fd, writer = os.pipe()
-            os.set_blocking(slot.fd, False)
-            try:
-                slot.pid = _launch(slot.job, writer)
-            finally:
-                os.close(writer)
-        except OSError as error:
-            self._finish(slot, start_failure_code(error))
-            return
+    def _remove(self) -> None:
+        self.done = True
+        del _state.tasks[self]
 
-        def on_status(status: int) -> None:
-            if not os.WIFSTOPPED(status):
-                self.pids.discard(slot.pid)
-                self._finish(slot, exit_code(status))
 
-        slot.started = time.monotonic()
-        self.pids.add(slot.pid)
-        self._loop.children[slot.pid] = on_status
-        self._loop.watch(slot.fd, lambda: self._read(slot))
+class State:
+    """All that one process's loop and tasks share."""
 
-    def _read(self, slot: _Slot) -> None:
+    current: Task
+
+    def __init__(self) -> None:
+        self.tasks: dict[Task, None] = {}
+        self.limits: dict[Kind, float] = {}
+        self.events: deque[object] = deque()
+        self.poll = select.poll()
+        self.helpers: dict[int, list[int]] = {}  # our own children, each with room for its status
+
+
+_state, _parents = State(), list[State]()
+
+
+def reset() -> State:
+    """For a new loop. In a fork the old tasks stay referenced, so their clean-up never runs."""
+    global _state
+    _parents.append(_state)
+    _state = State()
+    return _state
+
+
+def start(work: Coroutine[Any, Any, object], kind: Kind, seconds: float = inf) -> Task:
+    task = Task(work, kind, time.monotonic() + seconds)
+    _state.tasks[task] = None
+    return task
+
+
+def post(event: object) -> None:
+    _state.events.append(event)
+
+
+def count(*kinds: Kind) -> int:
+    return sum(task.kind in kinds for task in _state.tasks)
+
+
+def helpers() -> dict[int, list[int]]:
+    """Enter a child here, and the reaper puts its wait status into the list."""
+    return _state.helpers
+
+
+# For use inside a task
+
+
+def time_left() -> float:
+    return _state.current.deadline - time.monotonic()
+
+
+@contextmanager
+def patience(seconds: float) -> Iterator[None]:
+    """Bring the task's deadline forward, for this block."""
+    task, before = _state.current, _state.current.own_deadline
+    task.own_deadline = min(before, time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        task.own_deadline = before
+
+
+async def until(condition: Callable[[], object] = bool, seconds: float = inf, fd: int = -1) -> bool:
+    """Wait for the condition, and return it. Stops early if ``fd`` becomes readable."""
+    if not condition():
+        await _Wait(condition, time.monotonic() + seconds, fd)
+    return bool(condition())
+
+
+async def pause(seconds: float) -> bool:
+    """False, at once, if no time would be left after it."""
+    if time_left() <= seconds:
+        return False
+    await until(seconds=seconds)
+    return True
+
+
+async def discard(fd: int) -> None:
+    while True:
         with suppress(BlockingIOError):
-            data = os.read(slot.fd, MOST_OUTPUT)
-            slot.output = (slot.output + data)[-MOST_OUTPUT:]
-            if not data:
-                self._loop.unwatch(slot.fd)
-
-    def _finish(self, slot: _Slot, code: int | None) -> None:
-        if slot.result is not None:
-            return
-        if slot.pid in self.pids:
-            for kill in (os.killpg, os.kill):  # a fork may not have made its group yet
-                with suppress(OSError):
-                    kill(slot.pid, signal.SIGKILL)
-        if slot.fd >= 0:
-            self._read(slot)
-            self._loop.close(slot.fd)
-        slot.result = Result(code, slot.output.decode(errors="replace"))
-        self.wake = 0
-
-
-def _launch(job: Job, writer: int) -> int:
-    work, parent = job.work, os.getpid()
-
-    def bind_to_us() -> None:
-        if job.dies_with_us:
-            system.signal_on_parent_death(signal.SIGKILL)
-            if os.getppid() != parent:  # it died before the kernel was told
-                os._exit(1)
-
-    def prepare() -> None:
-        os.setsid()  # out of reach of the Ctrl-C and the group signals meant for the run
-        bind_to_us()
-        os.chdir(job.directory)
-        output = os.dup(writer if job.output is None else job.output)
-        for source, fd in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
-            os.dup2(source, fd)
-
-    if not callable(work):
-        return spawn(work, job.env, prepare)
-
-    def call() -> None:
-        os.setsid()
-        bind_to_us()
-        close_all_but([writer])
-        os.environ.clear()
-        os.environ.update(job.env)
-        os.write(writer, work().encode())
-
-    return fork(call)
+            os.read(fd, 1 << 16)
+        await until(fd=fd)

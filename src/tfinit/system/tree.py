@@ -2,44 +2,39 @@
 
 import os
 import signal
-import time
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from tfinit.system import system
-from tfinit.system.portable import Process, Sight
-
-if TYPE_CHECKING:
-    from tfinit.system.tasks import Task
+from tfinit.core.process import Process, ProcessInfo
+from tfinit.system import host, tasks
+from tfinit.system.portable import attempt
 
 TO_DIE = 2.0
 
 
-def below(root: int, skip: Container[int] = ()) -> list[Sight]:
+def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
     """Live descendants, parents first, without the subtrees of ``skip``."""
-    children = system.child_finder()
+    children = host.child_finder()
     found = []
     parents = [root]
     seen = {root}
     for parent in parents:
         for pid in children(parent):
-            if pid not in skip and pid not in seen and (sight := system.look(pid)):
+            if pid not in skip and pid not in seen and (info := host.look(pid)):
                 seen.add(pid)
-                found.append(sight)
+                found.append(info)
                 parents.append(pid)
     return found
 
 
-def look_at(pids: Iterable[int]) -> list[Sight]:
+def look_at(pids: Iterable[int]) -> list[ProcessInfo]:
     """Those that live, oldest first."""
-    sights = [sight for pid in pids if (sight := system.look(pid))]
-    return sorted(sights, key=lambda sight: (sight.process.born, sight.process.pid))
+    found = [info for pid in pids if (info := host.look(pid))]
+    return sorted(found, key=lambda info: (info.process.born, info.process.pid))
 
 
 def alive(process: Process) -> bool:
-    sight = system.look(process.pid)
-    return sight is not None and sight.process == process
+    return (info := host.look(process.pid)) is not None and info.process == process
 
 
 def send(process: Process, number: int) -> None:
@@ -48,31 +43,19 @@ def send(process: Process, number: int) -> None:
             os.kill(process.pid, number)
 
 
-def end_all(processes: Collection[Process]) -> "Task[bool]":
+async def end_all(processes: Collection[Process]) -> bool:
     """Kill them. True once all are seen gone."""
     for process in processes:
-        with suppress(OSError):
-            send(process, signal.SIGKILL)
-    patience = time.monotonic() + TO_DIE
-    while any(system.presence(process) != "gone" for process in processes):
-        if time.monotonic() > patience:
-            return False
-        yield 0.002
+        attempt(send, process, signal.SIGKILL)
+    with tasks.patience(TO_DIE):
+        while any(host.presence(process) != "gone" for process in processes):
+            if not await tasks.pause(0.002):
+                return False
     return True
 
 
 def group_of(pid: int) -> int | None:
-    try:
-        return os.getpgid(pid)
-    except OSError:
-        return None
-
-
-def session_of(pid: int) -> int | None:
-    try:
-        return os.getsid(pid)
-    except OSError:
-        return None
+    return attempt(os.getpgid, pid)
 
 
 def is_tfinit(argv: list[str]) -> bool:
@@ -86,9 +69,9 @@ def is_tfinit(argv: list[str]) -> bool:
 def enclosing_tfinit() -> dict[str, str] | None:
     """The environment of the nearest tfinit above us."""
     pid = os.getppid()
-    while pid and (sight := system.look(pid)):
-        launch = system.launch(pid)
+    while pid and (info := host.look(pid)):
+        launch = host.launch(pid)
         if launch and is_tfinit(launch.argv):
             return launch.environ or {}
-        pid = sight.parent
+        pid = info.parent
     return None

@@ -1,36 +1,51 @@
 """The way to a run's lock: from the engine itself while it lives, and later from its record."""
 
 import os
+import pwd
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from tfinit.core import backends
+from tfinit.core.backends import Access
+from tfinit.core.invocation import Invocation
+from tfinit.core.process import Launch
 from tfinit.core.run import Backend, Run
-from tfinit.locks.client import Access
+from tfinit.system.portable import attempt
 from tfinit.terraform import marks, names, workdir
-from tfinit.terraform.local_files import expand
 
+LOCATED = ("who", "directory", "data_dir", "workspace", "backend", "backend_guessed")
 _KUBECONFIG = {"config_path", "config_paths", "KUBE_CONFIG_PATH", "KUBE_CONFIG_PATHS"}
 
 
-def for_engine(run: Run, environ: Mapping[str, str], plan_file: str | None) -> Access | None:
-    """Read ``run.directory``, and note in ``run`` where its state is."""
-    if not (directory := run.directory):
-        return None
-    run.data_dir = environ.get("TF_DATA_DIR") or None
-    run.workspace = workdir.workspace_in(directory, environ)
-    backend = workdir.backend_in(directory, run.data_dir)
-    if plan_file:
-        saved = workdir.backend_in_plan(plan_file, directory)
-        run.backend_guessed = saved is None
-        backend, run.workspace = saved or (backend, run.workspace)
-    if not backend:
-        return None
-    access = Access(run.executable, workdir.anchor_paths(environ, directory), *backend)
-    run.backend = backends.address_of(access.type, access.settings)._replace(marks=marks.of(access))
-    return _aimed(access, run, run.backend)
+def for_engine(run: Run, launch: Launch, asked: Invocation) -> tuple[Run, Access | None]:
+    """The run with the ``LOCATED`` fields read from its directory, and the way to its lock."""
+    directory, environ = run.directory, launch.environ
+    # It may or may not have obeyed -chdir yet; the sighting settles that.
+    if directory and asked.chdir and os.path.isdir(os.path.join(directory, asked.chdir)):
+        directory = os.path.realpath(os.path.join(directory, asked.chdir))
+    run = run._replace(who=_who(launch), directory=directory, backend=None)
+    if not directory or environ is None:
+        return run, None
+    data_dir = environ.get("TF_DATA_DIR") or None
+    configured = workdir.backend_in(directory, data_dir)
+    saved = workdir.backend_in_plan(asked.plan_file, directory) if asked.plan_file else None
+    configured, workspace = saved or (configured, workdir.workspace_in(directory, environ))
+    guessed = bool(asked.plan_file) and not saved
+    run = run._replace(data_dir=data_dir, workspace=workspace, backend_guessed=guessed)
+    if not configured:
+        return run, None
+    access = Access(run.executable, workdir.anchor_paths(environ, directory), *configured)
+    backend = backends.address_of(access.type, access.settings)._replace(marks=marks.of(access))
+    return run._replace(backend=backend), _aimed(access, run, backend)
+
+
+def _who(launch: Launch) -> tuple[str, ...]:
+    try:
+        users = [pwd.getpwuid(launch.uid).pw_name]
+    except KeyError:
+        users = [(launch.environ or {}).get("USER", ""), ""]
+    return tuple(f"{user}@{os.uname().nodename}" for user in users)
 
 
 def refreshed(run: Run, access: Access) -> Access | None:
@@ -44,29 +59,25 @@ def refreshed(run: Run, access: Access) -> Access | None:
 
 def for_record(run: Run, environ: Mapping[str, str], globs: tuple[str, ...]) -> Access | None:
     """The record's address with our credentials. None if that may lead to another state."""
-    if (backend := run.backend) is None:
-        return None
-    if backend.type == "oci" and "region" not in backend.settings:
+    backend = run.backend
+    if not backend or (backend.type == "oci" and "region" not in backend.settings):
         return None
     executable = run.executable
     if not (names.is_engine(executable, globs) and os.access(executable, os.X_OK)):
         name = names.family(executable) or os.path.basename(executable)
         executable = shutil.which(name, path=environ.get("PATH")) or name
 
-    here = "/"
-    with suppress(OSError):
-        here = os.getcwd()
+    here = attempt(os.getcwd) or "/"
     env = workdir.anchor_paths(environ, here)
     ways: list[Access | None] = []
-    for config, is_the_runs in _configs(run, backend, here, env.get("TF_DATA_DIR")):
-        access = _readdressed(
-            Access(executable, env, backend.type, config, from_record=True), backend
-        )
+    for config, is_the_runs in _configs(run, backend, (here, env.get("TF_DATA_DIR"))):
+        ours = Access(executable, env, backend.type, config, from_record=True)
+        access = _readdressed(ours, backend)
         if access and (backend.marks or _needs_no_marks(access, backend, is_the_runs)):
             # Our own kubeconfig may have the run's cluster under another name.
             aims = backend, backend._replace(marks={})
-            ways += [refreshed(run, _aimed(access, run, it)) for it in aims]
-    return min(filter(None, ways), key=lambda it: bool(it.doubt), default=None)
+            ways += [refreshed(run, _aimed(access, run, aim)) for aim in aims]
+    return min(filter(None, ways), key=lambda way: bool(way.doubt), default=None)
 
 
 def why_none(run: Run) -> str:
@@ -83,20 +94,21 @@ def why_none(run: Run) -> str:
 
 
 def _configs(
-    run: Run, backend: Backend, here: str, data_dir: str | None
+    run: Run, backend: Backend, ours: tuple[str, str | None]
 ) -> Iterator[tuple[dict[str, Any], bool]]:
     """What -backend-config gave a directory with this address, and whether the run saw it."""
-    known = backends.recorded_names(backend)
-    wanted = {name: it for name, it in backend.settings.items() if not name.isupper()}
-    for place in ((here, data_dir), (run.directory, run.data_dir)):
-        directory, data_dir = place
+    known = backends.recorded_names(backend.type, with_newer=bool(backend.marks))
+    wanted = {name: value for name, value in backend.settings.items() if not name.isupper()}
+    theirs = run.directory, run.data_dir
+    for directory, data_dir in (ours, theirs):
         if not directory or not (found := workdir.backend_in(directory, data_dir)):
             continue
-        kind, address = found.type, _address_as_in(backend, found.config)
+        kind, config = found
+        address = _address_as_in(backend, config)
         if (kind, {k: v for k, v in address.items() if k in known}) == (backend.type, wanted):
             # Every pod has a /workspace, so the path alone does not make it the run's.
             is_old = workdir.initialised_before(directory, data_dir, run.started)
-            yield found.config, is_old and place == (run.directory, run.data_dir)
+            yield config, is_old and (directory, data_dir) == theirs
     yield {}, False
 
 
@@ -111,7 +123,7 @@ def _readdressed(access: Access, backend: Backend) -> Access | None:
     env, config = dict(access.environ), dict(access.config)
     ours = _address_as_in(backend, access.settings)
     lost = _lost_files(backend, env)
-    for name in backends.recorded_names(backend):
+    for name in backends.recorded_names(backend.type, with_newer=bool(backend.marks)):
         settings, value = env if name.isupper() else config, backend.settings.get(name)
         if value == ours.get(name) or name in lost:
             continue
@@ -137,7 +149,7 @@ def _lost_files(backend: Backend, environ: Mapping[str, str]) -> set[str]:
     lost = set()
     for name, value in backend.settings.items():
         paths = value if isinstance(value, list) else str(value).split(":")
-        found = any(os.path.exists(expand(str(path), environ)) for path in paths)
+        found = any(os.path.exists(workdir.expand(str(path), environ)) for path in paths)
         if value and workdir.names_a_path(name) and not found:
             lost |= _KUBECONFIG if name in _KUBECONFIG else {name}
     return lost

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tfinit.locks.client import Access
-from tfinit.system import system
-from tfinit.terraform.local_files import expand, text_of
+from tfinit.core.backends import Access
+from tfinit.system import host
+from tfinit.terraform.workdir import expand, text_of
 
 
 def account(access: Access, digest: Callable[[str], str]) -> str:
@@ -28,7 +28,7 @@ def account(access: Access, digest: Callable[[str], str]) -> str:
             return f"profile {_profile_name(access)} with helper {digest(helper)}"
         # Only the same machine, and the same container's credentials there, are the same role.
         uri = get("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
-        return f"the role of machine or container {digest(system.place().boot + uri)}"
+        return f"the role of machine or container {digest(host.place().boot + uri)}"
 
     if role := _role(get("assume_role")) or get("role_arn"):
         return _account_in_arn(role)
@@ -80,10 +80,8 @@ def _section(access: Access, kind: str, name: str) -> dict[str, str]:
     config = get("shared_config_files", "AWS_SHARED_CONFIG_FILE", "AWS_CONFIG_FILE")
     keys = get("shared_credentials_files", "shared_credentials_file", "AWS_SHARED_CREDENTIALS_FILE")
     titles = [f"{kind} {name}", *(["default"] if name == "default" else [])]
-    for paths, wanted in (
-        (config or "~/.aws/config", titles),
-        (keys or "~/.aws/credentials", [name]),
-    ):
+    places = (config or "~/.aws/config", titles), (keys or "~/.aws/credentials", [name])
+    for paths, wanted in places:
         for path in paths if isinstance(paths, list) else [paths]:
             found |= _settings_in(text_of(expand(str(path), access.environ)), wanted)
     return found

@@ -8,34 +8,31 @@ import base64
 import json
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfinit.locks.client import Access
-from tfinit.terraform.local_files import expand, text_of
+from tfinit.core.backends import Access
+from tfinit.terraform.workdir import expand, text_of
 
 POD_AUTHORITY = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
+_BLANK = re.compile(r"\s*(#.*)?|---")
 _KEY = re.compile(r" *([\w.-]+):(?: +(.*))?")
 
 
-class Cluster(NamedTuple):
-    context: str  # the one in use, if there is a kubeconfig and we can read it
-    identity: list[str]
-
-
-def cluster(access: Access) -> Cluster:
+def cluster(access: Access) -> tuple[str, list[str]]:
+    """The context in use, if there is a kubeconfig that we can read, and the cluster's identity."""
     get = access.get
     files = {path: text_of(path) for path in _paths(access)}
     try:
         context, entry = _selected(access, files)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return Cluster("", list(files.values()))
+        return "", list(files.values())
     if not entry:  # the client then falls back on the pod's own cluster
         # Every cluster has the same address from within, so only its authority tells.
         entry = {"server": get("KUBERNETES_SERVICE_HOST"), "authority": text_of(POD_AUTHORITY)}
     server = get("host", "KUBE_HOST") or entry["server"]
     authority = get("cluster_ca_certificate", "KUBE_CLUSTER_CA_CERT_DATA") or entry["authority"]
     identity = server, authority, entry.get("tls-server-name", ""), entry.get("proxy-url", "")
-    return Cluster(context, [str(it).strip().rstrip("/") for it in identity])
+    return context, [str(part).strip().rstrip("/") for part in identity]
 
 
 def _paths(access: Access) -> list[str]:
@@ -44,7 +41,8 @@ def _paths(access: Access) -> list[str]:
         return []
     paths = access.get("config_path", "KUBE_CONFIG_PATH", "config_paths")
     paths = paths or access.get("KUBE_CONFIG_PATHS").split(":")
-    return [expand(str(it), access.environ) for it in (paths if type(paths) is list else [paths])]
+    listed = paths if type(paths) is list else [paths]
+    return [expand(str(path), access.environ) for path in listed]
 
 
 def _selected(access: Access, files: dict[str, str]) -> tuple[str, dict[str, Any]]:
@@ -54,9 +52,9 @@ def _selected(access: Access, files: dict[str, str]) -> tuple[str, dict[str, Any
     for path, text in files.items():
         document = _parse(text)
         context = context or document.get("current-context") or ""
-        contexts = {it["name"]: it["context"] for it in document.get("contexts") or []} | contexts
-        named = {it["name"]: (path, it["cluster"]) for it in document.get("clusters") or []}
-        clusters = named | clusters
+        stated = {item["name"]: item["context"] for item in document.get("contexts") or []}
+        named = {item["name"]: (path, item["cluster"]) for item in document.get("clusters") or []}
+        contexts, clusters = stated | contexts, named | clusters
     name = access.get("config_context_cluster", "KUBE_CTX_CLUSTER")
     if not context.isprintable():
         raise ValueError
@@ -71,7 +69,7 @@ def _selected(access: Access, files: dict[str, str]) -> tuple[str, dict[str, Any
 def _parse(text: str) -> Any:
     if text.lstrip().startswith("{"):
         return json.loads(text)
-    lines = [it.rstrip() for it in text.splitlines() if not re.fullmatch(r"\s*(#.*)?|---", it)]
+    lines = [line.rstrip() for line in text.splitlines() if not _BLANK.fullmatch(line)]
     # Not the users: their plugins come with long texts in every style.
     wanted = ("current-context", "contexts", "clusters")
     return {key: _value(rest, below) for key, rest, below in _entries(lines) if key in wanted}

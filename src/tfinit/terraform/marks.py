@@ -15,8 +15,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfinit.core import backends
-from tfinit.locks.client import Access
-from tfinit.system import system
+from tfinit.core.backends import Access
+from tfinit.system import host
 
 _SALT = os.urandom(16).hex()  # one for all of our runs, so that their marks compare
 
@@ -45,7 +45,7 @@ def of(access: Access, salt: str | None = None) -> dict[str, str]:
         context, identity = kubeconfig.cluster(access)
         marks |= {"context": context, "cluster": digest(identity)}
     elif access.type == "consul" and _is_local(access.get("address", "CONSUL_HTTP_ADDR")):
-        place = system.place()
+        place = host.place()
         marks |= {"boot": digest(place.boot), "machine": digest(place.machine or place.boot)}
     return marks | ({"address": digest(hidden)} if hidden else {})
 

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from tfinit.system import system
-from tfinit.system.portable import Process, Sight
+from tfinit.core.process import Process, ProcessInfo
+from tfinit.system import host
 
 _PROVIDER = "terraform-provider-"
 _ENGINE = re.compile(r"(terraform|tofu)(?:[-_.]?v?[0-9][\w.+-]*)?")
@@ -29,15 +29,15 @@ def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
     return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
 
 
-def engines_among(sights: Sequence[Sight], globs: Sequence[str]) -> list[Process]:
-    return [it.process for it in sights if is_engine(it.executable, globs, it.name)]
+def engines_among(found: Sequence[ProcessInfo], globs: Sequence[str]) -> list[Process]:
+    return [info.process for info in found if is_engine(info.executable, globs, info.name)]
 
 
-def is_provider(sight: Sight) -> bool:
-    if os.path.basename(sight.executable).startswith(_PROVIDER):
+def is_provider(info: ProcessInfo) -> bool:
+    if os.path.basename(info.executable).startswith(_PROVIDER):
         return True
     # A link to a file of another name, or a script. The kernel keeps 15 bytes of the name.
-    called = sight.executable and sight.name.startswith(_PROVIDER[:15])
-    launch = system.launch(sight.process.pid) if called else None
+    called = info.executable and info.name.startswith(_PROVIDER[:15])
+    launch = host.launch(info.process.pid) if called else None
     words = launch.argv[:3] if launch else []
     return any(os.path.basename(word).startswith(_PROVIDER) for word in words)

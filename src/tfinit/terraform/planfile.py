@@ -55,18 +55,9 @@ def _field(message: bytes, wanted: int) -> bytes:
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
-_SIZED = {
-    0xC4: ("bytes", "B"),
-    0xC5: ("bytes", "H"),
-    0xC6: ("bytes", "I"),
-    0xD9: ("text", "B"),
-    0xDA: ("text", "H"),
-    0xDB: ("text", "I"),
-    0xDC: ("list", "H"),
-    0xDD: ("list", "I"),
-    0xDE: ("map", "H"),
-    0xDF: ("map", "I"),
-}
+_SIZED = {0xC4: ("bytes", "B"), 0xC5: ("bytes", "H"), 0xC6: ("bytes", "I")}
+_SIZED |= {0xD9: ("text", "B"), 0xDA: ("text", "H"), 0xDB: ("text", "I")}
+_SIZED |= {0xDC: ("list", "H"), 0xDD: ("list", "I"), 0xDE: ("map", "H"), 0xDF: ("map", "I")}
 
 
 class _Type(str):

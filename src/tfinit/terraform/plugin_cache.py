@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tfinit.core import invocation
-from tfinit.system import log, system
+from tfinit.system import host, log
 from tfinit.system.files import replacing
 from tfinit.system.spawn import exit_code, spawn, start_failure_code
 from tfinit.terraform import workdir
@@ -30,7 +30,7 @@ FICLONE = 0x40049409
 
 def main(cache: Path, argv: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    env = system.own_environ()
+    env = host.own_environ()
     directory = invocation.parse(argv[1:], env).chdir or "."
     providers = Path(workdir.data_path(directory, env.get("TF_DATA_DIR"), "providers"))
     try:

@@ -1,27 +1,23 @@
-"""Reading an engine's directory while it is still there: backend, workspace, failed upload."""
+"""Reading an engine's files while they are still there: its directory, and those that it names."""
 
 import json
 import os
 import re
-import shutil
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfinit.core.run import Run
-from tfinit.system.files import read_small, replacing
+from tfinit.system.files import read_small
+from tfinit.system.portable import attempt
 
+LARGEST = 16 << 20  # a kubeconfig with hundreds of clusters passes 1 MiB
 _NAMES_A_PATH = re.compile(
     r"(.*_(files?|paths?|dir|bundle|cacert|capath|client_cert|client_key)|.*credentials|kubeconfig)",
     re.IGNORECASE,
 )
 
-
-class Configured(NamedTuple):
-    """A backend as ``init`` left it. It can hold credentials, so it stays in memory."""
-
-    type: str
-    config: dict[str, Any]
+# A backend's type and settings, as ``init`` left them. With credentials, so it stays in memory.
+Configured = tuple[str, dict[str, Any]]
 
 
 def data_path(directory: str, data_dir: str | None, *inside: str) -> str:
@@ -33,42 +29,38 @@ def backend_in(directory: str, data_dir: str | None) -> Configured | None:
     try:
         saved = json.loads(read_small(data_path(directory, data_dir, "terraform.tfstate")))
         if saved.get("state_store"):
-            return Configured("state_store", {})
+            return "state_store", {}
         backend = saved.get("backend") or {"type": "local"}
-        return configured(backend["type"], backend.get("config") or {}, directory)
+        return _configured(backend["type"], backend.get("config") or {}, directory)
     except FileNotFoundError:
-        return Configured("local", {}) if os.path.isdir(directory) else None
+        return ("local", {}) if os.path.isdir(directory) else None
     except (OSError, ValueError, LookupError, AttributeError, TypeError):
         return None
 
 
 def initialised_before(directory: str, data_dir: str | None, when: float) -> bool:
-    try:
-        return os.stat(data_path(directory, data_dir, "terraform.tfstate")).st_mtime <= when
-    except OSError:
-        return False
+    file = attempt(os.stat, data_path(directory, data_dir, "terraform.tfstate"))
+    return file is not None and file.st_mtime <= when
 
 
 def backend_in_plan(path: str, directory: str) -> tuple[Configured, str] | None:
     from tfinit.terraform import planfile
 
+    path = os.path.join(directory, path)
     try:
-        path = os.path.join(directory, path)
         kind, config, workspace = planfile.backend_of(path if os.path.isfile(path) else "")
     except ValueError:
         return None
-    return configured(kind, config, directory), workspace
+    return _configured(kind, config, directory), workspace
 
 
-def configured(kind: str, config: dict[str, Any], directory: str) -> Configured:
-    return Configured(str(kind), anchor_paths(_without_nulls(config), directory))
+def _configured(kind: str, config: dict[str, Any], directory: str) -> Configured:
+    return str(kind), anchor_paths(_without_nulls(config), directory)
 
 
 def workspace_in(directory: str, environ: Mapping[str, str]) -> str:
-    selected = environ.get("TF_WORKSPACE")
-    with suppress(OSError):
-        path = data_path(directory, environ.get("TF_DATA_DIR"), "environment")
-        selected = selected or os.fsdecode(read_small(path)).strip()
+    path = data_path(directory, environ.get("TF_DATA_DIR"), "environment")
+    selected = environ.get("TF_WORKSPACE") or os.fsdecode(attempt(read_small, path) or b"").strip()
     return selected or "default"
 
 
@@ -82,15 +74,26 @@ def anchor_paths(settings: Mapping[str, Any], directory: str) -> dict[str, Any]:
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
-        if value and isinstance(value, str):
-            path = os.path.join(directory, value)
-            return path if os.path.exists(path) else value
+        if value and isinstance(value, str) and os.path.exists(os.path.join(directory, value)):
+            return os.path.join(directory, value)
         return value
 
-    anchored = {name: anchor(it) if names_a_path(name) else it for name, it in settings.items()}
+    anchored = {name: anchor(value) for name, value in settings.items() if names_a_path(name)}
     if isinstance(paths := settings.get("KUBE_CONFIG_PATHS"), str):
         anchored["KUBE_CONFIG_PATHS"] = ":".join(anchor(paths.split(":")))
-    return anchored
+    return {**settings, **anchored}
+
+
+def expand(path: str, environ: Mapping[str, str]) -> str:
+    """``~`` is the engine's home, which need not be ours."""
+    home = environ.get("HOME")
+    return home + path[1:] if home and path.startswith("~/") else os.path.expanduser(path)
+
+
+def text_of(path: str) -> str:
+    """Empty if it cannot be read. A pipe is left alone: what we read, the engine would miss."""
+    data = attempt(read_small, path, LARGEST) if os.path.isfile(path) else None
+    return (data or b"").decode("utf-8-sig", "replace")
 
 
 def declares_variables(directory: str) -> bool:
@@ -103,20 +106,16 @@ def declares_variables(directory: str) -> bool:
 
 def failed_upload(run: Run, since: float) -> str | None:
     """The ``errored.tfstate`` that this run wrote."""
-    if run.directory and not run.succeeded:
-        path = os.path.join(run.directory, "errored.tfstate")
-        with suppress(OSError):
-            if os.path.isfile(path) and os.stat(path).st_mtime >= since:
-                return path
-    return None
+    if not run.directory or run.succeeded:
+        return None
+    path = os.path.join(run.directory, "errored.tfstate")
+    file = attempt(os.stat, path)
+    return path if file and os.path.isfile(path) and file.st_mtime >= since else None
 
 
-def rescue(source: str, run: Run, state_dir: str) -> str:
-    """Copy a state that was not uploaded to where it outlives the directory."""
-    target = os.path.join(state_dir, "rescued", f"{int(run.started)}-{run.key}.tfstate")
-    with open(source, "rb") as state, replacing(target) as copy:
-        shutil.copyfileobj(state, copy)
-    return target
+def is_read_only(run: Run) -> bool:
+    directory = run.directory or ""
+    return os.path.isdir(directory) and not os.access(directory, os.W_OK)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -10,17 +10,14 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
 
-from tfinit.core import invocation
-from tfinit.records.directory import Keeper
-from tfinit.system import tree
-from tfinit.system.loop import Loop
-from tfinit.system.portable import Received
+from tfinit.core.events import Signal, SignalHeard
+from tfinit.system import tasks, tree
+from tfinit.system.channel import Channel
+from tfinit.system.portable import attempt, is_ready
 from tfinit.system.spawn import fork
-from tfinit.watch.canary_process import CanaryProcess, Line
-from tfinit.watch.engine import Live
+from tfinit.watch.canary_process import CanaryProcess
+from tfinit.watch.engine import Engine
 
 ANSWER_WITHIN = 0.25
 
@@ -32,91 +29,63 @@ class Canaries:
     own, was sent to every process in turn.
     """
 
-    def __init__(self, loop: Loop, title: str, on_heard: Callable[[Received], None]) -> None:
-        self._loop, self._title, self._on_heard = loop, title, on_heard
+    def __init__(self) -> None:
         self._by_group: dict[int, _Canary] = {}
 
-    @property
-    def pids(self) -> set[int]:
-        return {canary.pid for canary in self._by_group.values()}
-
-    def guard(self, live: Live, command_group: int, keeper: Keeper | None) -> None:
-        keep = [keeper.fd] if keeper and keeper.fd is not None else []
-        group = command_group if tree.group_of(live.process.pid) == command_group else 0
+    def guard(self, engine: Engine, command_group: int, title: str) -> None:
+        group = command_group if tree.group_of(engine.process.pid) == command_group else 0
         if group not in self._by_group:
-            self._by_group[group] = _Canary(self._loop, group, self._title, keep, self._on_heard)
-        canary = self._by_group[group]
-        canary.wards.append(live)
-        rescue = invocation.is_rescue(live.run.operation)
-        canary.line.send("guard", live.process, rescue, live.outer and live.outer.process)
+            self._by_group[group] = _Canary(group, title)
+        canary, outer = self._by_group[group], engine.outer and engine.outer.process
+        canary.engines.append(engine)
+        canary.channel.send("guard", engine.process, engine.is_rescue, outer)
 
-    def entrust(self, live: Live, record: str) -> None:
-        """Name the record to keep up if we are killed: none, if another tfinit will."""
+    def entrust(self, engine: Engine, record: tuple[str, str] | None, fd: int | None) -> None:
+        """Name the directory and record to keep up if we are killed, and share the life file."""
         for canary in self._by_group.values():
-            if live in canary.wards:
-                canary.line.send("record", live.process, record)
+            if engine in canary.engines:
+                canary.channel.send("record", engine.process, record, fd=fd)
 
-    def forget(self, live: Live) -> None:
+    def forget(self, engine: Engine) -> None:
         for group, canary in list(self._by_group.items()):
-            if live in canary.wards:
-                canary.wards.remove(live)
-                canary.line.send("forget", live.process)
-                if not canary.wards:
-                    self._by_group.pop(group).stop()
+            if engine in canary.engines:
+                canary.engines.remove(engine)
+                canary.channel.send("forget", engine.process)
+                if not canary.engines and self._by_group.pop(group).pid in tasks.helpers():
+                    os.kill(canary.pid, signal.SIGKILL)
 
     def ask(self) -> None:
         """Return once they have reported all that reached them so far."""
-        for canary in list(self._by_group.values()):
+        for canary in self._by_group.values():
             canary.ask()
 
 
 class _Canary:
-    def __init__(
-        self,
-        loop: Loop,
-        group: int,
-        title: str,
-        keep: list[int],
-        on_heard: Callable[[Received], None],
-    ) -> None:
+    def __init__(self, group: int, title: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.pid = fork(lambda: CanaryProcess(theirs, title, keep).run())
-        with suppress(OSError):
-            os.setpgid(self.pid, group)
-        self.wards: list[Live] = []
-        self.line = Line(ours)
-        self._loop, self._on_heard = loop, on_heard
+            self.pid = fork(lambda: CanaryProcess(theirs.fileno(), title).run())
+        attempt(os.setpgid, self.pid, group)
+        self.engines: list[Engine] = []
+        self.channel = Channel(ours.detach())
         self._unanswered = 0
-        loop.watch(self.line.fd, self._listen)
-        loop.children[self.pid] = lambda status: None
+        tasks.helpers()[self.pid] = []
+        tasks.start(self.channel.listen(self._on_message), "service")
 
     def ask(self) -> None:
-        self.line.send("ask")
-        self._unanswered += 1
+        self._unanswered += self.channel.send("ask")
         deadline = time.monotonic() + ANSWER_WITHIN
-        poll = select.poll()
-        poll.register(self.line.fd, select.POLLIN)
-        while self._unanswered and poll.poll(max(0, deadline - time.monotonic()) * 1000):
-            self._listen()
+        while self._unanswered and self.channel.open:
+            if not is_ready(self.channel.fd, select.POLLIN, max(0, deadline - time.monotonic())):
+                return
+            for message in self.channel.receive():
+                self._on_message(*message)
 
-    def stop(self) -> None:
-        if self.pid in self._loop.children:
-            os.kill(self.pid, signal.SIGKILL)
-        self._loop.unwatch(self.line.fd)
-        self.line.end.close()
-
-    def _listen(self) -> None:
-        messages = self.line.receive()
-        if messages is None:
-            self._unanswered = 0
-            self._loop.unwatch(self.line.fd)
-        for kind, *details in messages or ():
-            if kind == "answer":
-                self._unanswered -= 1
-                continue
-            number, keyboard, when = details
-            for live in self.wards:
-                if live.run.started <= when:
-                    live.hear(number)
-            self._on_heard(Received(number, keyboard))
+    def _on_message(self, kind: str, number: int = 0, typed: bool = False, at: float = 0) -> None:
+        if kind == "answer":
+            self._unanswered -= 1
+        elif self.engines:
+            for engine in self.engines:
+                if engine.run.started <= at:
+                    engine.hear(number)
+            tasks.post(SignalHeard(Signal(number, typed)))

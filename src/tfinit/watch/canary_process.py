@@ -1,142 +1,117 @@
 """What the canary does in its own process. ``canary.py`` says why it exists."""
 
-import json
 import os
 import signal
-import socket
 import time
 from contextlib import suppress
+from math import inf
 from typing import Any
 
+from tfinit.core.events import Signal
 from tfinit.core.liveness import HEARTBEAT
-from tfinit.records import directory as records
-from tfinit.system import log, system, tree
+from tfinit.core.process import Process
+from tfinit.records.directory import Directory
+from tfinit.records.store import note_end, note_outlived
+from tfinit.system import host, log, tasks, tree
+from tfinit.system.channel import Channel
 from tfinit.system.loop import Loop
-from tfinit.system.pipes import Pipe, Pipes
-from tfinit.system.portable import Process, Received
+from tfinit.system.pipes import Pipes
 from tfinit.system.spawn import close_all_but
+from tfinit.system.threads import off_loop
 
 SAME_BLOW = 0.1  # a kill of everything, one process at a time, reaches the rest within this
 TICK = 0.05
+FOR_FILES = 10.0
 
 
-class Line:
-    """JSON messages over a socket."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self.end = end
-        self.fd = end.fileno()
-        self._partial = b""
-        end.setblocking(False)
-
-    def send(self, *message: object) -> None:
-        with suppress(OSError):
-            self.end.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> list[Any] | None:
-        """None once the other side is gone."""
-        try:
-            data = self.end.recv(1 << 16)
-        except BlockingIOError:
-            return []
-        except OSError:
-            return None
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        return [json.loads(line) for line in lines] if data else None
-
-
-class _Ward:
-    def __init__(self, engine: Process, rescue: bool, outer: list[int] | None) -> None:
-        self.engine, self.rescue = engine, rescue
-        self.record = ""
-        self.interrupts = 0
+class _Guarded:
+    def __init__(self, engine: Process, spared: bool, outer: list[int] | None) -> None:
+        self.engine, self.spared = engine, spared
         self.outer = Process(*outer) if outer else None
-        self.fd = system.open_process(engine)
-        self.pipes: list[Pipe] = []
-
-    def note_outlived(self) -> None:
-        """Tell a later recovery that the engine did not die with its tfinit."""
-        with suppress(OSError, ValueError):
-            record = records.load(self.record)
-            record.outlived = True
-            records.save(self.record, record)
-
-    def note_end(self) -> None:
-        with suppress(OSError, ValueError):
-            status = system.exit_status(self.engine, self.fd)
-            record = records.note_end(self.record, status, self.interrupts)
-            for member in record.members:  # a recovery in another container could not
-                tree.send(member, signal.SIGKILL)
+        self.pidfd = host.open_process(engine)
+        self.record: list[str] | None = None  # its directory and name
+        self.interrupts = 0
 
 
 class CanaryProcess:
-    def __init__(self, end: socket.socket, title: str, keep: list[int]) -> None:
-        close_all_but([end.fileno(), *keep])
+    def __init__(self, fd: int, title: str) -> None:
+        close_all_but([fd])
         log.configure(verbosity=-1, json=False)
         # A pattern that matches tfinit but not the engine must not match the canary either.
-        system.retitle(title)
-        self._line = Line(end)
-        self._wards: dict[Process, _Ward] = {}
-        self._alone = False
-        self._life_files = keep
-        self._loop = Loop(self._on_signal)
-        self._loop.watch(self._line.fd, self._listen)
+        host.retitle(title)
+        self._channel = Channel(fd)
+        self._guarded: dict[Process, _Guarded] = {}
+        self._loop = Loop()
 
     def run(self) -> None:
-        while not self._alone:
-            self._loop.wait(float("inf"))
-        pipes = Pipes(self._loop, lambda: None)
-        for ward in self._wards.values():
-            ward.pipes = pipes.hold(ward.engine.pid)
-        time.sleep(SAME_BLOW)
-        for ward in self._wards.values():
-            ward.note_outlived()
-        while self._wards:
-            self._loop.take_signals()
-            pipes.check()
-            self._beat()
-            for ward in list(self._wards.values()):
-                ward.interrupts = max(ward.interrupts, system.interrupts(ward.engine))
-                if system.presence(ward.engine) == "gone":
-                    pipes.let_go(ward.pipes)
-                    ward.note_end()
-                    system.forget_interrupts(ward.engine)
-                    del self._wards[ward.engine]
-                elif self._may_interrupt(ward) and system.count_interrupt(ward.engine, 1):
-                    ward.rescue = True  # even if the count could not be kept, once is all
-                    ward.interrupts = max(ward.interrupts, 1)
-                    tree.send(ward.engine, signal.SIGINT)
-            self._loop.wait(time.monotonic() + TICK)
+        main = tasks.start(self._serve(), "service")
+        while not main.done:
+            for event in self._loop.events(inf):
+                if isinstance(event, Signal):
+                    self._on_signal(event)
+                elif event == "asked":  # after every signal that came before it
+                    self._channel.send("answer")
 
-    def _beat(self) -> None:
-        for fd in self._life_files:
-            with suppress(OSError):
-                if abs(time.time() - os.fstat(fd).st_mtime) > HEARTBEAT:
-                    os.utime(fd)
-
-    def _may_interrupt(self, ward: _Ward) -> bool:
-        return not ward.rescue and all(it.outer != ward.engine for it in self._wards.values())
-
-    def _on_signal(self, received: Received) -> None:
+    def _on_signal(self, received: Signal) -> None:
         if received.number in (signal.SIGINT, signal.SIGTERM):
-            for ward in self._wards.values():
-                ward.interrupts += 1
-                system.count_interrupt(ward.engine, 1)
-            self._line.send("heard", *received, time.time())
+            for guarded in self._guarded.values():
+                guarded.interrupts += 1
+                host.count_interrupt(guarded.engine, 1)
+            self._channel.send("heard", *received, time.time())
 
-    def _listen(self) -> None:
-        messages = self._line.receive()
-        if messages is None:
-            self._alone = True
-            self._loop.unwatch(self._line.fd)
-        for kind, *details in messages or ():
-            if kind == "ask":
-                self._loop.take_signals()
-                self._line.send("answer")
-            elif kind == "guard":
-                engine = Process(*details[0])
-                self._wards[engine] = _Ward(engine, *details[1:])
-            elif kind == "record":
-                self._wards[Process(*details[0])].record = details[1]
-            elif (ward := self._wards.pop(Process(*details[0]), None)) and ward.fd is not None:
-                os.close(ward.fd)
+    def _on_message(self, kind: str, *details: Any) -> None:
+        if kind == "ask":
+            self._loop.take_signals()
+            tasks.post("asked")
+        elif kind == "guard":
+            self._guarded[Process(*details[0])] = _Guarded(Process(*details[0]), *details[1:])
+        elif kind == "record":
+            self._guarded[Process(*details[0])].record = details[1]
+        elif (gone := self._guarded.pop(Process(*details[0]), None)) and gone.pidfd is not None:
+            os.close(gone.pidfd)
+
+    async def _serve(self) -> None:
+        await self._channel.listen(self._on_message)
+        pipes = Pipes()
+        for guarded in self._guarded.values():
+            tasks.start(self._see_through(guarded, pipes), "settle")
+        tasks.start(self._beat(), "service")
+        while tasks.count("settle"):
+            pipes.reader_lost()
+            await tasks.until(seconds=TICK)
+
+    async def _see_through(self, guarded: _Guarded, pipes: Pipes) -> None:
+        engine, held = guarded.engine, pipes.hold(guarded.engine.pid)
+        await tasks.pause(SAME_BLOW)
+        noting = tasks.start(self._note(guarded, note_outlived), "record")
+        while True:
+            guarded.interrupts = max(guarded.interrupts, host.interrupts(engine))
+            if host.presence(engine) == "gone":
+                break
+            has_inner = any(other.outer == engine for other in self._guarded.values())
+            if not guarded.spared and not has_inner and host.count_interrupt(engine, 1):
+                # Even if the count could not be kept, once is all.
+                guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
+                tree.send(engine, signal.SIGINT)
+            await tasks.pause(TICK)
+        status = host.exit_status(engine, guarded.pidfd)
+        pipes.let_go(held)
+        host.forget_interrupts(engine)
+        del self._guarded[engine]
+        with tasks.patience(FOR_FILES):
+            if await tasks.until(lambda: noting.done):
+                run = await self._note(guarded, note_end, status, guarded.interrupts)
+                await tree.end_all(run.members if run else ())  # no other container could
+
+    async def _note(self, guarded: _Guarded, change: Any, *details: object) -> Any:
+        with suppress(OSError, ValueError):
+            if guarded.record:
+                directory, name = guarded.record
+                return await off_loop(change, Directory(directory), name, *details)
+
+    async def _beat(self) -> None:
+        while True:
+            for fd in self._channel.received_fds:
+                with suppress(OSError):
+                    await off_loop(os.utime, fd)
+            await tasks.pause(HEARTBEAT)

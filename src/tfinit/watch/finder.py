@@ -1,102 +1,84 @@
 """Sorting one walk of the process tree into engines and what belongs to each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from tfinit.core.backends import HELPER
+from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.run import Run
-from tfinit.locks.client import HELPER
-from tfinit.system import system
-from tfinit.system.portable import Launch, Process, Sight
-from tfinit.terraform import names
-from tfinit.watch.engine import Live
+from tfinit.system import host, tree
+from tfinit.terraform import access, names
+from tfinit.watch.engine import Engine
 
 # An engine that has one of these, other than from us, is some tfinit's probe or its hook's.
 _MARKS = (HELPER, "TFINIT_VERDICT")
 
 
-class Census:
-    def __init__(
-        self,
-        globs: Sequence[str],
-        own_environ: Mapping[str, str],
-        on_found: Callable[[Live], None] = lambda live: None,
-        on_shim: Callable[[Live], None] = lambda live: None,
-    ) -> None:
-        self.live: dict[Process, Live] = {}
+class Finder:
+    def __init__(self, globs: Sequence[str], own_environ: Mapping[str, str]) -> None:
         self._globs, self._own_environ = globs, own_environ
-        self._on_found, self._on_shim = on_found, on_shim
         self._passed_over: set[Process] = set()
 
-    def runs(self) -> list[Run]:
-        return [live.run for live in self.live.values()]
-
-    def take(self, sights: list[Sight]) -> list[Live]:
-        """``sights`` has parents first. Returns the runs of which we learned something."""
-        self._passed_over &= {sight.process for sight in sights}
-        owners: dict[int, Live] = {}
-        below: dict[Process, list[Sight]] = {}
-        for sight in sights:
-            owner = owners.get(sight.parent)
-            if live := self._engine_at(sight, owner):
-                owners[sight.process.pid], live.parent = live, sight.parent
+    def sort(self, walk: list[ProcessInfo], known: dict[Process, Engine]) -> dict[Process, Engine]:
+        """The engines now: ``known`` and the new ones, less those that were only shims."""
+        self._passed_over &= {info.process for info in walk}
+        engines = dict(known)
+        owners: dict[int, Engine] = {}
+        below: dict[Process, list[ProcessInfo]] = {}
+        for info in walk:  # parents first
+            owner = owners.get(info.parent)
+            if engine := self._engine_at(info, owner, engines):
+                owners[info.process.pid], engine.parent = engine, info.parent
             elif owner:
-                owners[sight.process.pid] = owner
-                below.setdefault(owner.process, []).append(sight)
-        return [live for process, live in self.live.items() if live.observe(below.get(process, []))]
+                owners[info.process.pid] = owner
+                below.setdefault(owner.process, []).append(info)
+        for process, engine in engines.items():
+            engine.observe(below.get(process, []))
+        return engines
 
-    def adopt_strays(self, ended: Live, sights: list[Sight]) -> None:
-        """Give a run the providers that it started after the last walk, and left behind."""
-        directory = ended.run.directory
-        if any(live.run.directory == directory for live in self.live.values()):
-            return
-        engines = {engine.pid for engine in names.engines_among(sights, self._globs)}
-        for sight in sights:
-            process = sight.process
-            stray = names.is_provider(sight) and sight.parent not in engines
-            if (
-                stray
-                and process.born >= ended.run.born
-                and system.directory(process.pid) == directory
-            ):
-                ended.providers.add(process)
-                ended.workers.add(process)
-                ended.members.add(process)
+    def strays(self, run: Run, walk: list[ProcessInfo]) -> set[Process]:
+        """The providers that a run started after the last walk, and left behind."""
+        engines = {engine.pid for engine in names.engines_among(walk, self._globs)}
+        return {
+            info.process
+            for info in walk
+            if names.is_provider(info) and info.parent not in engines
+            if info.process.born >= run.born and host.directory(info.process.pid) == run.directory
+        }
 
-    def _engine_at(self, sight: Sight, outer: Live | None) -> Live | None:
-        known = self.live.get(sight.process)
-        if known and (known.run.executable == sight.executable or known.runs_same_file()):
-            return known
-        if known and sight.executable and sight.executable != known.argv0:
-            self._drop_shim(known)  # it has executed the real thing
-        elif known:
-            return known  # it is exiting, and no longer shows its executable
-        if sight.process in self._passed_over:
+    def _engine_at(
+        self, info: ProcessInfo, outer: Engine | None, engines: dict[Process, Engine]
+    ) -> Engine | None:
+        if known := engines.get(info.process):
+            # One that is exiting no longer shows its executable.
+            same = info.executable in (known.run.executable, "", *known.launch.argv[:1])
+            if same or known.runs_same_file():
+                return known
+            del engines[info.process]  # a shim, which has executed the real thing
+        wanted = names.is_engine(info.executable, self._globs, info.name)
+        wanted &= info.process not in self._passed_over
+        if not wanted or not (launch := host.launch(info.process.pid)):
             return None
-        if not names.is_engine(sight.executable, self._globs, sight.name):
-            return None
-        if not (launch := system.launch(sight.process.pid)):
-            return None
-        if self._is_helper(launch):
-            self._passed_over.add(sight.process)
-            return None
-        live = self.live[sight.process] = Live(sight, launch)
-        if outer and _is_shim_for(outer, live):
-            self._passed_over.add(outer.process)
-            self._drop_shim(outer)
-            outer = outer.outer
-        live.outer = outer
-        self._on_found(live)
-        return live
-
-    def _drop_shim(self, shim: Live) -> None:
-        if self.live.pop(shim.process, None):
-            self._on_shim(shim)
-
-    def _is_helper(self, launch: Launch) -> bool:
         environ = launch.environ or {}
-        return any(environ.get(it) not in (None, self._own_environ.get(it)) for it in _MARKS)
+        if any(environ.get(mark) not in (None, self._own_environ.get(mark)) for mark in _MARKS):
+            self._passed_over.add(info.process)
+            return None
+        engine = engines[info.process] = Engine(info, launch)
+        if outer and _is_shim_for(outer, engine):
+            self._passed_over.add(outer.process)
+            engines.pop(outer.process, None)
+            outer = outer.outer
+        engine.outer = outer
+        return engine
 
 
-def _is_shim_for(outer: Live, inner: Live) -> bool:
+def runs_in_sight(globs: Sequence[str], own_environ: Mapping[str, str]) -> list[Run]:
+    """All that can be seen from here, at one glance. It reads their directories."""
+    engines = Finder(globs, own_environ).sort(tree.look_at(host.pids()), {}).values()
+    return [access.for_engine(one.run, one.launch, one.asked)[0] for one in engines]
+
+
+def _is_shim_for(outer: Engine, inner: Engine) -> bool:
     """A version manager is called ``terraform`` too, and passes its arguments to the real one."""
-    same_call = (outer.arguments, outer.run.directory) == (inner.arguments, inner.run.directory)
+    same_place = inner.asked.chdir or outer.run.directory == inner.run.directory
+    same_call = outer.launch.argv[1:] == inner.launch.argv[1:] and bool(same_place)
     return same_call and outer.run.seen_holding is None

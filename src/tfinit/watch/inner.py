@@ -1,105 +1,60 @@
-"""One tfinit below another. The innermost owns a run: it signals, records and settles it.
+"""Tfinits below us. The innermost owns a run: it signals, records and settles it.
 
-An outer tfinit that finds an engine calls each tfinit in between. It sends them its settings, its
-deadline and the steps of its stop. They send news of each run, and its verdict. With the news comes
-their locked life file, so that the outer one can go on with the same record if they die.
+When we find an engine, we call each tfinit in between. We send them our settings, our deadline and
+the steps of our stop. They send news of each run, and its verdict. With the news comes their locked
+life file, so that we can go on with the same record if they die.
 """
 
-import json
 import os
-import socket
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from math import inf
 from typing import Any
 
-from tfinit.core.holder import Holder
+from tfinit.core.process import Process
 from tfinit.core.run import Run
-from tfinit.core.settings import Policy
-from tfinit.locks.settle import Outcome
-from tfinit.outputs.report import Verdict
-from tfinit.records.directory import Keeper
-from tfinit.records.format import run_from_json, run_to_json
-from tfinit.supervisor import sockets as door
-from tfinit.system import system, tree
-from tfinit.system.loop import Loop
-from tfinit.system.portable import Process
+from tfinit.core.run_events import Inherited, VerdictReached
+from tfinit.core.settings import Policy, stricter
+from tfinit.core.stop import Do, Phase, Stop
+from tfinit.core.verdict import LockStatus, Verdict
+from tfinit.records.format import run_from_json, verdict_from_json
+from tfinit.system import host, sockets, tasks, tree
+from tfinit.system.channel import Channel
+from tfinit.system.portable import attempt
+from tfinit.watch.engine import Engine
 
-LARGEST = 1 << 17
+ANSWERS_WITHIN = 0.5  # one that has not taken a step by then is stuck
+ASK_EVERY = 1.0
+PATIENCE, UNREACHABLE_PATIENCE = 40.0, 10.0  # for a verdict, once we would like to exit
+POLL = 0.02
 
-
-class Link:
-    """Whole JSON messages, each with at most one descriptor. Sending never waits."""
-
-    def __init__(self, loop: Loop, fd: int, on_message: Callable[..., None]) -> None:
-        self.open = True
-        self._loop, self._on_message = loop, on_message
-        self._end = socket.socket(fileno=fd)
-        self._end.setblocking(False)
-        self.pid, self.uid = door.peer(self._end)
-        loop.watch(fd, self.listen)
-
-    def send(self, *message: object, fd: int | None = None) -> bool:
-        with suppress(OSError):
-            socket.send_fds(self._end, [json.dumps(message).encode()], [] if fd is None else [fd])
-            return True
-        return False
-
-    def listen(self) -> None:
-        while self.open:
-            try:
-                data, fds, _, _ = socket.recv_fds(self._end, LARGEST, 1)
-            except BlockingIOError:
-                return
-            except ConnectionResetError:  # it died with our words unread; its own still follow
-                continue
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            if data:
-                self._on_message(*json.loads(data), *fds)
-            else:
-                self.open = False
-                self._loop.unwatch(self._end.fileno())
-                self._end.close()
-
-
-def verdict_to_json(verdict: Verdict) -> list[Any]:
-    return [run_to_json(verdict.run), *verdict[1:]]
-
-
-def _verdict_from_json(given: list[Any]) -> Verdict:
-    run, (lock, why, lock_id, holder, manual), *rest = given
-    outcome = Outcome(lock, why, lock_id, holder and Holder(*holder), manual)
-    return Verdict(run_from_json(run), outcome, *rest)
+_ITS_WORD = "version seen_holding lock_id forced unsaved"
+_EITHER = "interrupts lost_providers left_providers contested clock_stepped unlock_sent"
 
 
 class Inner:
-    """A tfinit below us. Without a link, as in another network namespace, it tells us nothing."""
+    """Without a channel, as in another network namespace, it tells us nothing."""
 
-    def __init__(self, process: Process) -> None:
-        self.process = process
-        self.link: Link | None = None
+    def __init__(self, process: Process, channel: Channel | None) -> None:
+        self.process, self.channel = process, channel
         self.news: dict[str, Run] = {}  # of the runs that it has not settled, by their keys
-        self.verdicts: dict[str, Verdict | None] = {}  # None if it never saw that run
-        self.steps_taken: set[tuple[str, str]] = set()
-        self.keeper: Keeper | None = None
+        self.verdicts: dict[str, Verdict | None] = {}  # None if it does not know that run
+        self.steps_due: dict[tuple[str, str], float] = {}
         self.policy: Policy = "own"
-        self.slow = False  # it has let a step wait
-        self.shares_our_log = False
-        with suppress(OSError):
-            theirs = system.descriptor_path(process.pid, 2) or ""
-            self.shares_our_log = os.path.samestat(os.stat(theirs), os.fstat(2))
+        self.store: Inherited | None = None
+        self.stuck = False
+        self.deadline = inf  # as we last told it
+        # Another user must not choose where we write.
+        self.same_user = channel is not None and sockets.peer(channel.end)[1] == os.getuid()
+        theirs, ours = (attempt(os.readlink, f"/proc/{pid}/fd/2") for pid in (process.pid, "self"))
+        self.shares_our_log = theirs is not None and theirs == ours
 
     @property
     def alive(self) -> bool:
-        if system.presence(self.process) != "gone":
+        if host.presence(self.process) != "gone":
             return True
-        if self.link:
-            self.link.listen()  # for its last words
+        for message in self.channel.receive() if self.channel else ():  # its last words
+            self.on_message(*message)
         return False
-
-    @property
-    def reachable(self) -> bool:
-        return bool(self.link and self.link.open)
 
     def disowns(self, key: str) -> bool:
         """Whether it has died without a verdict on that run, or says that it knows none such."""
@@ -107,68 +62,144 @@ class Inner:
         return self.verdicts[key] is None if key in self.verdicts else not alive
 
     def send(self, *message: object) -> bool:
-        return bool(self.link and self.link.send(*message))
+        return bool(self.channel and self.channel.send(*message))
 
     def on_message(self, kind: str, *details: Any) -> None:
         if kind == "news":
-            run = run_from_json(details[0])
-            self.news[run.key], self.policy = run, details[1]
+            run, self.policy, where = run_from_json(details[0]), details[1], details[2]
+            self.news[run.key] = run
             self.verdicts.pop(run.key, None)
-            if details[3:]:
-                self._hold(details[2][0], details[2][1], details[3])
+            if where and self.channel and self.channel.received_fds:
+                self.store = where[0], where[1], self.channel.received_fds[-1]
         elif kind == "took":
-            self.steps_taken.add((details[0], details[1]))
+            self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
             self.news.pop(details[0], None)
-            self.verdicts[details[0]] = details[1] and _verdict_from_json(details[1])
-
-    def _hold(self, state_dir: str, name: str, fd: int) -> None:
-        if self.keeper:
-            os.close(fd)
-        else:
-            self.keeper = Keeper(state_dir, name, fd)
-
-    @property
-    def may_inherit(self) -> bool:
-        """Another user must not choose where we write."""
-        return bool(self.link and self.link.uid == os.getuid())
+            self.verdicts[details[0]] = details[1] and verdict_from_json(details[1])
 
 
 class Inners:
-    """``greeting`` is the first message to each."""
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._all: dict[Process, Inner] = {}
+        self._owners: dict[Engine, list[Inner]] = {}  # between it and us, innermost first
 
-    def __init__(self, loop: Loop, greeting: Callable[[int], list[object]]) -> None:
-        self.all: dict[Process, Inner] = {}
-        self._loop, self._greeting = loop, greeting
+    def find_above(self, engine: Engine) -> None:
+        chain, parent = [], engine.parent
+        while parent != os.getpid() and (info := host.look(parent)):
+            chain.append(info.process)
+            parent = info.parent
+        # `prestop` sees engines that are not below it.
+        called = (self._all.get(one) or self._call(one) for one in chain if parent == os.getpid())
+        if found := list(filter(None, called)):
+            engine.owned, self._owners[engine] = False, found
 
-    def above(self, parent: int) -> list[Inner]:
-        """The tfinits from this process up to us, innermost first."""
-        found = []
-        while parent != os.getpid() and (sight := system.look(parent)):
-            if inner := self.all.get(sight.process) or self._call(sight.process):
-                found.append(inner)
-            parent = sight.parent
-        return found if parent == os.getpid() else []
+    def forget(self, engine: Engine) -> None:
+        self._owners.pop(engine, None)
 
-    def tidy(self, in_use: set[Inner], keys: set[str]) -> None:
-        """Forget what no run of ours needs. ``keys`` are those of the runs that we follow."""
-        for process, inner in list(self.all.items()):
-            inner.verdicts = {key: it for key, it in inner.verdicts.items() if key in keys}
-            inner.steps_taken = {step for step in inner.steps_taken if step[0] in keys}
-            if inner in in_use or inner.alive:
-                continue
-            # Its file has to stay locked for as long as an engine of its lives.
-            if not any(tree.alive(Process(it.pid, it.born)) for it in inner.news.values()):
-                del self.all[process]
-                if inner.keeper and inner.keeper.fd is not None:
-                    os.close(inner.keeper.fd)
+    def _owner(self, engine: Engine) -> Inner | None:
+        return None if engine.owned else self._owners[engine][0]
+
+    def pass_down(self, engine: Engine, step: Do) -> bool:
+        """False if the step is ours to take."""
+        owner, key = self._owner(engine), engine.run.key
+        if not owner or owner.stuck or not owner.send("step", key, step.name):
+            return False
+        owner.steps_due[key, step.name] = time.monotonic() + ANSWERS_WITHIN
+        return True
+
+    def follow(self, engine: Engine) -> list[Do]:
+        """Take in its owner's news, or its run. Returns the steps that the owner has not taken."""
+        key, overdue = engine.run.key, []
+        while owner := self._owner(engine):
+            disowned = owner.disowns(key)
+            for (run, step), due in list(owner.steps_due.items()):
+                if run == key and (disowned or time.monotonic() > due):
+                    del owner.steps_due[run, step]
+                    owner.stuck |= not disowned
+                    overdue.append(Do[step])
+            if told := owner.news.get(key):
+                _merge(engine, told)
+            if not disowned:
+                # It may not take this program for an engine, or a message may have been lost.
+                in_doubt = not told or engine.run.ended
+                if in_doubt and time.monotonic() > engine.owner_asked + ASK_EVERY:
+                    engine.owner_asked = time.monotonic()
+                    owner.send("ask", key)
+                break
+            self._take_over(engine, owner)
+        return overdue
+
+    async def verdict_on(self, engine: Engine) -> tuple[Verdict | str | None, bool]:
+        """Its owner's, and whether that was logged. None if the run is ours to settle after all."""
+        key, limit = engine.run.key, inf
+        engine.owner_asked = -inf
+        self.follow(engine)
+        while owner := self._owner(engine):
+            if verdict := owner.verdicts.get(key):
+                return verdict, owner.shares_our_log
+            reachable = owner.channel is not None and owner.channel.open
+            if not reachable or self._stop.phase is not Phase.RUN:
+                wait = PATIENCE if reachable else UNREACHABLE_PATIENCE
+                limit = min(limit, time.monotonic() + wait)
+            if time.monotonic() > limit or tasks.time_left() <= 0:
+                run, why = engine.run, f"it is left to the tfinit below (pid {owner.process.pid})"
+                if reachable or run.died:
+                    return f"{why}, which has not finished", False
+                return Verdict(run, LockStatus("unchecked", why), run.state()), False
+            await tasks.until(lambda: key in owner.verdicts, POLL)
+            self.follow(engine)
+        return None, False
+
+    def tend(self, deadline: float) -> None:
+        """Pass our deadline on, and forget what no run of ours needs."""
+        in_use = {inner for inners in self._owners.values() for inner in inners}
+        followed = {engine.run.key for engine in self._owners}
+        for process, inner in list(self._all.items()):
+            if deadline < inner.deadline:
+                inner.deadline = deadline
+                inner.send("deadline", deadline - time.monotonic() - 0.1)
+            gone = inner not in in_use and not inner.alive
+            for key in inner.verdicts.keys() - followed:
+                if verdict := inner.verdicts.pop(key):  # perhaps of a run too brief for us to see
+                    tasks.post(VerdictReached(key, verdict))
+            # Its life file has to stay locked for as long as an engine of its lives.
+            if gone and not any(tree.alive(Process(*run[:2])) for run in inner.news.values()):
+                del self._all[process]
+                for fd in inner.channel.received_fds if inner.channel else ():
+                    os.close(fd)
+
+    def _take_over(self, engine: Engine, owner: Inner) -> None:
+        key = engine.run.key
+        del self._owners[engine][0]
+        engine.owned = not self._owners[engine]
+        engine.policy = stricter(engine.policy, owner.policy)
+        if owner.same_user and key in owner.news:
+            if owner.store and not engine.inherited:
+                engine.inherited = *owner.store[:2], os.dup(owner.store[2])
+        elif key not in owner.verdicts and (engine.run.ended or owner.store or not owner.channel):
+            # It may have released the lock, or have left a record that a recovery will act on.
+            engine.note(contested=True)
 
     def _call(self, process: Process) -> Inner | None:
-        end = door.call(process.pid, door.NESTING)
-        if not end and not ((launch := system.launch(process.pid)) and tree.is_tfinit(launch.argv)):
+        line, launch = sockets.call(process.pid, sockets.NESTING), host.launch(process.pid)
+        if not line and not (launch and tree.is_tfinit(launch.argv)):
             return None
-        inner = self.all[process] = Inner(process)
-        if end:
-            inner.link = Link(self._loop, end.detach(), inner.on_message)
-            inner.send(*self._greeting(process.pid))
+        inner = self._all[process] = Inner(process, Channel(line.detach()) if line else None)
+        if inner.channel:
+            tasks.start(inner.channel.listen(inner.on_message), "service")
+            settings = self._stop.settings
+            state_dir = settings.state_dir if host.shares_our_mounts(process.pid) else None
+            inner.send("settings", state_dir, settings.unlock, settings.no_early_probe)
         return inner
+
+
+def _merge(engine: Engine, told: Run) -> None:
+    run = engine.run
+    engine.note(
+        **{name: getattr(told, name) or getattr(run, name) for name in _ITS_WORD.split()},
+        **{name: max(getattr(told, name), getattr(run, name)) for name in _EITHER.split()},
+        probe_id=told.probe_id,
+        id_proof=told.id_proof,
+        status=told.status if run.status is None else run.status,
+    )

@@ -8,7 +8,7 @@ makes threads.
 import time
 from typing import NamedTuple
 
-from tfinit.system import system
+from tfinit.system import host
 
 
 class Tempo(NamedTuple):
@@ -25,22 +25,21 @@ LONGEST_REST = 0.25
 REGARDLESS = 2.0
 
 
-class Pace:
+class Schedule:
     def __init__(self) -> None:
-        self.wake = 0.0
         self._forks: object = None
         self._forked = self._walked = self._cost = 0.0
 
-    def due(self, now: float, tempo: Tempo) -> bool:
+    def due(self, tempo: Tempo) -> bool:
         """Whether to walk the tree now."""
-        self.wake = now + tempo.interval
+        now = time.monotonic()
         if now < self._walked + min(self._cost / tempo.share, LONGEST_REST):
             return False
         return self.stale() or now > self._walked + REGARDLESS
 
     def stale(self) -> bool:
         """Whether a program can have started since the last walk."""
-        forks = system.forks()
+        forks = host.forks()
         if forks is None or forks != self._forks:
             self._forks, self._forked = forks, time.monotonic()
         return self._walked < self._forked + TO_EXECUTE

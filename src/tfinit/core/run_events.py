@@ -1,0 +1,51 @@
+"""News of runs."""
+
+from typing import NamedTuple
+
+from tfinit.core.backends import Access
+from tfinit.core.run import Run
+from tfinit.core.settings import Policy
+from tfinit.core.verdict import Verdict
+
+Inherited = tuple[str, str, int]  # a dead tfinit's state directory, name there, and life file
+
+
+class RunSeen(NamedTuple):
+    """A run was found, or more is known of it."""
+
+    run: Run
+    access: Access | None
+    binary: int | None  # its executable, held open; the receiver closes it when it is done
+    owned: bool  # no tfinit below us owns it
+    policy: Policy  # the strictest of those that we took it over from
+    inherited: Inherited | None
+
+
+class RunEnded(NamedTuple):
+    key: str
+    was_shim: bool = False  # and so no run at all
+    was_command: bool = False
+    at: float = 0.0
+    below: Verdict | str | None = None  # the verdict of the tfinit that owned it, or why not
+    was_said: bool = False  # that tfinit has logged it where we would
+
+
+class VerdictReached(NamedTuple):
+    """Or the verdict so far, if it is not ``settled``."""
+
+    key: str
+    verdict: Verdict | None  # None for a shim
+    speak: bool = False
+    ended_at: float | None = None  # if the run is one that we watch
+
+
+class OuterJoined(NamedTuple):
+    """What a tfinit above us was asked for holds for the runs that we own in its place."""
+
+    state_dir: str | None
+    policy: Policy
+    no_early_probe: bool
+
+
+class ProblemFound(NamedTuple):
+    text: str  # about the state directory

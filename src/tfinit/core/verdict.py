@@ -1,0 +1,94 @@
+"""What became of a run's lock and state."""
+
+import shlex
+from typing import Literal, NamedTuple
+
+from tfinit.core import backends, invocation
+from tfinit.core.holder import Holder
+from tfinit.core.run import Run, State
+from tfinit.core.settings import Policy
+
+UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
+PASSED_ON = "a later run has held it since"
+
+
+class LockStatus(NamedTuple):
+    word: Literal["free", "released", "kept", "foreign", "unknown", "unchecked"]
+    why: str
+    lock_id: str | None = None  # only of a lock that is or was ours
+    holder: Holder | None = None
+    manual: str | None = None
+
+    @property
+    def remains(self) -> bool:
+        return self.word in ("kept", "unknown")
+
+
+class Verdict(NamedTuple):
+    run: Run
+    lock: LockStatus
+    state: State
+    settled: float | None = None
+    calm: bool = False  # its lock could not be read, but nothing suggests that the run failed
+    state_dir: str | None = None  # where its record is
+
+    @property
+    def restore(self) -> str | None:
+        return in_place(self.run, "state", "push", self.run.unsaved) if self.run.unsaved else None
+
+    @property
+    def unremarkable(self) -> bool:
+        """Nothing shows that its state was saved, but nor does anything suggest otherwise."""
+        hidden = self.state == "unknown" and self.run.ended is not None
+        return hidden and (self.calm or self.lock.word in ("free", "unchecked", "foreign"))
+
+    @property
+    def needs_attention(self) -> bool:
+        return self.lock.remains or not (self.state == "saved" or self.unremarkable)
+
+    @property
+    def crashed(self) -> bool:
+        run = self.run
+        left_its_lock = run.status is None and not run.interrupts and bool(self.lock.lock_id)
+        return (run.died or left_its_lock) and not run.forced
+
+
+def verdict_on(run: Run, lock: LockStatus, watched: bool) -> Verdict:
+    """``watched``: the run ended just now, so nobody can have unlocked for it by hand."""
+    outlives_run = run.backend and backends.keeps_locks(run.backend)
+    seen_gone = (lock.word in ("free", "foreign") and outlives_run) or lock.why == PASSED_ON
+    unlocked = False if lock.lock_id else True if watched and seen_gone else None
+    return Verdict(run, lock, run.state(unlocked))
+
+
+def why_unchecked(run: Run, troubled: bool) -> str | None:
+    """None if the run may have left a lock. ``troubled``: it was stopped, or died."""
+    if run.died and invocation.may_lock_briefly(run.operation):
+        return UNFOLLOWED
+    if not run.locking:
+        return "the run takes no lock"
+    if run.never_began:
+        return "it was stopped before it began"
+    shown = run.succeeded and run.operation in invocation.FAILS_IF_UNLOCK_DOES
+    return "no sign of failure" if shown and not troubled and not run.probe_id else None
+
+
+def why_kept(run: Run, policy: Policy) -> str | None:
+    """Why a lock that is the run's has to stay."""
+    state = run.state(unlocked=False)
+    if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
+        return "the engine keeps it on purpose after a failed upload"
+    if policy == "never":
+        return "it is the run's, but --unlock is never"
+    if policy == "safe" and state != "saved":
+        return f"it is the run's, but --unlock is safe and the state is {state}"
+    return None
+
+
+def in_place(run: Run, *arguments: str) -> str:
+    """A shell command that runs the run's engine where it ran."""
+    variables = {"TF_DATA_DIR": run.data_dir}
+    variables["TF_WORKSPACE"] = None if run.workspace == "default" else run.workspace
+    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
+    words.append(shlex.join([run.executable, *arguments]))
+    return (f"cd {shlex.quote(run.directory)} && " if run.directory else "") + " ".join(words)

@@ -1,0 +1,90 @@
+"""One run's lock, as the task that reads or settles it sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Collection
+from typing import Any
+
+from tfinit.core.backends import TRAITS, Access, keeps_locks
+from tfinit.core.holder import ProbeResult
+from tfinit.core.ownership import Circumstances, may_be_a_probes
+from tfinit.core.process import Process
+from tfinit.core.run import Run
+from tfinit.core.settings import Policy
+from tfinit.locks.client import Client, probe_id_for
+from tfinit.locks.engine import AzureClient, EngineClient
+from tfinit.records.store import Store
+from tfinit.system import log
+from tfinit.system.threads import off_loop
+from tfinit.terraform.access import refreshed
+from tfinit.terraform.workdir import failed_upload
+
+
+class Case(ABC):
+    def __init__(self, run: Run, access: Access | None, policy: Policy) -> None:
+        self.run, self.access, self.policy = run, access, policy
+        self.retry = True  # after a first read that failed
+        self.dry_run = False
+        self.children: Collection[Process] = ()  # to be ended before its lock is released
+        self.refusal = ""  # why we may only look
+        self._learned: dict[str, Any] = {}
+
+    def learn(self, **facts: Any) -> None:
+        """Of its lock. What is seen of the engine itself is the tracker's to say."""
+        self._learned |= facts
+        self.run = self.run._replace(**facts)
+
+    @abstractmethod
+    async def save(self) -> bool:
+        """Bring the run's record up to date, and say whether that worked."""
+
+    async def pin(self) -> bool:
+        """As ``save``, but a failure is harmless unless the record could mislead a recovery."""
+        return await self.save()
+
+    @abstractmethod
+    async def circumstances(self) -> Circumstances: ...
+
+    def way_to_lock(self) -> Access | None:
+        """Called off the loop, just before probing."""
+        return self.access and refreshed(self.run, self.access)
+
+    async def client(self) -> Client | None:
+        return client_for(self.run, await off_loop(self.way_to_lock))
+
+    async def rescue_state(self, store: Store | None, since: float) -> None:
+        """Note a state that the run could not upload, and copy it before its directory goes."""
+        with log.contained("copy errored.tfstate to the state directory"):
+            if not self.run.unsaved and (found := await off_loop(failed_upload, self.run, since)):
+                self.learn(unsaved=found)
+                if store:
+                    self.learn(unsaved=await off_loop(store.rescue, self.run, found))
+
+    async def on_record(self, read: Awaitable[ProbeResult]) -> ProbeResult:
+        """A read that takes a free lock, noted in the record for as long as it may hold it."""
+        strayed = bool(self.run.probe_id)
+        self.learn(probe_id=probe_id_for(self.run))
+        await self.save()
+        result = await read
+        holder, problem, stray = result
+        still = strayed and (problem or (holder and may_be_a_probes(self.run, holder)))
+        if not stray and not still:
+            self.learn(probe_id=None)
+            await self.save()
+        return result
+
+
+def client_for(run: Run, access: Access | None) -> Client | None:
+    """None if there is no lock that we could read."""
+    backend = run.backend
+    if not (access and backend and backend.type in TRAITS and keeps_locks(backend)):
+        return None
+    probe = TRAITS[backend.type].probe
+    if probe == "http":
+        from tfinit.locks.http import HttpClient
+
+        return HttpClient(run, access)
+    if probe == "consul":
+        from tfinit.locks.consul import ConsulClient
+
+        return ConsulClient(run, access)
+    return AzureClient(run, access) if backend.type == "azurerm" else EngineClient(run, access)

@@ -1,0 +1,90 @@
+"""What tfinit needs of a place that keeps records. Each call may hang, so none runs on the loop."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from tfinit.core.liveness import STILL, LifeFile, Signs
+from tfinit.core.process import Process
+from tfinit.core.run import Record, Run
+from tfinit.system import host
+
+
+class Store(Protocol):
+    """Failures are OSError, and ValueError for a record that cannot be understood."""
+
+    def names(self) -> list[str]: ...
+
+    def load(self, name: str) -> Record: ...
+
+    def save(self, name: str, record: Record) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+    def claim(self, name: str) -> Callable[[], None] | None:
+        """The sole right to settle a record, and how to give it up. None if somebody has it."""
+
+    def life_file(self, name: str) -> LifeFile | None:
+        """That of the tfinit which wrote the record."""
+
+    def warn(self, name: str, record: Record) -> None:
+        """Keep a warning that its lock was released with the state in doubt."""
+
+    def warnings(self) -> dict[str, Record]: ...
+
+    def rescue(self, run: Run, source: str) -> str:
+        """Copy a state that was not uploaded, and say where to."""
+
+    def tidy(self) -> None: ...
+
+
+def retire(store: Store, name: str, record: Record) -> None:
+    """Remove a settled record."""
+    in_doubt = record.run.unlock_sent and record.run.state(unlocked=False) != "saved"
+    if in_doubt and not record.accepted:
+        store.warn(name, record._replace(released=time.time()))
+    store.remove(name)
+
+
+def note_outlived(store: Store, name: str) -> None:
+    """Tell a later recovery that the engine did not die with its tfinit."""
+    store.save(name, store.load(name)._replace(outlived=True))
+
+
+def note_end(store: Store, name: str, status: int | None, interrupts: int) -> Run:
+    """For an engine that outlived its tfinit, by whoever saw it end."""
+    record = store.load(name)
+    run = record.run
+    if run.ended is None:
+        run = run._replace(
+            ended=time.time(),
+            status=status,
+            interrupts=max(run.interrupts, interrupts),
+            left_providers=any(map(host.exists, run.providers)),
+        )
+        store.save(name, record._replace(run=run, outlived=True))
+    return run
+
+
+class LifeWatch:
+    """Gathers the signs of one record's run, and remembers its heartbeat between looks."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._name = store, name
+        self._touched: float | None = None
+        self._since = 0.0  # when we first saw that heartbeat
+        self._moved = False
+
+    def look(self) -> tuple[Record, Signs]:
+        record = self._store.load(self._name)
+        # The processes first: a tfinit that is gone by now has let go of its file too.
+        supervisor = host.presence(record.supervisor)
+        engine = host.presence(Process(record.run.pid, record.run.born))
+        if file := self._store.life_file(self._name):
+            if file.touched != self._touched:
+                self._moved = self._touched is not None and not file.locked
+                self._touched, self._since = file.touched, time.monotonic()
+            still_for = time.monotonic() - self._since
+            file = file._replace(beats=self._moved and still_for < STILL, still_for=still_for)
+        signs = Signs(host.place(), time.time(), host.booted(), supervisor, engine, file)
+        return self._store.load(self._name), signs  # whoever was seen gone has written its last

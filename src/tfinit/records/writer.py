@@ -1,0 +1,90 @@
+"""Keeping the record of one of our own runs up to date, off the loop and in order."""
+
+import os
+import time
+from contextlib import suppress
+
+from tfinit.core.liveness import HEARTBEAT
+from tfinit.core.process import Process
+from tfinit.core.run import Record, Run
+from tfinit.core.settings import Policy
+from tfinit.records.directory import Directory
+from tfinit.records.store import retire
+from tfinit.system import host, log, tasks
+from tfinit.system.threads import off_loop
+
+_writing: dict[str, tasks.Task] = {}
+
+
+class RecordWriter:
+    """``inherited``: a dead tfinit has written the record, and we do not know with what."""
+
+    def __init__(self, store: Directory, run: Run, inherited: bool = False) -> None:
+        self.store, self.name = store, store.name_for(run)
+        self.life_file: str | None = None
+        me = host.look(os.getpid())
+        self._wanted = Record(run, me.process if me else Process(os.getpid(), 0), host.place())
+        self._tried: Record | None = None
+        self._saved = False  # that attempt worked
+        self._shows_kill = inherited  # the stored record may, with no ID beside it
+        self._keep: bool | None = None
+        # A shim's record, which is being removed, can have the same name.
+        writing = self._write_changes(earlier=_writing.get(self.name))
+        self._task = _writing[self.name] = tasks.start(writing, "record")
+
+    @property
+    def _behind(self) -> bool:
+        return self._tried is not self._wanted
+
+    def write(self, run: Run, policy: Policy, held_by_init: bool = False) -> None:
+        held_by_init = self._wanted.held_by_init or (held_by_init and self.store.fd is not None)
+        self._wanted = self._wanted._replace(run=run, policy=policy, held_by_init=held_by_init)
+
+    async def written(self, seconds: float) -> bool:
+        return await tasks.until(lambda: not self._behind, seconds) and self._saved
+
+    async def cannot_mislead(self) -> bool:
+        """After a failed write: a kill on record, with no ID, would fit the lock's next holder."""
+        if self._shows_kill and not self._behind:
+            with suppress(OSError), tasks.patience(1):
+                await off_loop(self.store.remove, self.name)
+                self._shows_kill = False
+        return not self._shows_kill
+
+    async def close(self, keep: bool, seconds: float) -> None:
+        """``keep`` it for a later recovery."""
+        self._keep = keep
+        await tasks.until(lambda: self._task.done, seconds)
+
+    async def _write_changes(self, earlier: tasks.Task | None) -> None:
+        await tasks.until(lambda: not earlier or earlier.done)
+        while self._keep is None:
+            if self._behind:
+                await self._write()
+            if self.store.beaten < time.monotonic() - HEARTBEAT:
+                self.store.beaten = time.monotonic()
+                with log.contained("show that the runs live"):
+                    await off_loop(self.store.beat)
+            await tasks.until(lambda: self._behind or self._keep is not None, HEARTBEAT)
+        record = self._wanted._replace(life_file=self.life_file, given_up=True)
+        with log.contained("close a run record"):
+            if self._keep and self.life_file:
+                await off_loop(self.store.save, self.name, record)
+            elif self.life_file:
+                await off_loop(retire, self.store, self.name, record)
+        if _writing[self.name] is self._task:
+            del _writing[self.name]
+
+    async def _write(self) -> None:
+        record, saved, before = self._wanted, False, self._shows_kill
+        with log.contained("write a run record"):
+            self.life_file = self.life_file or await off_loop(self.store.show_life)
+            record = self._wanted
+            run = record.run
+            shows_kill = run.died and not run.lock_id and not run.contested
+            self._shows_kill |= shows_kill
+            if not (self._saved and record == self._tried):
+                whole = record._replace(life_file=self.life_file)
+                await off_loop(self.store.save, self.name, whole)
+            saved, before = True, shows_kill
+        self._tried, self._saved, self._shows_kill = record, saved, before

@@ -1,0 +1,158 @@
+"""tfinit around a command: as PID 1, or as a wrapper."""
+
+import os
+import signal
+from collections.abc import Mapping
+
+from tfinit.core.events import Reaped, StopRequested
+from tfinit.core.process import Process
+from tfinit.core.settings import Settings
+from tfinit.core.stop import PRE_STOP, STOP_SIGNALS, Action, Do, Stop, World
+from tfinit.supervisor.command import Command, Program
+from tfinit.supervisor.driver import EngineDriver
+from tfinit.system import host, log, sockets, tasks, tree
+from tfinit.system.portable import attempt
+
+
+class Init(EngineDriver):
+    def __init__(self, settings: Settings, environ: Mapping[str, str], program: Program) -> None:
+        self.command = Command(program, settings.group)
+        stop = Stop(settings, under_nohup=signal.SIGHUP in self.command.ignored)
+        super().__init__(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
+        self._callers = Callers()
+        self.actions |= {
+            Do.START_COMMAND: self._start_command,
+            Do.FORWARD: self._forward,
+            Do.LET_THROUGH: self._let_through,
+            Do.ANSWER_CALLERS: lambda _: self._callers.answer(),
+            Do.KILL_COMMAND: self._kill_command,
+            Do.END_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGTERM),
+            Do.KILL_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGKILL),
+        }
+        self._become_init()
+        if program.locks:  # it could be over before these imports are
+            _ = self.runs
+        if settings.state_dir:
+            from tfinit.supervisor.recover import before_command
+
+            tasks.start(before_command(self, settings.state_dir), "settle")
+
+    def _become_init(self) -> None:
+        host.adopt_orphans()
+        if not host.sees_processes:
+            log.warning("/proc is not this PID namespace's, so no engine can be found")
+        if number := self.settings.parent_death:
+            parent = os.getppid()
+            # If the parent died before the kernel was told, the poll notices.
+            if not host.signal_on_parent_death(number) or os.getppid() != parent:
+                tasks.start(_poll_parent(parent, number), "service")
+        with log.contained("listen for `tfinit prestop`"):
+            sockets.listen(sockets.STOPPING, self._callers.admit)
+            sockets.listen(sockets.NESTING, self._admit_outer)
+
+    def _admit_outer(self, fd: int) -> None:
+        tasks.start(self.runs.outers.serve(fd), "service")
+
+    def world(self) -> World:
+        command, callers = self.command, self._callers
+        present = bool(self._leftovers()), len(callers.all), bool(callers.waiting)
+        return World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
+
+    def look(self) -> None:
+        if self.command.pid:
+            super().look()
+
+    def _advance(self) -> None:
+        if self.stop.began is not None or not self.command.alive:
+            super()._advance()
+
+    def on_reaped(self, event: Reaped) -> None:
+        command = self.command
+        if self.settings.warn_reaped:
+            for pid, status in event.statuses.items():
+                if pid != command.pid and not os.WIFSTOPPED(status):
+                    log.warning("reaped an orphan", pid=pid)
+        if command.alive and command.pid in event.statuses:
+            if any(process.pid == command.pid for process in self.tracker.engines):
+                self.stop.on_command_answers()
+            command.on_status(event.statuses[command.pid])
+        super().on_reaped(event)
+
+    # The command
+
+    def _start_command(self, _: Action) -> None:
+        command = self.command
+        command.start()
+        if command.pid:
+            argv, is_engine = command.program.argv, command.program.is_engine
+            self.tracker.command_started(command.pid, command.group, argv, is_engine)
+
+    def _let_through(self, action: Action) -> None:
+        """Give the command the signal that began the stop, unless it is only a zombie."""
+        command = self.command
+        if not command.alive or (self.stop.held and not host.look(command.pid)):
+            return
+        for engine in self.tracker.engines.values():
+            if engine.process.pid == command.pid:
+                self.tracker.take([(Do.INTERRUPT, engine.run.key)])  # the only one that it may get
+                return
+        # A wrapper with no handler that still exits 0 was on its way out before the signal.
+        held = self.stop.held and not command.already_got(action.signal)
+        if held and host.reacts_to(command.pid, action.signal.number) != "default":
+            self.stop.on_command_answers()
+        self._forward(action)
+
+    def _forward(self, action: Action) -> None:
+        command, members = self.command, None
+        if not command.alive or command.already_got(action.signal):
+            return
+        if self.tracker.engines and action.signal.number in STOP_SIGNALS:
+            runs = [engine.run for engine in self.tracker.engines.values()]
+            spared = {run.pid for run in runs} | {one.pid for run in runs for one in run.members}
+            members = {info.process.pid for info in self.tracker.processes} - spared
+        command.send(command.as_heard(action.signal.number), members)
+
+    def _kill_command(self, _: Action) -> None:
+        self.command.send(signal.SIGKILL)
+        log.warning("killed the command, which did not exit in time")
+
+    def _leftovers(self) -> list[Process]:
+        """What a stop of engines would leave behind. A daemon with its own session is not that."""
+        found = [info.process for info in self.tracker.processes] if self.stop.had_engines else []
+        return [process for process in found if attempt(os.getsid, process.pid) == os.getsid(0)]
+
+    def _signal_leftovers(self, number: int) -> None:
+        for process in self._leftovers():
+            with log.contained("end a leftover process"):
+                tree.send(process, number)
+
+
+class Callers:
+    """Of ``tfinit prestop``. To connect is to ask for a stop; to hang up, to have returned."""
+
+    def __init__(self) -> None:
+        self.waiting: set[int] = set()
+        self.all: set[int] = set()
+
+    def admit(self, fd: int) -> None:
+        self.waiting.add(fd)
+        self.all.add(fd)
+        tasks.start(self._wait_for_hang_up(fd), "service")
+        tasks.post(StopRequested(PRE_STOP))
+
+    def answer(self) -> None:
+        """The engines and their locks are settled."""
+        while self.waiting:
+            attempt(os.write, self.waiting.pop(), b".")
+
+    async def _wait_for_hang_up(self, fd: int) -> None:
+        await tasks.until(fd=fd)
+        self.waiting.discard(fd)
+        self.all.discard(fd)
+        os.close(fd)
+
+
+async def _poll_parent(parent: int, number: int) -> None:
+    while os.getppid() == parent:
+        await tasks.pause(0.05)
+    os.kill(os.getpid(), number)

@@ -1,0 +1,57 @@
+"""Tfinits above us: their requests, and our news for them. ``watch/inner.py`` is their side."""
+
+import time
+from typing import Any
+
+from tfinit.core.events import DeadlineGiven
+from tfinit.core.run import Run
+from tfinit.core.run_events import OuterJoined
+from tfinit.core.settings import Policy
+from tfinit.core.stop import Do
+from tfinit.core.verdict import Verdict
+from tfinit.records.directory import Directory
+from tfinit.records.format import run_to_json, verdict_to_json
+from tfinit.system import log, sockets, tasks
+from tfinit.system.channel import Channel
+from tfinit.watch.tracker import Tracker
+
+REMEMBERED = 100  # verdicts, for one that asks late
+
+
+class Outers:
+    def __init__(self, tracker: Tracker) -> None:
+        self.pids: dict[Channel, int] = {}
+        self._tracker = tracker
+        self._settled: dict[str, Verdict] = {}
+
+    def tell(self, run: Run, policy: Policy, store: Directory | None) -> list[int]:
+        """Returns the pids of those that got the news, and so hold the store's life file."""
+        where, fd = ((store.path, store.owner), store.fd) if store else (None, None)
+        news = "news", run_to_json(run), policy, where
+        return [pid for outer, pid in self.pids.items() if outer.send(*news, fd=fd)]
+
+    def tell_verdict(self, key: str, verdict: Verdict) -> None:
+        self._settled[key] = verdict
+        if len(self._settled) > REMEMBERED:
+            del self._settled[next(iter(self._settled))]
+        for outer in self.pids:
+            outer.send("verdict", key, verdict_to_json(verdict))
+
+    async def serve(self, fd: int) -> None:
+        outer = Channel(fd)
+        self.pids[outer] = sockets.peer(outer.end)[0]
+        await outer.listen(lambda *message: self._on_message(outer, *message))
+        del self.pids[outer]
+
+    def _on_message(self, outer: Channel, kind: str, *details: Any) -> None:
+        if kind == "settings":
+            tasks.post(OuterJoined(*details))
+        elif kind == "deadline":
+            tasks.post(DeadlineGiven(time.monotonic() + details[0]))
+        elif kind == "step" and self._tracker.follows(details[0]):
+            outer.send("took", *details)
+            for level, text, label in self._tracker.take([(Do[details[1]], details[0])]):
+                log.emit(level, text, **label)
+        elif kind == "ask" and not self._tracker.follows(details[0]):
+            verdict = self._settled.get(details[0])
+            outer.send("verdict", details[0], verdict and verdict_to_json(verdict))

@@ -1,0 +1,47 @@
+"""Named sockets by which one tfinit finds another, given only its pid."""
+
+import _socket  # `socket` itself would add milliseconds to every launch
+import os
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+from tfinit.system import host, tasks
+
+STOPPING, NESTING = "stop", "nest"
+
+
+def listen(purpose: str, admit: Callable[[int], None]) -> None:
+    async def accept() -> None:
+        while True:
+            await tasks.until(fd=listener.fileno())
+            with suppress(BlockingIOError, ConnectionError):
+                caller = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
+                pid, uid = peer(caller)
+                # Only for those who could as well have sent us a signal.
+                admit(caller.detach()) if pid and uid in (0, os.getuid()) else caller.close()
+
+    if address := host.address(f"{purpose}-{os.getpid()}"):
+        listener = _socket.socket(_socket.AF_UNIX)
+        listener.setblocking(False)
+        listener.bind(address)
+        listener.listen()
+        tasks.start(accept(), "service")
+
+
+def call(pid: int, purpose: str) -> _socket.socket | None:
+    """None unless the process is a supervisor."""
+    if address := host.address(f"{purpose}-{pid}"):
+        line = _socket.socket(_socket.AF_UNIX)
+        line.setblocking(False)
+        if line.connect_ex(address) == 0 and peer(line)[0] == pid:
+            return line
+        line.close()
+    return None
+
+
+def peer(line: _socket.socket) -> tuple[int, int]:
+    """Its pid and uid."""
+    credentials = line.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid

@@ -1,0 +1,46 @@
+"""File calls can hang on a network volume, so each gets a thread that the loop does not await."""
+
+import _thread
+import errno
+import os
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from tfinit.system import tasks
+from tfinit.system.portable import attempt
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_alarm: list[int] = []  # the pipe by which a thread wakes the loop
+os.register_at_fork(after_in_child=_alarm.clear)
+
+
+async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -> T:
+    """Raises TimeoutError at the task's deadline, though the call itself may still go through."""
+    values: list[T] = []
+    errors: list[Exception] = []
+
+    def call() -> None:
+        try:
+            values.append(work(*arguments, **more))
+        except Exception as error:
+            errors.append(error)
+        attempt(os.write, _alarm[1], b".")
+
+    if not _alarm:
+        _alarm.extend(os.pipe())
+        for fd in _alarm:
+            os.set_blocking(fd, False)
+        tasks.start(tasks.discard(_alarm[0]), "service")
+    _thread.start_new_thread(call, ())
+    if not await tasks.until(lambda: values or errors):
+        raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")
+    if errors:
+        raise errors[0]
+    return values[0]
+
+
+def in_background(work: Callable[..., object], *arguments: Any) -> None:
+    """For clean-up. Our exit waits for it, but only for a while."""
+    tasks.start(off_loop(work, *arguments), "record")

@@ -1,0 +1,146 @@
+"""What is set up beside an engine when it is found, kept up while it lives, and ended with it."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from tfinit.core import invocation
+from tfinit.core.process import ProcessInfo
+from tfinit.core.run import Run
+from tfinit.core.run_events import RunEnded, RunSeen
+from tfinit.core.stop import Do, Stop
+from tfinit.system import host, log, tasks
+from tfinit.system.pipes import Pipes
+from tfinit.system.threads import off_loop
+from tfinit.terraform import access, workdir
+from tfinit.watch.canary import Canaries
+from tfinit.watch.engine import Engine
+from tfinit.watch.finder import Finder
+from tfinit.watch.inner import Inners
+
+FOR_FILES = 2.0  # after an engine's end, for reading its directory
+
+
+class Following:
+    def __init__(self, environ: Mapping[str, str], stop: Stop) -> None:
+        self.finder, self.inners = Finder(stop.settings.engines, environ), Inners(stop)
+        self.canaries, self.pipes = Canaries(), Pipes()
+        self.by_key: dict[str, Engine] = {}  # until the run is settled
+
+    def begin(self, engine: Engine, command_group: int, title: str) -> None:
+        run = engine.run
+        self.by_key[run.key], engine.pidfd = engine, host.open_process(engine.process)
+        self._locate(engine)
+        if run.locking:
+            engine.binary = host.open_executable(run.pid)
+        if run.locking or invocation.writes_state(run.operation):
+            engine.pipes = self.pipes.hold(run.pid)
+        self.inners.find_above(engine)
+        with log.contained("start the canary"):
+            self.canaries.guard(engine, command_group, title)
+
+    def publish(self, engine: Engine) -> None:
+        """Tell the supervisor, if there is anything new."""
+        if engine.run.seen_holding and engine.asked.chdir and engine.run.ended is None:
+            # By now it has obeyed -chdir, so our guess can be checked.
+            engine.asked = engine.asked._replace(chdir=None)
+            directory = host.directory(engine.run.pid)
+            if directory and (directory != engine.run.directory or engine.locating):
+                engine.note(directory=directory)
+                self._locate(engine)
+        ownership = engine.owned, engine.policy, engine.inherited
+        seen = RunSeen(engine.run, engine.access, engine.binary, *ownership)
+        if not engine.locating and seen != engine.published:
+            engine.published = seen
+            tasks.post(seen)
+
+    def tick(self, engine: Engine) -> list[Do]:
+        """Returns the steps that we passed down and now have to take ourselves."""
+        engine.count_interrupts()
+        may_count = engine.prompts_count is not False and not engine.locating
+        if engine.unsighted and may_count and engine.run.directory and engine.is_prompting():
+            if engine.prompts_count:
+                engine.sight(time.time())
+            else:
+                engine.prompts_count = False
+                tasks.start(self._check_prompts(engine), "service")
+        overdue = self.inners.follow(engine)
+        self.publish(engine)
+        return overdue
+
+    def _locate(self, engine: Engine) -> None:
+        async def locate() -> None:
+            with log.contained("read an engine's directory"):
+                known = engine.run, engine.launch, engine.asked
+                run, engine.access = await off_loop(access.for_engine, *known)
+                engine.note(**{name: getattr(run, name) for name in access.LOCATED})
+            engine.locating = None
+            self.publish(engine)
+
+        engine.stop_locating()
+        engine.locating = tasks.start(locate(), "service")
+
+    async def _check_prompts(self, engine: Engine) -> None:
+        """OpenTofu asks for a variable in a backend block or module source before it locks."""
+        with suppress(OSError):
+            declares = await off_loop(workdir.declares_variables, engine.run.directory or "")
+            engine.prompts_count = not declares
+
+    # For the task that sees to a run's lock
+
+    def recount(self, key: str) -> Run | None:
+        """The run, with every interrupt that has reached it by now. None if it has ended."""
+        self.canaries.ask()
+        if (engine := self.by_key[key]).run.ended is not None:
+            return None
+        engine.count_interrupts()
+        self.publish(engine)
+        return engine.run
+
+    def entrust(self, key: str, record: tuple[str, str] | None, life_file: int | None) -> None:
+        if engine := self.by_key.get(key):
+            self.canaries.entrust(engine, record, life_file)
+
+    def let_go(self, key: str) -> None:
+        """Not before the state is rescued: a parent that sees the pipe close may remove it."""
+        self.pipes.let_go(self.by_key[key].pipes)
+
+    def forget(self, key: str) -> None:
+        self.let_go(key)
+        self.inners.forget(self.by_key.pop(key))
+
+    # Its end
+
+    def drop(self, shim: Engine) -> None:
+        shim.stop_locating()
+        self.canaries.forget(shim)
+        self.forget(shim.run.key)
+        if shim.published:
+            tasks.post(RunEnded(shim.run.key, was_shim=True))
+        elif shim.binary is not None:
+            os.close(shim.binary)
+
+    def end(self, engine: Engine, status: int | None, walk: list[ProcessInfo], pid: int) -> None:
+        """``pid`` is the command's."""
+        try:
+            strays = self.finder.strays(engine.run, walk)
+            engine.workers |= strays
+            engine.note(members=tuple(sorted({*engine.run.members, *strays})))
+            if engine.run.seen_holding and status != 0:
+                self.canaries.ask()  # for a signal that came just before
+        finally:
+            engine.end(status)
+            self.canaries.forget(engine)
+            tasks.start(self._see_off(engine, engine.run.pid == pid), "settle")
+
+    async def _see_off(self, engine: Engine, was_command: bool) -> None:
+        at = time.monotonic()
+        if not engine.owned or engine.run.succeeded:
+            self.let_go(engine.run.key)
+        await tasks.until(lambda: not engine.locating, FOR_FILES)
+        engine.stop_locating()
+        self.publish(engine)
+        below, was_said = await self.inners.verdict_on(engine)
+        self.publish(engine)
+        tasks.post(RunEnded(engine.run.key, False, was_command, at, below, was_said))

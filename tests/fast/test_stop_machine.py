@@ -1,0 +1,168 @@
+"""The state machine and the budget, on a clock that the test drives."""
+
+from math import inf
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tfinit.core.budget import share_out
+from tfinit.core.events import Signal
+from tfinit.core.settings import Settings
+from tfinit.core.stop import Do, EngineSummary, Phase, Stop, World
+
+settings = st.builds(
+    Settings,
+    grace=st.floats(0.5, 86400),
+    drain=st.none() | st.floats(0, 86400),
+    forward_first=st.booleans(),
+    hook=st.sampled_from([None, "true"]),
+    hook_timeout=st.floats(0.1, 3600),
+)
+
+
+def play(stop, world, react=lambda world, action: world, now=0.0):
+    """Run a stop until it ends or only an event could move it. Returns (time, do, engine)."""
+    done = []
+    stop.request("a test", world, now)
+    while stop.phase is not Phase.EXIT and now < inf and len(done) < 50_000:
+        for action in stop.advance(world, now):
+            world = react(world, action)
+            done.append((now, action.do, action.engine))
+        now = stop.wake
+    return [step for step in done if step[1] is not Do.SHOW_PROGRESS]
+
+
+def ends_on(fatal):
+    def react(world, action):
+        if action.do in (fatal, Do.KILL):
+            left = [
+                one._replace(has_inner=False) for one in world.engines if one.key != action.engine
+            ]
+            return world._replace(engines=tuple(left))
+        return world._replace(command="ended") if action.do is Do.LET_THROUGH else world
+
+    return react
+
+
+def order(steps):
+    return [do for _, do, _ in steps]
+
+
+CTRL_C = Signal(SIGINT, keyboard=True)
+ONE = World((EngineSummary("a"),), command="running")
+
+
+@given(settings, st.integers(1, 500))
+def test_the_budget_is_in_order_and_engines_get_at_least_half(settings, runs):
+    times = share_out(settings, runs)
+    assert 0 <= times.interrupt < times.force < times.kill < times.finish <= times.exit
+    assert times.exit < settings.grace
+    assert times.force >= settings.grace / 2 * 0.999999
+
+
+def test_engines_get_all_but_a_minute_of_an_hour():
+    assert share_out(Settings(grace=3600, hook="true"), 50).force >= 3540
+
+
+def test_the_time_for_releases_grows_with_their_number():
+    few, many = (share_out(Settings(grace=30), runs) for runs in (1, 50))
+    assert many.finish - many.kill > 2 * (few.finish - few.kill)
+
+
+@given(settings, st.booleans(), st.booleans())
+def test_a_stop_ends_inside_the_budget_even_if_nothing_ever_dies(settings, rescue, leftovers):
+    stop = Stop(settings._replace(grace=min(settings.grace, 600)))
+    steps = play(stop, World((EngineSummary("a", rescue),), command="running", leftovers=leftovers))
+    assert stop.phase is Phase.EXIT
+    assert steps[-1][0] < settings.grace
+    assert len(set(order(steps))) == len(steps), "nothing is done twice"
+    assert (Do.INTERRUPT in order(steps)) != rescue
+
+
+def test_the_commands_signal_is_held_until_the_engine_has_ended():
+    steps = play(Stop(Settings()), ONE, ends_on(Do.INTERRUPT))
+    assert order(steps) == [Do.INTERRUPT, Do.LET_THROUGH, Do.REPORT]
+
+
+def test_each_forcing_step_comes_only_if_the_last_did_not_do():
+    ladder = [Do.INTERRUPT, Do.UNBLOCK, Do.KILL_PROVIDERS, Do.INTERRUPT_AGAIN, Do.KILL]
+    for count, fatal in enumerate(ladder, 1):
+        steps = play(Stop(Settings(grace=10)), ONE, ends_on(fatal))
+        assert order(steps) == [*ladder[:count], Do.LET_THROUGH, Do.REPORT]
+
+
+def test_with_no_deadline_nothing_is_forced():
+    assert order(play(Stop(Settings()), ONE)) == [Do.INTERRUPT]
+
+
+def test_a_later_request_does_not_restart_the_clock():
+    stop = Stop(Settings(grace=10))
+    stop.request("a test", ONE, 0.0)
+    assert play(stop, ONE, now=4.0)[-1][0] < 10
+
+
+def test_the_inner_engine_goes_first():
+    world = World((EngineSummary("outer", has_inner=True), EngineSummary("inner")))
+    steps = play(Stop(Settings()), world, ends_on(Do.INTERRUPT))
+    assert [engine for _, _, engine in steps[:2]] == ["inner", "outer"]
+
+
+def test_with_no_engine_the_signal_goes_at_once_whatever_the_drain():
+    assert play(Stop(Settings(drain=60)), World(command="running"))[0][:2] == (0, Do.LET_THROUGH)
+
+
+def test_a_second_ctrl_c_forces_but_only_a_third_kills():
+    stop = Stop(Settings(drain=60))
+    for _ in range(2):
+        stop.on_signal(CTRL_C, ONE, 0.0)
+    assert order(play(stop, ONE))[-1] is Do.INTERRUPT_AGAIN
+    stop.on_signal(CTRL_C, ONE, 9.0)
+    assert play(stop, ONE, now=9.0) == [(9.0, Do.KILL, "a")]
+
+
+@pytest.mark.parametrize(
+    ("number", "engines", "how", "begins", "forwarded"),
+    [
+        (SIGTERM, True, {}, True, None),
+        (SIGTERM, False, {}, True, None),
+        (SIGINT, True, {}, True, None),
+        (SIGINT, False, {}, False, SIGINT),
+        (SIGUSR1, True, {}, False, SIGUSR1),
+        (SIGHUP, True, {"under_nohup": True}, False, SIGHUP),
+        (SIGUSR1, True, {"rewrites": {SIGUSR1: SIGTERM}}, True, None),
+        (SIGTERM, True, {"rewrites": {SIGTERM: 0}}, False, None),
+    ],
+)
+def test_which_signals_begin_a_stop(number, engines, how, begins, forwarded):
+    stop = Stop(Settings(rewrites=how.get("rewrites", {})), how.get("under_nohup", False))
+    actions = stop.on_signal(Signal(number), ONE if engines else ONE._replace(engines=()), 0.0)
+    assert (stop.began is not None) == begins
+    assert [action.signal.number for action in actions] == ([forwarded] if forwarded else [])
+
+
+@pytest.mark.parametrize(
+    ("code", "answers", "successes", "expected"),
+    [(0, False, (), 143), (0, True, (), 0), (3, False, (), 3), (0, False, (143,), 0)],
+)
+def test_a_wrapper_that_exits_0_with_its_signal_held_is_no_success(
+    code, answers, successes, expected
+):
+    stop = Stop(Settings(successes=successes))
+    stop.request("a test", ONE, 0.0)
+    if answers:
+        stop.on_command_answers()
+    play(stop, ONE._replace(code=code), ends_on(Do.INTERRUPT))
+    assert (stop.exit_code, stop.reason) == (expected, "stopped")
+
+
+@pytest.mark.parametrize(
+    ("forced", "crashed_at", "reason"),
+    [(False, 5.0, "stopped"), (False, 9.5, "crashed"), (True, 9.5, "forced")],
+)
+def test_a_crash_long_before_the_stop_is_not_its_reason(forced, crashed_at, reason):
+    stop = Stop(Settings())
+    stop.request("a test", ONE, 10.0)
+    stop.on_run_news(forced, crashed_at)
+    assert stop.reason == reason
