@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -145,6 +146,19 @@ def test_a_state_that_was_not_uploaded_is_rescued_and_never_pushed(proxied, prox
     (site.folder / "errored.tfstate").unlink()
     subprocess.run(["sh", "-c", verdict["restore_command"]], env=site.env, check=True)
     assert "time_static" in site.saved()
+
+
+def test_a_state_is_rescued_before_a_parent_that_cleans_up_hears_of_the_stop(proxied, proxy):
+    parent = """import os, shutil, signal, subprocess, sys
+signal.signal(signal.SIGTERM, lambda *_: (shutil.rmtree(os.getcwd()), os._exit(143)))
+subprocess.Popen(sys.argv[1:])
+signal.pause()"""
+    command = sys.executable, "-c", parent, proxied.engine, *APPLY
+    running = proxied.supervise(*command, options=["--state-dir", proxied.state_dir]).holding()
+    proxy.fault = lambda request: request.method == "PUT" and 403
+    running.signal().wait()
+    assert not proxied.folder.exists()
+    assert list(proxied.state_dir.glob("rescued/*.tfstate"))
 
 
 def test_an_old_errored_state_is_not_taken_for_this_runs(site):

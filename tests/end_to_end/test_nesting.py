@@ -7,7 +7,7 @@ import pytest
 from lab import wrappers
 from lab.recovering import kill_container, record_of, recover
 from lab.running import freeze
-from lab.sites import APPLY, TFINIT
+from lab.sites import APPLY, TFINIT, patched
 from lab.waiting import until
 
 pytestmark = pytest.mark.each_kernel
@@ -146,3 +146,41 @@ def test_a_program_that_only_the_outer_takes_for_an_engine_is_the_outers(site):
     options = ["--engine=deployer", "--state-dir", site.state_dir]
     site.supervise(TFINIT, site.link_engine("deployer"), *APPLY, options=options).identified()
     assert record_of(site)["supervisor"][0] == 1
+
+
+def test_the_outer_deadline_reaches_an_inner_whose_command_lives_on(proxied, proxy):
+    script = ["sh", "-c", '"$@"; sleep 600', "-"]
+    inner = [TFINIT, "-v", *script, proxied.engine, *APPLY]
+    running = proxied.supervise(*script, *inner, options=["--grace=3s"]).identified()
+    proxy.fault = lambda request: proxy.hang()
+    running.engine.kill()
+    running.signal().wait()
+    assert "no answer in the time left" in proxied.verdict()["why"]
+
+
+def test_a_run_that_is_taken_over_late_gets_no_id_from_an_old_provider(site):
+    script = ["sh", "-c", '"$@"; sleep 600', "-"]
+    inner = [TFINIT, "-v", "--no-early-probe", site.engine, *APPLY]
+    patch = "from tfinit.core import ownership; ownership.FRESH = 2"
+    running = site.supervise(*script, *inner, patch=patch).holding().wait_for("Still creating")
+    engine = running.engine
+    for process in [*set(engine.parent().children()) - {engine}, engine.parent()]:
+        process.kill()  # its canary too, which would interrupt the engine
+    running.wait_for("probed the lock early").signal().wait()
+    assert "read the lock's ID" not in running.output()
+
+
+def test_a_run_that_ends_while_its_cut_probe_is_taken_over_does_not_hold_up_the_exit(make_site):
+    site = make_site(backend="http-strict").init()
+    stuck = """from tfinit.locks.http import HttpClient
+HttpClient._probe = lambda self: (open("probing", "w").close(), time.sleep(2), "clean 500 ")[2]"""
+    script = ["sh", "-c", '"$@"; read line', "-", *patched(stuck), site.engine, *APPLY]
+    running = site.supervise(*script, options=[], stdin=-1)
+    until((site.folder / "probing").exists)
+    engine = running.engine
+    running.freeze_providers()
+    engine.parent().kill()
+    running.wait_for("Interrupt received")
+    engine.kill()
+    running.popen.stdin.close()
+    assert running.wait() == 1

@@ -189,6 +189,13 @@ def imported(running):
     return {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time:")}
 
 
+def test_an_idle_init_sleeps(start):
+    running = start(TFINIT, *WITNESS).wait_for("ready")
+    states = []
+    until(lambda: states.append(running.main.status()) or states[-20:] == ["sleeping"] * 20)
+    assert running.main.num_threads() == 1
+
+
 def test_with_no_engine_there_is_no_helper_and_no_heavy_import(start):
     running = start(*LISTING_IMPORTS, *WITNESS).wait_for("ready")
     running.signal().wait_for("got 15")  # before it passes a stop on, it looks for engines

@@ -36,6 +36,12 @@ def base_env(home):
     }
 
 
+def patched(patch):
+    """The installed tfinit, after some Python that makes a call slow or fail."""
+    code = f"import os, time\n{patch}\nfrom tfinit.__main__ import main\nmain()"
+    return [Path(TFINIT).with_name("python"), "-c", code]
+
+
 def resources(seconds):
     """One that is done at once, and one after it that takes its time."""
     slow = {"create_duration": f"{seconds}s", "depends_on": ["time_static.done"]}
@@ -92,10 +98,10 @@ class Site:
         self.started.append(running)
         return running
 
-    def supervise(self, *command, options=("--grace", "10s"), before=(), **how):
+    def supervise(self, *command, options=("--grace", "10s"), before=(), patch="", **how):
         """tfinit, by default as PID 1, around ``command`` or else a plain apply."""
-        command = command or (self.engine, *APPLY)
-        argv = [*before, TFINIT, "-v", "--report", self.report_file, *options, "--", *command]
+        command, tfinit = command or (self.engine, *APPLY), patched(patch) if patch else [TFINIT]
+        argv = [*before, *tfinit, "-v", "--report", self.report_file, *options, "--", *command]
         return self.start(*argv, **{"namespace": True} | how)
 
     def twin(self, *arguments):

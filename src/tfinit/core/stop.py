@@ -73,7 +73,7 @@ class Stop:
         self.began: float | None = None
         self.cause = ""  # empty if no request came while there was something to stop
         self.held = False  # the first request's signal has not taken effect on the command
-        self.wake = inf  # ask again at this time, or when anything changes
+        self.wake = 0.0  # ask again at this time, or when anything changes
         self.times = Budget(inf, inf, inf, inf, inf, inf)
         self.exit_code: int | None = None  # until it is decided
         self._under_nohup = under_nohup
@@ -155,7 +155,7 @@ class Stop:
 
     def limit(self, finish: float) -> None:
         """Releases have to end by then, whatever our own budget."""
-        self._limit = min(self._limit, finish)
+        self._limit, self.wake = min(self._limit, finish), self._now
         self.times = self.times._replace(finish=min(self.times.finish, finish))
 
     def _on_ctrl_c(self, world: World, now: float) -> list[Action]:
@@ -254,7 +254,9 @@ class Stop:
         if world.engines and self.began is not None and not late:
             self._enter(Phase.DRAIN)
             return
-        if self.began is not None:
+        # A parent that hears of the stop may remove an unsaved state, or close a tunnel.
+        settling, halfway = self._runs and world.tasks, (self._entered + self.times.finish) / 2
+        if self.began is not None and (not settling or late or self._reached(halfway)):
             yield from self._once(Do.LET_THROUGH)
         if world.unanswered and not world.tasks:
             yield Action(Do.ANSWER_CALLERS)

@@ -28,9 +28,8 @@ class LiveCase(Case):
         """Bring the run's interrupts up to date."""
 
 
-async def read_early(case: LiveCase, found_late: bool) -> None:
-    """For a run that has just been sighted. Cancel it when it is of no more use."""
-    first = time.monotonic()
+async def read_early(case: LiveCase, first: float, found_late: bool) -> None:
+    """``first``: when the run was sighted. Cancel it when it is of no more use."""
     await tasks.until(seconds=0 if found_late else AFTER)
     # The kernel answers a full container by killing its largest process: the run's engine.
     while host.spare_memory() < ENGINE_MEMORY * (len(_under_way) + 1):
@@ -61,7 +60,7 @@ async def _read(case: LiveCase) -> Holder | None:
         case.learn(version=case.run.version or await version_of(client.access))
         if not client.peek_takes_lock:
             return (await client.peek()).holder
-    while await tasks.pause(POLL):  # it may be between two providers
+    while await tasks.pause(POLL) and may_read_early(case.run):  # it may be between two providers
         if case.sighting():
             with tasks.patience(PATIENCE):
                 holder = (await case.on_record(client.peek(wanted))).holder

@@ -168,7 +168,8 @@ async def _judge(case: Case, client: Client, holder: Holder | None) -> Ownership
         return Ownership("unknown", "the run's children were not yet shown to be dead", dead)
     # Once our lock is gone, a twin that was queueing behind it fits the same evidence.
     case.learn(lock_id=holder.id, unlock_sent=run.unlock_sent or not _refusal(case, ""))
-    if case.run != run and not await case.pin() and not run.lock_id:
+    put_on_record = case.save if run.lock_id else case.pin
+    if case.run != run and not await put_on_record() and not run.lock_id:
         case.learn(lock_id=None, unlock_sent=False)
         return Ownership("unknown", "its ID could not be put on the run's record")
     return ownership

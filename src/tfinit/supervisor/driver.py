@@ -39,15 +39,13 @@ class Driver:
             _ = self.results
 
     def run(self) -> int:
-        wake = 0.0  # at once: a stop may have come while we were starting
         while self.stop.phase is not Phase.EXIT:
-            for event in self.loop.events(wake):
+            for event in self.loop.events(self.stop.wake):
                 try:
                     self.handlers.get(type(event), self._on_run_event)(event)
                 except Exception as fault:
                     log.fault("handle an event", fault)
             self._advance()
-            wake = self.stop.wake
         return self.stop.exit_code or 0
 
     def world(self) -> World:

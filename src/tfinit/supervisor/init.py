@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Mapping
+from math import inf
 
 from tfinit.core.events import Reaped, StopRequested
 from tfinit.core.process import Process
@@ -47,11 +48,8 @@ class Init(EngineDriver):
             if not host.signal_on_parent_death(number) or os.getppid() != parent:
                 tasks.start(_poll_parent(parent, number), "service")
         with log.contained("listen for `tfinit prestop`"):
-            sockets.listen(sockets.STOPPING, self._callers.admit)
-            sockets.listen(sockets.NESTING, self._admit_outer)
-
-    def _admit_outer(self, fd: int) -> None:
-        tasks.start(self.runs.outers.serve(fd), "service")
+            sockets.listen(sockets.STOPPING, self._callers.serve)
+            sockets.listen(sockets.NESTING, lambda fd: self.runs.outers.serve(fd))
 
     def world(self) -> World:
         command, callers = self.command, self._callers
@@ -63,7 +61,7 @@ class Init(EngineDriver):
             super().look()
 
     def _advance(self) -> None:
-        if self.stop.began is not None or not self.command.alive:
+        if self.stop.began is not None or self.stop.wake < inf or not self.command.alive:
             super()._advance()
 
     def on_reaped(self, event: Reaped) -> None:
@@ -134,18 +132,15 @@ class Callers:
         self.waiting: set[int] = set()
         self.all: set[int] = set()
 
-    def admit(self, fd: int) -> None:
-        self.waiting.add(fd)
-        self.all.add(fd)
-        tasks.start(self._wait_for_hang_up(fd), "service")
-        tasks.post(StopRequested(PRE_STOP))
-
     def answer(self) -> None:
         """The engines and their locks are settled."""
         while self.waiting:
             attempt(os.write, self.waiting.pop(), b".")
 
-    async def _wait_for_hang_up(self, fd: int) -> None:
+    async def serve(self, fd: int) -> None:
+        self.waiting.add(fd)
+        self.all.add(fd)
+        tasks.post(StopRequested(PRE_STOP))
         await tasks.until(fd=fd)
         self.waiting.discard(fd)
         self.all.discard(fd)

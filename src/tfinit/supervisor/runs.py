@@ -7,7 +7,6 @@ from contextlib import suppress
 from tfinit.core import backends, invocation, ownership
 from tfinit.core.ownership import Circumstances, Sighting
 from tfinit.core.process import Process
-from tfinit.core.run import Run
 from tfinit.core.run_events import OuterJoined, RunEnded, RunSeen, VerdictReached
 from tfinit.core.settings import stricter
 from tfinit.core.stop import Stop
@@ -24,7 +23,7 @@ from tfinit.terraform import workdir
 from tfinit.watch.tracker import Tracker
 
 PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if no deadline is nearer
-FOR_DISK = 1.0  # then we go on without it
+FOR_DISK, FOR_RESCUE = 1.0, 30.0  # then we go on without it
 
 
 class Runs:
@@ -114,11 +113,12 @@ class WatchedRun(LiveCase):
         await self.save()
         log.debug("found an engine", pid=self.run.pid, **self.run.label)
         await tasks.until(lambda: self.run.seen_holding)
+        first = time.monotonic()
         await self.save()
         log.debug("saw the engine holding its lock", pid=self.run.pid)
         await tasks.until(lambda: self._seen.owned)
         if self.awaits_id:
-            self._reading = tasks.start(read_early(self, self._runs.found_late), "probe")
+            self._reading = tasks.start(read_early(self, first, self._runs.found_late), "probe")
 
     async def _complete_record(self, writer: RecordWriter) -> None:
         await tasks.until(lambda: writer.life_file)
@@ -129,14 +129,14 @@ class WatchedRun(LiveCase):
                 self.learn(version=await version_of(self.access) or self.run.version)
             self.publish()
 
-    async def save(self) -> bool:
+    async def save(self, seconds: float = FOR_DISK) -> bool:
         self.publish()
-        self.saved = (not self.writer or await self.writer.written(FOR_DISK)) and self._told
+        self.saved = (not self.writer or await self.writer.written(seconds)) and self._told
         return self.saved
 
     async def pin(self) -> bool:
         # A tfinit above us that missed the news could take over, and judge afresh.
-        saved, writer = await self.save(), self.writer
+        saved, writer = await self.save(PATIENCE), self.writer
         return saved or (self._told and writer is not None and await writer.cannot_mislead())
 
     def sighting(self) -> Sighting | None:
@@ -156,8 +156,7 @@ class WatchedRun(LiveCase):
         return access._replace(executable=held or access.executable)
 
     async def circumstances(self) -> Circumstances:
-        runs: list[Run] = [watched.run for watched in self._runs.unsettled.values()]
-        living = [run for run in runs if run.ended is None]
+        living = [one.run for one in self._runs.unsettled.values() if one.run.ended is None]
         return Circumstances(True, "watched", living, time.monotonic() - self._ended_at)
 
     # After its end
@@ -201,7 +200,7 @@ class WatchedRun(LiveCase):
         if not run.succeeded:
             # By the clock as it is now too, in case it was set back.
             since = min(run.started, host.started_at(Process(run.pid, run.born)))
-            with suppress(TimeoutError), tasks.patience(2 * FOR_DISK):
+            with suppress(TimeoutError), tasks.patience(min(FOR_RESCUE, tasks.time_left() / 2)):
                 await self.rescue_state(store, since)
                 self.learn(read_only=await off_loop(workdir.is_read_only, run))
         self._runs.engines.let_go(run.key)

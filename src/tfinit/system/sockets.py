@@ -3,23 +3,25 @@
 import _socket  # `socket` itself would add milliseconds to every launch
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 from tfinit.system import host, tasks
 
 STOPPING, NESTING = "stop", "nest"
 
 
-def listen(purpose: str, admit: Callable[[int], None]) -> None:
+def listen(purpose: str, serve: Callable[[int], Coroutine[Any, Any, None]]) -> None:
     async def accept() -> None:
         while True:
             await tasks.until(fd=listener.fileno())
             with suppress(BlockingIOError, ConnectionError):
                 caller = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
                 pid, uid = peer(caller)
-                # Only for those who could as well have sent us a signal.
-                admit(caller.detach()) if pid and uid in (0, os.getuid()) else caller.close()
+                if pid and uid in (0, os.getuid()):  # they could as well have sent us a signal
+                    tasks.start(serve(caller.detach()), "service")
+                caller.close()
 
     if address := host.address(f"{purpose}-{os.getpid()}"):
         listener = _socket.socket(_socket.AF_UNIX)

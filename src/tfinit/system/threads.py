@@ -33,7 +33,10 @@ async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -
         for fd in _alarm:
             os.set_blocking(fd, False)
         tasks.start(tasks.discard(_alarm[0]), "service")
-    _thread.start_new_thread(call, ())
+    try:
+        _thread.start_new_thread(call, ())
+    except RuntimeError:  # the container is at its limit of processes
+        call()
     if not await tasks.until(lambda: values or errors):
         raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")
     if errors:
