@@ -34,7 +34,7 @@ class Driver:
             Do.REPORT: lambda _: tasks.start(self._finish(), "results", FOR_RESULTS),
             Do.SHOW_PROGRESS: lambda _: self._show_progress(),
         }
-        self._announced = False
+        self._announced, self._times = False, stop.times
         if self.settings.report:  # at the deadline there would be no time for its imports
             _ = self.results
 
@@ -58,9 +58,10 @@ class Driver:
         """Before the stop acts on what is alive."""
 
     def _on_signal(self, received: Signal) -> None:
-        if self.stop.is_request(received):
+        if is_request := self.stop.is_request(received):
             self.look()
-        self.carry_out(self.stop.on_signal(received, self.world(), time.monotonic()))
+        world = self.world() if is_request else World()  # any other is only passed on
+        self.carry_out(self.stop.on_signal(received, world, time.monotonic()))
 
     def _advance(self) -> None:
         self.carry_out(self.stop.advance(self.world(), time.monotonic()))
@@ -71,12 +72,10 @@ class Driver:
                 self.actions.get(action.do, bool)(action)
             except Exception as fault:
                 log.fault(action.do.name.lower().replace("_", " "), fault)
-        if self.stop.began is not None or self.stop.times.finish < inf:
-            times = self.stop.times
-            for kind in ("settle", "probe"):
-                self.loop.limit(kind, times.finish)
-            self.loop.limit("hook", times.exit)
-            self.loop.limit("results", times.last)
+        if (times := self.stop.times) is not self._times:
+            self._times = times
+            self.loop.limit(settle=times.finish, probe=times.finish)
+            self.loop.limit(hook=times.exit, results=times.last)
         if actions and self.stop.phase is not Phase.RUN:
             self.announce()
 

@@ -116,8 +116,8 @@ class Init(EngineDriver):
 
     def _leftovers(self) -> list[Process]:
         """What a stop of engines would leave behind. A daemon with its own session is not that."""
-        found = [info.process for info in self.tracker.processes] if self.stop.had_engines else []
-        return [process for process in found if attempt(os.getsid, process.pid) == os.getsid(0)]
+        found = self.tracker.processes if self.stop.had_engines else ()
+        return [one.process for one in found if attempt(os.getsid, one.process.pid) == os.getsid(0)]
 
     def _signal_leftovers(self, number: int) -> None:
         for process in self._leftovers():

@@ -24,10 +24,13 @@ class Loop:
 
     def events(self, until: float) -> Iterator[object]:
         """Wait until something happens, at most until then, and give all the news of it."""
-        ready = {fd for fd, _ in self._state.poll.poll(self._seconds_to(until) * 1000)}
+        seconds = self._seconds_to(until)
+        ready = {fd for fd, _ in self._state.poll.poll(seconds * 1000)}
         if self._signals in ready:
             self.take_signals()
         yield from self._drain()
+        if seconds and ready == {self._signals} and not self.reap_due:
+            return  # a task that can go on by now ends the next wait at once
         if self.reap_due or ready - {self._signals}:  # a pidfd can be ahead of its SIGCHLD
             self._reap()
         for _ in range(MOST_ROUNDS):
@@ -43,8 +46,9 @@ class Loop:
             else:
                 tasks.post(received)
 
-    def limit(self, kind: tasks.Kind, deadline: float) -> None:
-        self._state.limits[kind] = deadline
+    def limit(self, **deadlines: float) -> None:
+        """For the tasks of each kind."""
+        self._state.limits |= deadlines
 
     def _drain(self) -> Iterator[object]:
         while self._state.events:

@@ -80,7 +80,7 @@ class State:
 
     def __init__(self) -> None:
         self.tasks: dict[Task, None] = {}
-        self.limits: dict[Kind, float] = {}
+        self.limits: dict[str, float] = {}
         self.events: deque[object] = deque()
         self.poll = select.poll()
         self.helpers: dict[int, list[int]] = {}  # our own children, each with room for its status
@@ -108,7 +108,7 @@ def post(event: object) -> None:
 
 
 def count(*kinds: Kind) -> int:
-    return sum(task.kind in kinds for task in _state.tasks)
+    return len([task for task in _state.tasks if task.kind in kinds])
 
 
 def helpers() -> dict[int, list[int]]:

@@ -48,10 +48,8 @@ class Tracker:
 
     def summary(self) -> tuple[EngineSummary, ...]:
         outers = {engine.outer for engine in self.engines.values()}
-        return tuple(
-            EngineSummary(engine.run.key, engine.is_rescue, engine in outers)
-            for engine in self.engines.values()
-        )
+        engines = self.engines.values()
+        return tuple(EngineSummary(one.run.key, one.is_rescue, one in outers) for one in engines)
 
     def follows(self, key: str) -> bool:
         """Whether that run is ours, and not yet settled."""
