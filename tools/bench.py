@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from lab import backends, janitor, servers, wrappers
+from lab import backends, janitor, recovering, servers, wrappers
 from lab.crowd import crowd
 from lab.registry import Registry
 from lab.running import UNSHARE, attempt
@@ -139,11 +139,11 @@ def reap(minio):
     medians(7, "a second", 1, **each_init(measure))
 
 
-def until_unlocked(minio, act, *wrapper):
+def until_unlocked(minio, act, *wrapper, **how):
     """Seconds from ``act`` until the request that deletes the lock."""
     deleted = []
     with Proxy(minio.url) as proxy, sites(lambda: backends.S3(minio, via=proxy.url)) as (site,):
-        running = site.init().start(*wrapper, site.engine, *APPLY).wait_for(MID_APPLY)
+        running = site.init().start(*wrapper, site.engine, *APPLY, **how).wait_for(MID_APPLY)
         proxy.fault = lambda request: (
             request.method == "DELETE" and deleted.append(time.perf_counter())
         )
@@ -165,7 +165,8 @@ def stop(minio):
     medians(
         *(21, "ms", 1e3),
         directly=lambda: until_unlocked(minio, term),
-        tfinit=lambda: until_unlocked(minio, term, TFINIT),
+        as_pid_1=lambda: until_unlocked(minio, term, TFINIT, namespace=True),
+        as_a_wrapper=lambda: until_unlocked(minio, term, TFINIT),
     )
 
 
@@ -204,10 +205,7 @@ def idle(minio):
             name: site.init().start(init, "--", *wrappers.shell()).wait_for(MID_APPLY)
             for (name, init), site in zip(INITS.items(), made, strict=True)
         }
-        groups = {
-            name: [run.main, *(child for child in run.main.children() if child.name() == "canary")]
-            for name, run in runs.items()
-        }
+        groups = {name: [run.main, *run.canaries()] for name, run in runs.items()}
         for unrelated in (0, 5000):
             if unrelated:
                 script = f"for i in $(seq {unrelated}); do sleep 600 & done; echo ready; wait"
@@ -244,6 +242,25 @@ def scale(minio):
     for count, values in samples.items():
         seconds, memory = map(statistics.median, zip(*values, strict=True))
         print(f"  {count} engines: {seconds:.2f} s, {memory:.1f} MiB (of 3)")
+
+
+@part
+def backlog(minio):
+    """A start behind 2,000 refused records, whose backend hangs"""
+    with Proxy(minio.url) as proxy, sites(lambda: backends.S3(minio, via=proxy.url)) as (site,):
+        recovering.multiply(recovering.evict(site.init()), 2000)
+        proxy.fault = lambda request: proxy.hang()
+
+        def start(state_dir, refusals):
+            recovering.mark_as_refused(site, refusals)
+            return timed(TFINIT, "--state-dir", state_dir, "true", env=site.env)
+
+        medians(
+            *(11, "ms", 1e3),
+            none=lambda: start(site.root / "empty", 0),
+            resting=lambda: start(site.state_dir, 9),
+            due=lambda: start(site.state_dir, 1),
+        )
 
 
 @contextlib.contextmanager

@@ -120,7 +120,7 @@ def test_the_death_of_the_parent(either_path):
     [{"ARGO_TERMINATION_GRACE_PERIOD_SECONDS": "7"}, {"BUILDKITE_CANCEL_SIGNAL_TIMEOUT": "7s"}],
 )
 def test_the_budget_comes_from_the_platform(site, env):
-    running = step(site, options=(), env=env)
+    running = step(site, options=["--reserve=3.5s"], env=env)
     running.freeze_providers()  # so that only a deadline can end the stop
     running.signal().wait(timeout=20)
     assert 7 / 2 <= running.took < 7

@@ -11,7 +11,7 @@ import pytest
 from lab import wrappers
 from lab.running import is_alive
 from lab.servers import SECRET
-from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
 from lab.waiting import until
 
 pytestmark = pytest.mark.each_kernel
@@ -113,7 +113,7 @@ def test_a_backend_that_hangs_cannot_hold_tfinit_past_the_budget(proxied, proxy)
 
 
 def test_an_upload_that_hangs_ends_with_the_lock_released(proxied, proxy):
-    running = proxied.supervise().identified()
+    running = proxied.supervise(options=FORCING).identified()
     proxy.fault = lambda request: request.method == "PUT" and proxy.hang()
     running.signal().wait()
     assert running.took < 10
@@ -122,7 +122,7 @@ def test_an_upload_that_hangs_ends_with_the_lock_released(proxied, proxy):
 
 def test_a_probe_that_takes_the_lock_is_not_started_without_time_to_finish(make_site):
     site = make_site(backend="http-strict").init()
-    running = site.supervise(options=["--grace=1s", "--no-early-probe"]).holding()
+    running = site.supervise(options=["--grace=0.5s", "--no-early-probe"]).holding()
     running.signal().wait()
     probes = [
         request for request in site.backend.server.requests if site.backend.name in request.path

@@ -129,8 +129,10 @@ def test_on_a_filesystem_that_may_not_share_locks_a_start_watches_the_heartbeat(
         f"mount -t ramfs none {site.state_dir}; {container} {wrappers.SCRIPT}; {container} true"
     )
     running = site.start("sh", "-c", script, namespace=True).identified()
-    running.engine.parent().kill()
-    assert (running.wait(), "waiting for" in running.output()) == (0, True)
+    # Held open, or the next container could get its number, which would be proof enough.
+    with open(f"/proc/{running.engine.pid}/ns/pid"):
+        running.engine.parent().kill()
+        assert (running.wait(), "waiting for" in running.output()) == (0, True)
     assert site.backend.lock() is None
 
 

@@ -36,7 +36,7 @@ def test_one_record_one_read_one_release_and_the_verdict_in_the_outer_report(pro
 
 
 def test_the_outer_budget_holds_for_an_inner_one_that_has_none(site):
-    running, _ = nested(site, options=["--grace=8s"])
+    running, _ = nested(site, options=["--grace=8s", "--reserve=5s"])
     freeze(running.engine)
     running.signal().wait()
     assert (running.took < 8, site.backend.lock()) == (True, None)

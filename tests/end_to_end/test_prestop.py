@@ -8,7 +8,7 @@ import pytest
 from lab import wrappers
 from lab.pod import exec_in, prestop, with_termination_log
 from lab.running import freeze, is_alive
-from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
 from lab.tools import tool
 from lab.waiting import until
 from lab.wrappers import WITNESS
@@ -46,7 +46,7 @@ def test_the_supervisor_exits_by_itself_if_no_term_follows(site):
 
 def test_the_hook_returns_only_once_the_lock_is_released_on_the_supervisors_clock(site):
     running = site.supervise(
-        *wrappers.controller(site, "ignore"), options=["--grace=8s"]
+        *wrappers.controller(site, "ignore"), options=["--grace=8s", "--reserve=5s"]
     ).identified()
     freeze(running.engine)
     assert prestop(site, running, "--grace=1h").wait() == 0
@@ -83,7 +83,7 @@ def test_with_no_supervisor_and_no_writable_root_it_forces_and_releases_once(sit
     freeze(running.engine)
     read_only = "mount --bind -o ro /tmp /tmp && mount -o remount,bind,ro /"
     assert exec_in(site, running, "sh", "-c", read_only).wait() == 0
-    hooks = [prestop(site, running, "--grace=8s", "--hook=echo hook ran") for _ in range(2)]
+    hooks = [prestop(site, running, *FORCING, "--hook=echo hook ran") for _ in range(2)]
     assert [hook.wait() for hook in hooks] == [0, 0]
     assert site.backend.lock() is None
     assert running.output().count("lock released") == running.output().count("hook ran") == 1

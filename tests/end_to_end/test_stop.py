@@ -7,7 +7,7 @@ import pytest
 
 from lab import wrappers
 from lab.running import freeze
-from lab.sites import MID_APPLY
+from lab.sites import FORCING, MID_APPLY
 
 pytestmark = pytest.mark.each_kernel
 
@@ -78,11 +78,11 @@ def test_three_terms_are_one_interrupt(each_site):
 
 
 def test_a_provider_that_never_stops_is_killed(each_site):
-    running = each_site.supervise().holding()
+    running = each_site.supervise(options=FORCING).holding()
     running.freeze_providers()
     assert running.signal().wait() == 1
     assert_clean(each_site, running, "forced", "uncertain")
-    assert running.took > 5, "engines get at least half of the budget"
+    assert running.took > 5
     assert running.interrupts() == 1
 
 
@@ -112,7 +112,7 @@ def test_drain_lets_the_engine_finish_and_keeps_its_exit_code(make_site):
 
 
 def test_an_engine_that_answers_nothing_is_killed_and_its_lock_released(each_site):
-    running = each_site.supervise().identified()
+    running = each_site.supervise(options=FORCING).identified()
     lock = each_site.backend.lock()
     freeze(running.engine)
     assert running.signal().wait() == 137
@@ -149,9 +149,9 @@ def test_an_engine_that_the_command_leaves_behind_is_stopped(site):
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
-def test_an_engine_that_starts_during_the_stop_is_interrupted_too(site):
+def test_an_engine_that_starts_during_the_stop_is_interrupted_in_time(site):
     script = f"trap '' TERM; {wrappers.SCRIPT}; {wrappers.SCRIPT}; echo both ended"
-    running = site.supervise(*wrappers.shell(script)).holding()
+    running = site.supervise(*wrappers.shell(script), options=FORCING).holding()
     running.signal().wait()
     assert "both ended" in running.output()
     assert site.report()["reason"] == "stopped"

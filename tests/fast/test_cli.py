@@ -64,7 +64,7 @@ def test_prestop_needs_a_pid_only_outside_a_container(start, namespace, code):
 
 def test_an_empty_variable_is_unset(tfinit):
     env = {option.envvar: "" for option in cli.cli.params if option.envvar}
-    assert len(env) == 15
+    assert len(env) == 16
     done = tfinit("true", env=env)
     assert (done.returncode, done.stderr) == (0, "")
 

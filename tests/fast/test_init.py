@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from lab.running import UNSHARE, freeze
-from lab.sites import TFINIT, base_env
+from lab.sites import TFINIT, base_env, patched
 from lab.waiting import until
 from lab.wrappers import WITNESS
 
@@ -226,3 +226,19 @@ def test_a_foreign_proc_is_noticed_and_signals_still_go_through(start):
     running = start(*unshare, TFINIT, "sh", "-c", "kill 1; exec sleep 600")
     assert running.wait() == 143
     assert "no engine can be found" in running.output()
+
+
+@pytest.mark.parametrize("env", [{"GLIBC_TUNABLES": "a=0:b=0"}, {"LC_CTYPE": "C"}, {}])
+@pytest.mark.parametrize("patch", ["", "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"])
+def test_the_environment_is_passed_on_even_if_the_kernels_copy_is_no_good(start, env, patch):
+    """The patch hides tfinit's own /proc files from it, unless it is root."""
+    nobody = "import tfinit.cli.commands, encodings.ascii; os.geteuid() or os.setuid(65534)\n"
+    program = patched(nobody + patch) if patch else [TFINIT]
+    direct, wrapped = (start(*before, "env", env=env) for before in ([], program))
+    assert (direct.wait(), wrapped.wait()) == (0, 0)
+    ignored = ("LAB_RUN=", "LC_CTYPE=") if patch else "LAB_RUN="
+    lines = [
+        [line for line in running.output().splitlines() if not line.startswith(ignored)]
+        for running in (direct, wrapped)
+    ]
+    assert lines[1] == lines[0]

@@ -15,6 +15,7 @@ from tfinit.core.stop import Do, EngineSummary, Phase, Stop, World
 settings = st.builds(
     Settings,
     grace=st.floats(0.5, 86400),
+    reserve=st.none(),
     drain=st.none() | st.floats(0, 86400),
     forward_first=st.booleans(),
     hook=st.sampled_from([None, "true"]),
@@ -47,19 +48,43 @@ def ends_on(fatal):
 
 
 def order(steps):
-    return [do for _, do, _ in steps]
+    return [do for _, do, _ in steps if do not in (Do.PAUSE, Do.RESUME)]
 
 
 CTRL_C = Signal(SIGINT, keyboard=True)
 ONE = World((EngineSummary("a"),), command="running")
 
 
-@given(settings, st.integers(1, 500))
-def test_the_budget_is_in_order_and_engines_get_at_least_half(settings, runs):
-    times = share_out(settings, runs)
-    assert 0 <= times.interrupt < times.force < times.kill < times.finish <= times.exit
-    assert times.exit < settings.grace
-    assert times.force >= settings.grace / 2 * 0.999999
+measured = st.none() | st.floats(0.5, 60)
+
+
+@given(settings, st.integers(1, 500), measured, st.none() | st.floats(0.01, 86400))
+def test_the_budget_is_in_order_and_engines_get_at_least_half(settings, runs, measured, reserve):
+    times = share_out(settings._replace(reserve=reserve), runs, measured)
+    assert 0 <= times.interrupt <= times.interrupt_answer <= times.force < times.kill
+    assert (
+        times.kill <= times.kill_saving < times.finish <= times.exit < times.last < settings.grace
+    )
+    assert reserve or times.force >= settings.grace / 2 * 0.999999
+
+
+@given(settings, measured)
+def test_a_lone_engine_gets_80_percent_and_no_less_than_in_the_first_release(settings, measured):
+    grace, times = settings.grace, share_out(settings, 1, measured)
+    assert times.force + (times.exit - times.finish) >= 0.799999 * grace
+    hook = min(settings.hook_timeout, grace / 5) if settings.hook else 0
+    assert times.force >= 0.999999 * max(grace / 2, grace - hook - min(max(10, grace / 10), 45))
+
+
+def test_a_quick_probe_leaves_the_engine_more_and_a_hopeless_one_all():
+    quick, unknown = (share_out(Settings(grace=60), 1, measured) for measured in (1.0, None))
+    assert quick.force > unknown.force
+    hopeless = share_out(Settings(grace=10), 1, 20.0)
+    assert hopeless.finish - hopeless.kill < 0.1
+
+
+def test_a_reserve_is_taken_as_it_is():
+    assert share_out(Settings(grace=30, reserve=12), 50, 1.0).force == 18
 
 
 def test_engines_get_all_but_a_minute_of_an_hour():
@@ -77,7 +102,8 @@ def test_a_stop_ends_inside_the_budget_even_if_nothing_ever_dies(settings, rescu
     steps = play(stop, World((EngineSummary("a", rescue),), command="running", leftovers=leftovers))
     assert stop.phase is Phase.EXIT
     assert steps[-1][0] < settings.grace
-    assert len(set(order(steps))) == len(steps), "nothing is done twice"
+    once = [do for do in order(steps) if do is not Do.UNBLOCK]
+    assert len(set(once)) == len(once), "nothing is done twice"
     assert (Do.INTERRUPT in order(steps)) != rescue
 
 
@@ -87,8 +113,9 @@ def test_the_commands_signal_is_held_until_the_engine_has_ended():
 
 
 def test_each_forcing_step_comes_only_if_the_last_did_not_do():
-    ladder = [Do.INTERRUPT, Do.UNBLOCK, Do.KILL_PROVIDERS, Do.INTERRUPT_AGAIN, Do.KILL]
-    for count, fatal in enumerate(ladder, 1):
+    ladder = [Do.INTERRUPT, *[Do.UNBLOCK] * 2, Do.KILL_PROVIDERS, Do.INTERRUPT_AGAIN, Do.KILL]
+    for fatal in ladder:
+        count = ladder.index(fatal) + 1
         steps = play(Stop(Settings(grace=10)), ONE, ends_on(fatal))
         assert order(steps) == [*ladder[:count], Do.LET_THROUGH, Do.REPORT]
 
@@ -106,7 +133,7 @@ def test_a_later_request_does_not_restart_the_clock():
 def test_the_inner_engine_goes_first():
     world = World((EngineSummary("outer", has_inner=True), EngineSummary("inner")))
     steps = play(Stop(Settings()), world, ends_on(Do.INTERRUPT))
-    assert [engine for _, _, engine in steps[:2]] == ["inner", "outer"]
+    assert [engine for _, do, engine in steps if do is Do.INTERRUPT] == ["inner", "outer"]
 
 
 def test_with_no_engine_the_signal_goes_at_once_whatever_the_drain():
@@ -166,3 +193,42 @@ def test_a_crash_long_before_the_stop_is_not_its_reason(forced, crashed_at, reas
     stop.request("a test", ONE, 10.0)
     stop.on_run_news(forced, crashed_at)
     assert stop.reason == reason
+
+
+def test_scripts_are_paused_first_and_resumed_last():
+    steps = [do for _, do, _ in play(Stop(Settings()), ONE, ends_on(Do.INTERRUPT))]
+    assert steps == [Do.PAUSE, Do.INTERRUPT, Do.LET_THROUGH, Do.RESUME, Do.REPORT]
+
+
+def test_a_release_that_hangs_leaves_the_command_half_of_the_time():
+    steps = play(Stop(Settings(grace=30)), ONE._replace(tasks=1), ends_on(Do.INTERRUPT))
+    assert [round(at) for at, do, _ in steps if do is Do.LET_THROUGH] == [15]
+
+
+@pytest.mark.parametrize(("grace", "when"), [(None, []), (10, [8]), (60, [48]), (3600, [3435])])
+def test_the_commands_answer_runs_for_as_long_as_the_budget_allows(grace, when):
+    def tear_down(world, action):
+        return ONE if action.do is Do.LET_THROUGH else world
+
+    steps = play(Stop(Settings(grace=grace)), World(command="running"), tear_down)
+    assert [round(at) for at, do, _ in steps if do is Do.INTERRUPT] == when
+
+
+def test_an_engine_that_is_saving_is_only_killed_and_after_the_others():
+    engines = tuple(EngineSummary(str(key), saving=not key) for key in range(20))
+    steps = play(Stop(Settings(grace=30)), World(engines), ends_on(Do.KILL))
+    assert {do for _, do, key in steps if key == "0"}.isdisjoint(
+        {Do.KILL_PROVIDERS, Do.INTERRUPT_AGAIN}
+    )
+    assert [key for _, do, key in steps if do is Do.KILL][-1] == "0"
+
+
+def test_presses_that_forced_a_run_do_not_force_the_teardown():
+    stop = Stop(Settings())
+    for _ in range(2):
+        stop.on_signal(CTRL_C, ONE, 0.0)
+    play(stop, ONE)
+    teardown = World((EngineSummary("b"),), command="running")
+    assert play(stop, teardown, now=9.0) == []
+    stop.on_signal(CTRL_C, teardown, 10.0)
+    assert order(play(stop, teardown, now=10.0)) == [Do.INTERRUPT]

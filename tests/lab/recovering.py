@@ -26,8 +26,8 @@ def evict(site, *command, **how):
 
 def kill_tfinit_and_canary(running):
     freeze(running.main)
-    (canary,) = [child for child in running.main.children() if child.name() == "canary"]
-    canary.kill()
+    for canary in running.canaries():
+        canary.kill()
     running.signal(signal.SIGKILL).wait()
 
 
@@ -70,3 +70,15 @@ def as_format_1(site):
         del record["run"]["backend"]["marks"]
 
     edit_record(site, downgrade)
+
+
+def multiply(site, count):
+    (record,) = site.records()
+    owner, _, rest = record.name.partition("-")
+    for number in range(count - 1):
+        record.with_name(f"{owner}-{number}{rest}").write_bytes(record.read_bytes())
+
+
+def mark_as_refused(site, times):
+    for record in site.records():
+        record.with_suffix(".refused").write_bytes(bytes(times))

@@ -113,6 +113,11 @@ class Running:
         ]
         return [process for process in found if not is_probe(process)]
 
+    def canaries(self):
+        """Grandchildren first."""
+        below = self.main.children(recursive=True)
+        return [one for one in below[::-1] if attempt(one.name) == "canary" and is_alive(one)]
+
     def providers(self):
         return self.below("terraform-provider-")
 

@@ -16,6 +16,8 @@ TFINIT = os.environ.get("LAB_TFINIT") or str(Path(sys.executable).with_name("tfi
 ENGINES = ["terraform", "tofu"]
 APPLY = ["apply", "-auto-approve", "-no-color"]
 MID_APPLY = "time_sleep.slow: Creating..."
+# For tests that need a forced stop to end well, even on a machine that is busy with others.
+FORCING = ("--grace=10s", "--reserve=5s")
 ENCRYPTION = {
     "key_provider": {
         "pbkdf2": {"key": {"passphrase": "a long enough passphrase", "iterations": 200000}}

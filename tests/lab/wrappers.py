@@ -28,4 +28,18 @@ def terragrunt(site):
     return [tool("terragrunt"), *APPLY]
 
 
+def setup_action(site):
+    """As GitHub's setup actions leave it: the engine is renamed, and Node takes its name."""
+    real = site.link_engine(f"{site.name}-bin")
+    wrapper = Path(real).with_name(site.name)
+    wrapper.write_text(f"""#!{tool("node")}
+const child = require("child_process").spawn("{real}", process.argv.slice(2));
+child.stdout.pipe(process.stdout);
+child.stderr.pipe(process.stderr);
+child.on("close", code => process.exitCode = code === 0 || code === 2 ? 0 : 1);
+""")
+    wrapper.chmod(0o755)
+    return str(wrapper)
+
+
 WITNESS = [sys.executable, "-I", "-S", Path(__file__).with_name("witness.py")]

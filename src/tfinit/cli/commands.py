@@ -13,8 +13,8 @@ from tfinit import __version__
 from tfinit.cli import options
 from tfinit.core.settings import Settings
 from tfinit.core.stop import Stop
+from tfinit.supervisor import init
 from tfinit.supervisor.command import Program
-from tfinit.supervisor.init import Init
 from tfinit.system import host, log
 from tfinit.system.spawn import fill_standard_descriptors
 from tfinit.terraform import names
@@ -113,7 +113,7 @@ def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
         if asked.operation == "init" and (cache := ctx.find_root().params["plugin_cache"]):
             isolation = "-I" if sys.flags.isolated else "-P"
             argv = (sys.executable, isolation, "-m", "tfinit.terraform.plugin_cache", cache, *argv)
-    return Init(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks)).run()
+    return init.supervise(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks))
 
 
 @cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
@@ -211,6 +211,9 @@ def main(blocked: frozenset[int]) -> NoReturn:
             complaint += " Options go first, like: tfinit --grace 30s -- terraform apply"
     except OSError as error:
         code, complaint = USAGE_ERROR, str(error)
+    except Exception as fault:
+        log.fault("go on", fault)
+        code = USAGE_ERROR
     if complaint:
         with suppress(OSError):
             os.write(2, f"tfinit: {log.printable(complaint)}\n".encode())

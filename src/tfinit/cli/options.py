@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any
 
 import click
@@ -9,8 +10,10 @@ import click
 from tfinit.core import settings
 from tfinit.core.settings import Settings
 from tfinit.system import log, tree
+from tfinit.system.threads import briefly
 
 PLATFORM_GRACE = ("ARGO_TERMINATION_GRACE_PERIOD_SECONDS", "BUILDKITE_CANCEL_SIGNAL_TIMEOUT")
+FOR_DISK = 0.25
 
 Kind = dict[str, Any]  # what click is told about an option's value
 
@@ -58,7 +61,8 @@ def _one_of(*words: str) -> Kind:
 def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> Kind:
     def parse(text: str) -> str | None:
         path = os.path.expanduser(text)
-        if wrong(path):
+        is_wrong = briefly(FOR_DISK, wrong, path)  # its volume may hang
+        if is_wrong:
             raise ValueError(f"{text!r} is not {what}; write it like {example}")
         return os.path.abspath(path) if text else None
 
@@ -110,6 +114,7 @@ STOPPING = _section(
     "Stopping",
     True,
     ("--grace", _LIMIT, "The platform's grace period; everything fits inside."),
+    ("--reserve", _LIMIT, "Keep this much of it for forcing and the release."),
     ("--drain", _DURATION, "Let engines run on this long before the interrupt."),
     ("--forward-first", _FLAG, "Signal the command at once: it drains by itself."),
     ("--engine", _GLOBS, "Another executable name that is an engine; repeatable."),
@@ -154,6 +159,11 @@ def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     group = given.get("group") or "TINI_KILL_PROCESS_GROUP" in environ
     chosen["group"] = group and not given.get("single_child")
     chosen.setdefault("grace", _platform_grace(environ))
+    if (reserve := chosen.get("reserve", 0)) >= (grace := chosen["grace"] or inf):
+        raise click.UsageError(
+            f"--reserve ({reserve:g}s) is a part of the grace period ({grace:g}s), and leaves the "
+            f"engines no time; write it like --reserve {grace / 4:g}s"
+        )
     for name in ("hook", "report"):
         if _is_for_outer_tfinit(variable_of(name), chosen.get(name), environ):
             del chosen[name]

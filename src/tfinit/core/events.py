@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Signal(NamedTuple):
     number: int
     keyboard: bool = False  # the terminal sent it, to its whole foreground group
+    nearby: bool = False  # a process in our PID namespace sent it, and may signal the engines too
 
 
 class SignalHeard(NamedTuple):
@@ -23,6 +24,12 @@ class Reaped(NamedTuple):
 
 class StopRequested(NamedTuple):
     cause: str
+
+
+class Failed(NamedTuple):
+    """A fault after which engines can no longer be followed or stopped."""
+
+    cause: Exception
 
 
 class DeadlineGiven(NamedTuple):

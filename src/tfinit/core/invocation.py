@@ -79,6 +79,16 @@ def writes_state(operation: str) -> bool:
     return operation in LOCKS_AS and operation not in ("plan", "console")
 
 
+def changes_resources(operation: str) -> bool:
+    """`test` keeps its state in memory, so what it has not destroyed is in none."""
+    return writes_state(operation) or operation == "test"
+
+
+def exits_2_only_in_a_crash(operation: str) -> bool:
+    """Others, such as `fmt`, use that code for a bad file."""
+    return operation in (*LOCKS_AS, "test") or may_lock_briefly(operation)
+
+
 def locks_first(operation: str, family: str | None) -> bool:
     """Whether it starts no provider or provisioner, and asks nothing, before it holds the lock."""
     if operation == "console":

@@ -5,7 +5,7 @@ import signal
 import zlib
 from typing import Any, Literal, NamedTuple
 
-from tfinit.core.invocation import writes_state
+from tfinit.core.invocation import changes_resources, exits_2_only_in_a_crash
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
 
@@ -102,14 +102,15 @@ class Run(NamedTuple):
         if code is None:
             return self.left_providers
         if code == GO_FATAL:
-            return self.left_providers or not self.detailed_exit_code
+            only_crash = exits_2_only_in_a_crash(self.operation) and not self.detailed_exit_code
+            return self.left_providers or only_crash
         return code == PANIC or (code < 0 and not self.never_began)
 
     def state(self, unlocked: bool | None = None) -> State:
         """``unlocked``: whether its lock was gone right after its end, if anybody looked."""
         if self.unsaved:
             return "errored"
-        if not writes_state(self.operation) or self.never_began or self.succeeded:
+        if not changes_resources(self.operation) or self.never_began or self.succeeded:
             return "saved"
         if self.ended is None:
             return "unknown"

@@ -39,6 +39,12 @@ class VerdictReached(NamedTuple):
     ended_at: float | None = None  # if the run is one that we watch
 
 
+class ReleaseTimed(NamedTuple):
+    """What a release would take, going by an early read."""
+
+    seconds: float
+
+
 class OuterJoined(NamedTuple):
     """What a tfinit above us was asked for holds for the runs that we own in its place."""
 

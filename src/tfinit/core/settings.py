@@ -15,6 +15,7 @@ def stricter(one: Policy, other: Policy) -> Policy:
 
 class Settings(NamedTuple):
     grace: float | None = None
+    reserve: float | None = None
     drain: float | None = None
     forward_first: bool = False
     unlock: Policy = "own"

@@ -22,6 +22,8 @@ TERM = Signal(SIGTERM)
 
 IMPATIENCE = 2.0  # a Ctrl-C this long after the first is not part of the same burst
 SWEEP_GAP = 0.02  # a sender that signals every process in turn reaches the engine within this
+SWEEP_STEP = 0.06  # a slow one, in our PID namespace, takes this much more for each process
+DOUBT = 1.0  # the longest wait to see whether the signal reaches the engines too
 CANCEL = 1.0  # for an engine to unlock by itself between a second Ctrl-C and the kill of a third
 FORCE_BY_HAND = 4.0  # the forcing steps after a second Ctrl-C spread over this
 PROGRESS_EVERY = 5.0
@@ -36,6 +38,7 @@ Phase = Enum("Phase", "RUN DRAIN INTERRUPT FORCE RELEASE SWEEP HOOK LINGER EXIT"
 Do = Enum(
     "Do",
     "INTERRUPT UNBLOCK KILL_PROVIDERS INTERRUPT_AGAIN KILL COUNT_CTRL_C "  # to engines
+    "PAUSE RESUME "  # the scripts above engines
     "START_COMMAND FORWARD LET_THROUGH KILL_COMMAND "  # LET_THROUGH: the signal that began the stop
     "SHOW_PROGRESS ANSWER_CALLERS END_LEFTOVERS KILL_LEFTOVERS RUN_HOOK REPORT",
 )
@@ -53,6 +56,10 @@ class EngineSummary(NamedTuple):
     key: str
     rescue: bool = False  # ignores interrupts, and is left to finish
     has_inner: bool = False  # another engine runs inside it
+    saving: bool = False  # its providers are gone, so only the upload and the unlock are left
+    reachable: bool = True  # we may signal it
+    unguarded: tuple[float, float] = (inf, inf)  # when a signal could have reached it unnoticed
+    sweep: int = 0  # how many processes a signal to each in turn takes to reach its canary
 
 
 class World(NamedTuple):
@@ -72,12 +79,18 @@ class Stop:
         self.phase = Phase.RUN
         self.began: float | None = None
         self.cause = ""  # empty if no request came while there was something to stop
+        self.first = TERM  # the signal that began it, or that stands for its cause
         self.held = False  # the first request's signal has not taken effect on the command
+        self.heard: int | None = None  # that signal, if it also went to the group or to everyone
+        self.pausing = False  # scripts are kept from their next step
         self.wake = 0.0  # ask again at this time, or when anything changes
-        self.times = Budget(inf, inf, inf, inf, inf, inf)
+        self.times = Budget()
         self.exit_code: int | None = None  # until it is decided
         self._under_nohup = under_nohup
-        self._first = TERM
+        self._later: list[Signal] = []  # other signals that were held back
+        self._earlier: set[str] | None = None  # the engines from before the command had its signal
+        self._came_back = False  # an engine turned up after the last had ended
+        self._release_time: float | None = None
         self._term_seen = False
         self._term_due = False  # a preStop hook called, and the SIGTERM after it has not come
         self._forced = False
@@ -120,17 +133,21 @@ class Stop:
         if is_term:
             self._term_seen, self._term_due = True, False
         begun, actions = self.began is not None, []
-        if world.engines or world.command != "running" or (is_term and not begun):
+        is_ctrl_c = received.number == SIGINT and received.keyboard
+        if not begun and (world.engines or world.command != "running" or is_term):
             self.request(signal_name(received.number), world, now, received)
-        elif not after_prestop and (not begun or (Do.LET_THROUGH, "") in self._done):
+        elif begun and (Do.LET_THROUGH, "") not in self._done:
+            known = {held.number for held in (self.first, *self._later)}
+            self._later += [] if received.number in known or received.keyboard else [received]
+        elif not after_prestop and (not world.engines or self.lets_finish(world)):
             actions.append(forward)
-        if received == (SIGINT, True):
-            actions += self._on_ctrl_c(world, now)
-        return actions
+        return actions + (self._on_ctrl_c(world, now) if is_ctrl_c else [])
 
     def on_heard(self, received: Signal, world: World, now: float) -> list[Action]:
         """A signal reached the engines, and perhaps not us."""
         self.request(signal_name(received.number), world, now, received)
+        if received.number == self.first.number and self._earlier is None:
+            self.heard, self._earlier = received.number, {one.key for one in world.engines}
         return self._on_ctrl_c(world, now) if received.keyboard and self.settings.group else []
 
     def on_request(self, cause: str, world: World, now: float) -> None:
@@ -141,6 +158,9 @@ class Stop:
         """It handles the held signal, or is an engine, so its own exit code stands."""
         self.held = False
 
+    def on_release_time(self, seconds: float) -> None:
+        self._release_time = seconds
+
     def on_run_news(self, forced: bool, crashed_at: float) -> None:
         self._forced |= forced
         self._last_crash = max(self._last_crash, crashed_at)
@@ -149,9 +169,19 @@ class Stop:
         """Begin the stop. Later requests change nothing."""
         if self.began is None:
             self.began, self._next_progress = now, now + 1
-            self._first, self.held = signal, bool(world.engines)
+            self.first, self.held = signal, bool(world.engines)
             self.cause = cause if world.engines or world.command != "ended" else ""
+            if signal.keyboard:  # the command has it already
+                self._earlier = {engine.key for engine in world.engines}
             self._plan()
+
+    def lets_finish(self, world: World) -> bool:
+        """Whether there are engines, and all are the command's answer to its signal."""
+        return bool(world.engines) and all(self._is_answer(one, world) for one in world.engines)
+
+    def _is_answer(self, engine: EngineSummary, world: World) -> bool:
+        is_new = self._earlier is not None and engine.key not in self._earlier
+        return is_new and world.command == "running"
 
     def limit(self, finish: float) -> None:
         """Releases have to end by then, whatever our own budget."""
@@ -159,6 +189,8 @@ class Stop:
         self.times = self.times._replace(finish=min(self.times.finish, finish))
 
     def _on_ctrl_c(self, world: World, now: float) -> list[Action]:
+        if self._earlier is not None:
+            self._earlier |= {engine.key for engine in world.engines}
         if world.engines and self._first_press < inf:
             self._forced = True
             if self._forced_by_hand == inf:
@@ -172,8 +204,8 @@ class Stop:
         return [Action(Do.COUNT_CTRL_C)] if world.engines and not self.settings.group else []
 
     def _rewritten(self, received: Signal) -> Signal:
-        number = self.settings.rewrites.get(received.number, received.number)
-        return Signal(number, received.keyboard)
+        number = self.settings.rewrites.get(received.number)
+        return received if number is None else received._replace(number=number)
 
     # What follows
 
@@ -185,6 +217,9 @@ class Stop:
         if len(world.engines) > self._runs and self.began is not None:
             self._runs = len(world.engines)
             self._plan()
+        if self._first_press < inf and self.lets_finish(world):  # those presses were not for it
+            self._first_press = self._forced_by_hand = self._killed_by_hand = inf
+            self._enter(Phase.DRAIN)
         while (phase := self.phase) is not Phase.EXIT:
             if actions := list(getattr(self, f"_{phase.name.lower()}")(world)):
                 self.wake = now  # they change the world, so look at it again before going on
@@ -206,7 +241,8 @@ class Stop:
 
     def _drain(self, world: World) -> Iterator[Action]:
         if self.settings.forward_first:
-            yield from self._once(Do.LET_THROUGH)
+            yield from self._let_through(world)
+        yield from self._pause(world)
         wait = min(READ, (self.times.force - self._entered) / 3) if world.reading else SWEEP_GAP
         drained = min(self.times.interrupt, self._forced_by_hand)
         if not world.engines:
@@ -217,47 +253,58 @@ class Stop:
             yield from self._progress()
 
     def _interrupt(self, world: World) -> Iterator[Action]:
+        times = self.times
         if not world.engines:
             self._enter(Phase.RELEASE)
-        elif self._reached(min(self.times.force, self._forced_by_hand)):
+        elif self._reached(min(times.force, self._forced_by_hand)):
             self._enter(Phase.FORCE)
         else:
+            yield from self._pause(world)
             for engine in world.engines:
+                due = self._interrupt_due(engine, world)
                 # An interrupted engine kills its provisioners, and an inner engine with them.
-                if not engine.rescue and not engine.has_inner:
+                if not engine.rescue and not engine.has_inner and self._reached(due):
                     yield from self._once(Do.INTERRUPT, engine.key)
+                    if self._reached((max(due, times.interrupt) + times.force) / 2):
+                        yield from self._once(Do.UNBLOCK, engine.key, tag="early")
+            if not _any_reachable(world):  # but their parents may be
+                yield from self._let_through(world)
             yield from self._progress()
 
     def _force(self, world: World) -> Iterator[Action]:
         if not world.engines:
             self._enter(Phase.RELEASE)
             return
+        yield from self._pause(world)
         times = self.times
-        steps = [Do.INTERRUPT]
-        for share, step in FORCING:
-            by_clock = times.force * (1 - share) + times.kill * share if times.kill < inf else inf
-            if self._reached(min(by_clock, self._forced_by_hand + FORCE_BY_HAND * share)):
-                steps.append(step)
-        kill = self._reached(min(times.kill, self._killed_by_hand))
         last_call = self._reached(min(times.finish, self._killed_by_hand))
         for engine in world.engines:
-            if last_call or (kill and not engine.rescue):
+            kill = times.kill_saving if engine.saving else times.kill
+            if last_call or (not engine.rescue and self._reached(kill)):
                 yield from self._once(Do.KILL, engine.key)
             elif not engine.rescue:
-                for step in steps:
-                    yield from self._once(step, engine.key)
+                yield from self._once(Do.INTERRUPT, engine.key)
+                for share, step in FORCING:
+                    by_clock = times.force + (kill - times.force) * share if kill < inf else inf
+                    if engine.saving and step is not Do.UNBLOCK:  # it would cancel the upload
+                        by_clock = inf
+                    if self._reached(min(by_clock, self._forced_by_hand + FORCE_BY_HAND * share)):
+                        yield from self._once(step, engine.key)
         if self._reached(times.finish):  # not even SIGKILL ends a process that hangs in the kernel
             self._enter(Phase.RELEASE)
 
     def _release(self, world: World) -> Iterator[Action]:
         late = self._reached(self.times.finish)
         if world.engines and self.began is not None and not late:
+            self._came_back = self._runs > 0
             self._enter(Phase.DRAIN)
             return
-        # A parent that hears of the stop may remove an unsaved state, or close a tunnel.
-        settling, halfway = self._runs and world.tasks, (self._entered + self.times.finish) / 2
-        if self.began is not None and (not settling or late or self._reached(halfway)):
-            yield from self._once(Do.LET_THROUGH)
+        # A parent that hears of the stop may remove an unsaved state, or close a tunnel. But one
+        # that keeps starting engines has to hear of it, and any needs some time to answer.
+        settling = self._runs and world.tasks and not (late or self._came_back)
+        halfway = (self._entered + self.times.finish) / 2
+        if self.began is not None and (not settling or self._reached(halfway)):
+            yield from self._let_through(world)
         if world.unanswered and not world.tasks:
             yield Action(Do.ANSWER_CALLERS)
         running = world.command == "running"
@@ -304,18 +351,50 @@ class Stop:
 
     # What the phases have in common.
 
+    def _pause(self, world: World) -> Iterator[Action]:
+        is_told = self.settings.forward_first or self.first.keyboard
+        for engine in () if is_told and world.command == "running" else world.engines:
+            if engine.reachable and not self._is_answer(engine, world):
+                # A drain pauses less than an interrupt does.
+                tag = "drain" if self.phase is Phase.DRAIN else ""
+                for action in self._once(Do.PAUSE, engine.key, tag):
+                    self.pausing = True
+                    yield action
+
+    def _let_through(self, world: World) -> Iterator[Action]:
+        if self._earlier is None:
+            self._earlier = {engine.key for engine in world.engines}
+        yield from self._once(Do.LET_THROUGH)
+        while self._later:
+            yield Action(Do.FORWARD, signal=self._rewritten(self._later.pop(0)))
+        # A script could pass its signal on, as a second interrupt.
+        if self.pausing and (self.phase is Phase.RELEASE or not _any_reachable(world)):
+            self.pausing = False
+            yield Action(Do.RESUME)
+
+    def _interrupt_due(self, engine: EngineSummary, world: World) -> float:
+        if self._is_answer(engine, world):
+            return self.times.interrupt_answer
+        began = self.began or 0.0
+        if not self.first.nearby:
+            return began
+        # Its sender may signal the engine too, or have done so, and two interrupts lose state.
+        unseen = engine.unguarded[0] <= began <= engine.unguarded[1]
+        wait = DOUBT if unseen else SWEEP_GAP + SWEEP_STEP * engine.sweep
+        return began + min(wait, DOUBT, (self.times.force - began) / 8)
+
     def _decide_exit_code(self, world: World) -> int:
         if world.command == "none":
             return world.code or 0
         code = 128 + SIGKILL if world.code is None else world.code
         if world.command == "waiting" or (code == 0 and self.held):
-            code = 128 + self._first.number
+            code = 128 + self.first.number
         return 0 if code in self.settings.successes else code
 
     def _plan(self) -> None:
         if self.began is not None:
-            began = self.began
-            self.times = Budget(*(began + time for time in share_out(self.settings, self._runs)))
+            began, shares = self.began, share_out(self.settings, self._runs, self._release_time)
+            self.times = Budget(*(began + time for time in shares))
             self.limit(self._limit)
 
     def _enter(self, phase: Phase) -> None:
@@ -327,12 +406,16 @@ class Stop:
             self.wake = min(self.wake, time)
         return self._now >= time
 
-    def _once(self, do: Do, engine: str = "") -> Iterator[Action]:
-        if (do, engine) not in self._done:
-            self._done.add((do, engine))
-            yield Action(do, engine, self._rewritten(self._first))
+    def _once(self, do: Do, engine: str = "", tag: str = "") -> Iterator[Action]:
+        if (do, engine + tag) not in self._done:
+            self._done.add((do, engine + tag))
+            yield Action(do, engine, self._rewritten(self.first))
 
     def _progress(self) -> Iterator[Action]:
         if self._reached(self._next_progress):
             self._next_progress = self._now + PROGRESS_EVERY
             yield Action(Do.SHOW_PROGRESS)
+
+
+def _any_reachable(world: World) -> bool:
+    return any(engine.reachable for engine in world.engines)

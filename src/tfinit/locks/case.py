@@ -23,6 +23,8 @@ class Case(ABC):
     def __init__(self, run: Run, access: Access | None, policy: Policy) -> None:
         self.run, self.access, self.policy = run, access, policy
         self.retry = True  # after a first read that failed
+        self.hope = 10.0  # seconds to go on after a failure that waiting is unlikely to cure
+        self.may_take_lock = True  # for a moment, where that is the only way to read it
         self.dry_run = False
         self.children: Collection[Process] = ()  # to be ended before its lock is released
         self.refusal = ""  # why we may only look
@@ -53,7 +55,7 @@ class Case(ABC):
 
     async def rescue_state(self, store: Store | None, since: float) -> None:
         """Note a state that the run could not upload, and copy it before its directory goes."""
-        with log.contained("copy errored.tfstate to the state directory"):
+        with log.contained("look for an errored.tfstate, or copy it"):
             if not self.run.unsaved and (found := await off_loop(failed_upload, self.run, since)):
                 self.learn(unsaved=found)
                 if store:

@@ -14,7 +14,6 @@ from tfinit.system import jobs, tasks
 from tfinit.system.jobs import Job, Result
 
 ATTEMPT = 10.0
-TO_TAKE_A_LOCK = 1.0  # at least this must be left for a probe that could leave a lock if killed
 
 # What a failure is put down to. The text itself is never shown: it can quote credentials.
 _CAUSES = {
@@ -32,10 +31,11 @@ _CAUSES = {
 class Client(ABC):
     takes_lock = False  # reading a free lock takes it for a moment
     peek_takes_lock = False
+    to_take_lock = 1.0  # at least this must be left for a probe that could leave a lock if killed
 
     def __init__(self, run: Run, access: Access) -> None:
         self.run, self.access = run, access
-        self._slowest = 0.0
+        self.slowest = 0.0
         self._started = False  # the last job did
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Client(ABC):
 
         def admit() -> bool:
             nonlocal began
-            needed = max(TO_TAKE_A_LOCK, 1.5 * self._slowest) if takes_lock else 0
+            needed = max(self.to_take_lock, 1.5 * self.slowest) if takes_lock else 0
             began = time.monotonic()
             self._started = tasks.time_left() > needed and wanted()
             return self._started
@@ -72,7 +72,7 @@ class Client(ABC):
         timeout = inf if takes_lock else ATTEMPT
         # An unlock that outlived us would outlive our claim; a probe has its lock to give back.
         result = await jobs.run(Job(work, env, directory, timeout, None, admit, not takes_lock))
-        self._slowest = max(self._slowest, time.monotonic() - began)
+        self.slowest = max(self.slowest, time.monotonic() - began)
         return result
 
 
@@ -82,6 +82,10 @@ def probe_id_for(run: Run) -> str:
 
     name = f"tfinit {run.key} {run.started} {run.who!a}"
     return run.probe_id or str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+
+
+def may_pass(problem: str) -> bool:
+    return bool(re.search("unreachable|did not answer|no answer|with an error", problem))
 
 
 def problem_in(result: Result) -> ProbeResult:

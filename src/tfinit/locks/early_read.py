@@ -3,9 +3,12 @@
 import time
 from abc import abstractmethod
 
-from tfinit.core.holder import Holder
+from tfinit.core.budget import release_time
+from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.ownership import EarlyRead, Sighting, may_read_early, trusts
+from tfinit.core.run_events import ReleaseTimed
 from tfinit.locks.case import Case
+from tfinit.locks.client import Client
 from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.system import host, log, tasks
 
@@ -59,14 +62,21 @@ async def _read(case: LiveCase) -> Holder | None:
     with tasks.patience(PATIENCE):
         case.learn(version=case.run.version or await version_of(client.access))
         if not client.peek_takes_lock:
-            return (await client.peek()).holder
+            return _timed(client, await client.peek())
     while await tasks.pause(POLL) and may_read_early(case.run):  # it may be between two providers
         if case.sighting():
             with tasks.patience(PATIENCE):
-                holder = (await case.on_record(client.peek(wanted))).holder
+                holder = _timed(client, await case.on_record(client.peek(wanted)))
             if sighted[-1:] != [False]:
                 return holder
     return None
+
+
+def _timed(client: Client, result: ProbeResult) -> Holder | None:
+    if result.holder:
+        to_take_lock = client.to_take_lock if client.takes_lock else 0.0
+        tasks.post(ReleaseTimed(release_time(client.slowest, to_take_lock)))
+    return result.holder
 
 
 async def _vouch_for(case: LiveCase, read: EarlyRead, first: float) -> None:

@@ -25,6 +25,7 @@ PAUSES = (0, 0.05, 0.15, 0.4, 0.9)  # before each attempt, while the probe may h
 
 class HttpClient(Client):
     takes_lock = peek_takes_lock = True
+    to_take_lock = 0.5  # no engine has to start
 
     async def read(self) -> ProbeResult:
         return await self.peek()

@@ -1,12 +1,13 @@
 """Settling the runs that a killed tfinit left on record."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
-from tfinit.core import liveness
+from tfinit.core import backlog, liveness
 from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.ownership import NOT_YET, Circumstances
 from tfinit.core.process import Process
@@ -22,9 +23,14 @@ from tfinit.system.threads import in_background, off_loop
 from tfinit.terraform import access
 
 PATIENCE = 30.0  # with a backend that fails
-BEFORE_COMMAND = 10.0  # a record that cannot be settled costs every start this much
+BEFORE_COMMAND = 10.0  # for records that were never refused
 FOR_PROBE = 3.0  # of that, what a wait for proof leaves over
+FOR_LIST = 3.0  # then the volume is taken to hang
+FOR_RETRIES = 0.4
+TO_WIND_UP = 2.0
+AT_ONCE = 32
 POLL = 0.05
+ADVICE = "so a lock may still be held; see tfinit status, and try again with tfinit recover"
 LAST_SIGN = "a run's last sign of life"
 
 
@@ -38,14 +44,95 @@ class Recovery:
     dry_run: bool = False
     accept: Collection[str] = ()
     unsettled: int = 0
+    _under_way: "dict[str, tuple[tasks.Task, list[RecordedRun]]]" = field(default_factory=dict)
+    _unheard: set[str] = field(default_factory=set)  # chosen, but nothing has been said of them
 
     async def run(self) -> int:
-        """Settle each record in a task of its own. Returns how many things there were to do."""
+        """Returns how many things there were to do."""
         limit = (self.stop.settings.grace or inf) if self.on_demand else BEFORE_COMMAND
-        names = await off_loop(self.store.names)
-        warnings = await off_loop(self.store.warnings) if self.accept else {}
+        entries = await self._list()
+        accepted = await self._drop_warnings() if self.accept else 0
+        self.unsettled += len(entries)
+        if self.on_demand:
+            entries = [entry._replace(refusals=0) for entry in entries]
+        first, again = backlog.choose(entries, time.time())
+        self._unheard = {entry.name for entry in first + again}
+        if resting := len(entries) - len(self._unheard):
+            self._complain(f"{_runs(resting)} could not be settled earlier, {ADVICE}")
+        ends, is_crowd = time.monotonic() + limit, len(first) > AT_ONCE
+        with tasks.patience(limit):
+            for entry in first:
+                if await self._wait(lambda: len(self._under_way) < AT_ONCE):
+                    self._start(entry.name, ends, not (is_crowd or entry.refusals))
+        await self._wait(lambda: not self._under_way)
+        if self.stop.began is None:
+            await self._try_again([entry.name for entry in again])
+        if self.stop.began is not None or not self._under_way:
+            await self.wind_up()
+        if self.stop.began is None and not self.dry_run:
+            in_background(self.store.tidy)
+        return len(entries) + accepted
+
+    async def _list(self) -> list[backlog.Entry]:
+        """A stop does not wait for it."""
+        found: list[list[backlog.Entry] | OSError] = []
+
+        async def read() -> None:
+            try:
+                found.append(await off_loop(self.store.backlog))
+            except OSError as error:
+                found.append(error)
+
+        tasks.start(read(), "service", inf if self.on_demand else FOR_LIST)
+        await self._wait(lambda: bool(found))
+        result = found[0] if found else OSError(errno.EINTR, "it had not answered before the stop")
+        if isinstance(result, OSError):
+            raise result
+        return result
+
+    async def _try_again(self, names: list[str]) -> None:
+        """These go on beside the command, which waits only for a lock that is being released."""
+        for name in names:
+            self._start(name, time.monotonic() + BEFORE_COMMAND, retry=False, beside=True)
+        with tasks.patience(FOR_RETRIES):
+            await self._wait(lambda: not self._under_way)
+        await self._wait(lambda: not any(case.releasing for case in self._cases()))
+
+    async def wind_up(self) -> None:
+        """At a stop or our exit. An unlock gets a moment, and a probe gives its lock back."""
+        for task, cases in list(self._under_way.values()):
+            for case in cases:
+                case.retry, case.hope = False, 0.0
+            if not any(case.releasing or case.run.probe_id for case in cases):
+                task.cancel()
+        started = [task for task, _ in self._under_way.values()]
+        await tasks.until(lambda: all(task.done for task in started), TO_WIND_UP)
+        await tasks.until(lambda: not any(case.run.probe_id for case in self._cases()))
+        for task in started:
+            task.cancel()
+        if left := len(self._unheard):
+            self._unheard.clear()
+            self._complain(f"there was no time to check {_runs(left)}, {ADVICE}")
+            await tasks.until(seconds=0)  # for that news to reach the report
+
+    async def _wait(self, condition: Callable[[], bool]) -> bool:
+        """False if a stop or the deadline came first."""
+        await tasks.until(lambda: self.stop.began is not None or condition())
+        return self.stop.began is None and tasks.time_left() > POLL
+
+    def _start(self, name: str, deadline: float, retry: bool, beside: bool = False) -> None:
+        """``beside`` the command, which does not wait for it, and whose lock it must not take."""
+        cases: list[RecordedRun] = []
+        work, seconds = self._recover(name, cases, retry, beside), deadline - time.monotonic()
+        self._under_way[name] = tasks.start(work, "probe" if beside else "settle", seconds), cases
+
+    def _cases(self) -> "list[RecordedRun]":
+        return [case for _, cases in self._under_way.values() for case in cases]
+
+    async def _drop_warnings(self) -> int:
+        warnings = await off_loop(self.store.warnings)
         accepted = {name: record for name, record in warnings.items() if self.accepts(record.run)}
-        self.unsettled += len(names) + len(accepted)
+        self.unsettled += len(accepted)
         for name, record in accepted.items():
             with log.contained("drop a warning"):
                 if not self.dry_run:
@@ -53,31 +140,43 @@ class Recovery:
                 verb = "would drop" if self.dry_run else "dropped"
                 log.info(f"{verb} the warning about run {record.run.id}", **record.run.label)
                 self.unsettled -= 1
-        started = [tasks.start(self._recover(name), "settle", limit) for name in names]
-        while started and await tasks.until(lambda: started[-1].done):
-            started.pop()
-        if not self.dry_run and tasks.time_left() > POLL:
-            await off_loop(self.store.tidy)
-        return len(names) + len(accepted)
+        return len(accepted)
 
     def accepts(self, run: Run) -> bool:
         return "all" in self.accept or run.id in self.accept
 
-    async def _recover(self, name: str) -> None:
+    async def _recover(
+        self, name: str, cases: "list[RecordedRun]", retry: bool, beside: bool
+    ) -> None:
         settled = False
         try:
-            record = await off_loop(self.store.load, name)
-            settled = await RecordedRun(self, name, record).recover()
+            cases.append(RecordedRun(self, name, await off_loop(self.store.load, name)))
+            if not retry:
+                cases[0].retry, cases[0].hope = False, 0.0
+            cases[0].may_take_lock = not beside
+            settled = await cases[0].recover()
         except FileNotFoundError:
             settled = True  # by somebody else
         except Exception as error:
             # The text of any other exception could quote a credential.
             kind = type(error)
             cause = error if kind is ValueError else f"tfinit failed ({kind.__name__})"
-            problem = f"kept the record {name}: {getattr(error, 'strerror', None) or cause}"
-            tasks.post(ProblemFound(problem))
-            log.error(problem)
+            self._complain(f"kept the record {name}: {getattr(error, 'strerror', None) or cause}")
+        finally:
+            del self._under_way[name]
+            was_tried = self.stop.began is None and all(case.is_over for case in cases)
+            if not settled and was_tried and not self.on_demand:
+                in_background(self.store.note_refusal, name)
+        self._unheard.discard(name)
         self.unsettled -= settled
+
+    def _complain(self, problem: str) -> None:
+        tasks.post(ProblemFound(problem))
+        log.error(problem)
+
+
+def _runs(count: int) -> str:
+    return f"{count} recorded run{'s' * (count > 1)}"
 
 
 class RecordedRun(Case):
@@ -90,7 +189,11 @@ class RecordedRun(Case):
         self._settings, self.dry_run = recovery.stop.settings, recovery.dry_run
         self._record = self._stored = record
         self._watch = LifeWatch(self._store, name)
-        self._dead = False
+        self._dead = self.is_over = False
+
+    @property
+    def releasing(self) -> bool:
+        return bool(self._learned.get("unlock_sent"))
 
     async def recover(self) -> bool:
         """True if nothing is left to do about its record."""
@@ -101,8 +204,8 @@ class RecordedRun(Case):
                 if not (give_up := await self._claim()) and not self.refusal:
                     return False
                 await self._look()
-            is_over = self._life.condition in ("dead", "unsure")
-            return await self._conclude() if is_over else self._pass_over()
+            self.is_over = self._life.condition in ("dead", "unsure")
+            return await self._conclude() if self.is_over else self._pass_over()
         finally:
             if give_up:
                 in_background(give_up)

@@ -11,7 +11,7 @@ from tfinit.core.run import Run
 from tfinit.core.stop import Phase, Stop
 from tfinit.core.verdict import PASSED_ON, LockStatus, Verdict, in_place, why_kept
 from tfinit.locks.case import Case, client_for
-from tfinit.locks.client import ATTEMPT, Client
+from tfinit.locks.client import ATTEMPT, Client, may_pass
 from tfinit.locks.engine import version_of
 from tfinit.system import host, log, tasks, tree
 from tfinit.terraform.access import why_none
@@ -85,6 +85,8 @@ async def _settle_alone(case: Case) -> LockStatus:
     """``prestop --pid`` can be pointed at an engine that has a tfinit of its own."""
     if (client := await case.client()) is None:
         return unsettled(case.run, why_none(case.run))
+    if client.takes_lock and not case.may_take_lock:
+        return unsettled(case.run, "a probe could have got in the command's way", case.access)
     only_peek = client.takes_lock and case.dry_run
     if only_peek and (client.peek_takes_lock or not (await client.peek()).holder):
         return LockStatus("unchecked", "a probe would take the lock for a moment")
@@ -104,6 +106,7 @@ async def _settle_alone(case: Case) -> LockStatus:
 
 async def _settle(case: Case, client: Client) -> LockStatus:
     rivals_until = time.monotonic() + RIVAL_PATIENCE
+    hopes_until = time.monotonic() + case.hope
     status: LockStatus | None = None  # by the last good read, unless we have unlocked since
     sent: Holder | None = None
     while True:
@@ -149,9 +152,11 @@ async def _settle(case: Case, client: Client) -> LockStatus:
                 status = LockStatus("kept", "the unlock did not work", holder.id, holder, manual)
             else:
                 await client.release(holder.id)
+                hopes_until = hopes_until if sent else time.monotonic() + case.hope
                 sent, status = holder, None
                 continue
-        if not await tasks.pause(PAUSE):
+        is_hopeless = time.monotonic() > hopes_until and not (problem and may_pass(problem))
+        if is_hopeless or not await tasks.pause(PAUSE):
             return status
 
 

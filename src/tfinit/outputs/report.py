@@ -1,11 +1,17 @@
 """The report: each run's verdict as JSON."""
 
+import errno
 import os
+import select
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from tfinit.core.verdict import Verdict
 from tfinit.system.files import replacing
+from tfinit.system.portable import is_ready
+
+FOR_READER = 5.0
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
@@ -39,10 +45,14 @@ def write(path: str, document: bytes) -> None:
     if path in ("/dev/stdout", "/dev/stderr") or (
         os.path.exists(path) and not os.path.isfile(path)
     ):
-        # A device or pipe must not be replaced, nor waited for.
+        # A device or pipe must not be replaced, nor waited for without end.
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            os.write(fd, document)
+            while document and is_ready(fd, select.POLLOUT, FOR_READER):
+                with suppress(BlockingIOError):
+                    document = document[os.write(fd, document) :]
+            if document:
+                raise TimeoutError(errno.ETIMEDOUT, "its reader is stuck")
         finally:
             os.close(fd)
     else:

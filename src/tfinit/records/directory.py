@@ -2,6 +2,7 @@
 
 runs/TFINIT-RUN.json      a record
 runs/TFINIT-RUN.claim     locked by whoever is settling that run
+runs/TFINIT-RUN.refused   as long in bytes as the number of starts that failed to settle it
 runs/TFINIT.alive         locked and touched for as long as that tfinit or its canary lives
 warnings/TFINIT-RUN.json  the record of a released run whose state is in doubt
 rescued/TIME-RUN.tfstate  a state that could not be uploaded
@@ -16,6 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from tfinit.core.backlog import Entry
 from tfinit.core.liveness import LATELY, LifeFile
 from tfinit.core.run import Record, Run
 from tfinit.records.format import decode, encode
@@ -82,6 +84,22 @@ class Directory:
     def names(self) -> list[str]:
         return self._list("runs", ".json")
 
+    def backlog(self) -> list[Entry]:
+        entries = []
+        for name in self.names():
+            if record := attempt(os.lstat, name):
+                mark = attempt(os.lstat, _refusals_path(name))
+                counts = mark and mark.st_mtime >= record.st_mtime
+                refusals = (mark.st_size, mark.st_mtime) if mark and counts else ()
+                entries.append(Entry(name, record.st_mtime, *refusals))
+        return entries
+
+    def note_refusal(self, name: str) -> None:
+        with suppress(OSError):
+            fd = os.open(_refusals_path(name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            with open(fd, "wb") as mark:
+                mark.truncate(os.fstat(fd).st_size + 1)  # which a full disk allows too
+
     def load(self, name: str) -> Record:
         return decode(read_small(name))
 
@@ -94,6 +112,7 @@ class Directory:
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(name)
+        attempt(os.unlink, _refusals_path(name))
 
     def claim(self, name: str) -> Callable[[], None] | None:
         # A file of its own, because each save of the record makes a new one. Whoever may not make
@@ -157,7 +176,10 @@ class Directory:
             with suppress(OSError):
                 if give_up := self.claim(path.removesuffix(".claim")):
                     give_up()
-        needed = set(map(_life_path, self.names()))
+        marks, names = self._list("runs", ".refused"), self.names()
+        for path in set(marks) - set(map(_refusals_path, names)):
+            attempt(os.unlink, path)
+        needed = set(map(_life_path, names))
         for path in self._list("runs", (".tmp", ".alive")):
             with suppress(OSError):
                 if _life_path(path) not in needed and self._is_abandoned(path):
@@ -180,6 +202,10 @@ class Directory:
 def _life_path(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, re.split("[-.]", name.lstrip("."))[0] + ".alive")
+
+
+def _refusals_path(name: str) -> str:
+    return name.removesuffix(".json") + ".refused"
 
 
 def _identity(found: os.stat_result) -> str:

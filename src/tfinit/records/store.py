@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from tfinit.core.backlog import Entry
 from tfinit.core.liveness import STILL, LifeFile, Signs
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
@@ -14,6 +15,12 @@ class Store(Protocol):
     """Failures are OSError, and ValueError for a record that cannot be understood."""
 
     def names(self) -> list[str]: ...
+
+    def backlog(self) -> list[Entry]:
+        """Cheap even for thousands: no record is read."""
+
+    def note_refusal(self, name: str) -> None:
+        """A start has failed to settle it."""
 
     def load(self, name: str) -> Record: ...
 

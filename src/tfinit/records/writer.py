@@ -16,6 +16,10 @@ from tfinit.system.threads import off_loop
 _writing: dict[str, tasks.Task] = {}
 
 
+def open_writers() -> int:
+    return len(_writing)
+
+
 class RecordWriter:
     """``inherited``: a dead tfinit has written the record, and we do not know with what."""
 

@@ -31,6 +31,7 @@ class Command:
         self.pid = 0
         self.group = os.getpgrp()
         self.code: int | None = None
+        self.signalled = False  # since the stop began
         # Python ignores these two at start-up, and the original setting is lost.
         self.ignored = {n for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
         self.ignored -= {signal.SIGPIPE, signal.SIGXFSZ}
@@ -69,7 +70,6 @@ class Command:
             return
         if self.own_group:
             self.group = self.pid
-        log.debug("started the command", pid=self.pid)
 
     def already_got(self, received: Signal) -> bool:
         """The terminal signals a whole group, so passing that on would double it."""
@@ -94,8 +94,12 @@ class Command:
             if members is not None:
                 targets = [pid for pid in members if tree.group_of(pid) == self.group]
         for target in targets:
-            with suppress(ProcessLookupError):
+            try:
                 os.kill(target, number)
+            except PermissionError as error:
+                log.fault("signal the command", error)
+            except ProcessLookupError:
+                pass
 
     def on_status(self, status: int) -> None:
         if not os.WIFSTOPPED(status):

@@ -11,7 +11,7 @@ from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from tfinit.core.events import DeadlineGiven, Reaped, Signal, SignalHeard, StopRequested
+from tfinit.core.events import DeadlineGiven, Failed, Reaped, Signal, SignalHeard, StopRequested
 from tfinit.core.stop import Action, Do, Phase, Stop, World
 from tfinit.system import host, log, tasks
 from tfinit.system.loop import Loop
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tfinit.supervisor.runs import Runs
 
 FOR_RESULTS = 10.0  # on a volume that hangs, if no deadline is nearer
+VITAL = {Do.START_COMMAND, Do.FORWARD, Do.LET_THROUGH, Do.RESUME, Do.KILL_COMMAND}
 
 
 class Driver:
@@ -41,10 +42,13 @@ class Driver:
     def run(self) -> int:
         while self.stop.phase is not Phase.EXIT:
             for event in self.loop.events(self.stop.wake):
-                try:
-                    self.handlers.get(type(event), self._on_run_event)(event)
-                except Exception as fault:
-                    log.fault("handle an event", fault)
+                if isinstance(event, Failed):
+                    raise event.cause
+                if handle := self.handlers.get(type(event)):
+                    handle(event)
+                else:
+                    with log.contained("handle news of a run"):
+                        self._on_run_event(event)
             self._advance()
         return self.stop.exit_code or 0
 
@@ -58,10 +62,11 @@ class Driver:
         """Before the stop acts on what is alive."""
 
     def _on_signal(self, received: Signal) -> None:
+        now = time.monotonic()
         if is_request := self.stop.is_request(received):
             self.look()
         world = self.world() if is_request else World()  # any other is only passed on
-        self.carry_out(self.stop.on_signal(received, world, time.monotonic()))
+        self.carry_out(self.stop.on_signal(received, world, now))
 
     def _advance(self) -> None:
         self.carry_out(self.stop.advance(self.world(), time.monotonic()))
@@ -71,13 +76,17 @@ class Driver:
             try:
                 self.actions.get(action.do, bool)(action)
             except Exception as fault:
+                if action.do in VITAL:
+                    raise
                 log.fault(action.do.name.lower().replace("_", " "), fault)
         if (times := self.stop.times) is not self._times:
             self._times = times
             self.loop.limit(settle=times.finish, probe=times.finish)
             self.loop.limit(hook=times.exit, results=times.last)
-        if actions and self.stop.phase is not Phase.RUN:
-            self.announce()
+        # The first log line has to import its library, which must not delay the interrupt.
+        if self.stop.phase is not Phase.RUN and any(one.do is not Do.PAUSE for one in actions):
+            with log.contained("announce the stop"):
+                self.announce()
 
     # Results
 
@@ -88,10 +97,12 @@ class Driver:
         return Results(self.environ, self.stop)
 
     def _on_run_event(self, event: object) -> None:
-        from tfinit.core.run_events import ProblemFound, VerdictReached
+        from tfinit.core.run_events import ProblemFound, ReleaseTimed, VerdictReached
 
         if isinstance(event, ProblemFound):
             self.results.problems.append(event.text)
+        elif isinstance(event, ReleaseTimed):
+            self.stop.on_release_time(event.seconds)
         elif isinstance(event, VerdictReached):
             if event.verdict and event.ended_at is not None:
                 crash = event.ended_at if event.verdict.crashed else -inf
@@ -99,9 +110,19 @@ class Driver:
             self.results.note(event.key, event.verdict, event.speak)
 
     async def _finish(self) -> None:
+        with tasks.patience(self.stop.times.exit - time.monotonic()):
+            await self.wind_up()
         if "results" in vars(self):
             await self.results.finish()
-        await self.close()
+        with tasks.patience(self.stop.times.exit - time.monotonic()):
+            await self.close()
+        await self.flush()
+
+    async def wind_up(self) -> None:
+        """Before the report."""
+
+    async def flush(self) -> None:
+        """After our last word."""
 
     async def close(self) -> None:
         await tasks.until(lambda: not tasks.count("record"))
@@ -115,11 +136,16 @@ class Driver:
         self._announced = True
         if self.stop.had_engines:
             log.info(f"stopping: {cause}" + (f", with {grace:g}s to do it in" if grace else ""))
+        for line in self.warnings():
+            log.warning(line)
         if grace is None and os.getpid() == 1:
             log.warning(
                 "this stop has no deadline; to be done before the platform's SIGKILL, "
                 "set --grace or TFINIT_GRACE to its grace period, such as 30s"
             )
+
+    def warnings(self) -> list[str]:
+        return []
 
     def _show_progress(self) -> None:
         self.announce()
@@ -127,7 +153,9 @@ class Driver:
         who = f"{len(world.engines)} engines"
         if len(world.engines) == 1:
             who = f"the engine (pid {world.engines[0].key.partition('-')[0]})"
-        if world.engines and self.stop.phase is Phase.DRAIN:
+        if self.stop.lets_finish(world):
+            what, then, at = f"{who} to finish", "interrupting", times.interrupt_answer
+        elif world.engines and self.stop.phase is Phase.DRAIN:
             what, then, at = f"{who} to finish", "interrupting", times.interrupt
         elif world.engines:
             what, then, at = f"{who} to stop", "forcing", times.force
@@ -141,6 +169,7 @@ class Driver:
 
 class EngineDriver(Driver):
     found_late = False  # the engines were at work before we came
+    pauses = True
 
     def __init__(self, environ: Mapping[str, str], stop: Stop, find: Find) -> None:
         super().__init__(environ, stop)
@@ -166,6 +195,9 @@ class EngineDriver(Driver):
     def look(self) -> None:
         self.tracker.make_sure()
 
+    def warnings(self) -> list[str]:
+        return self.tracker.out_of_reach()
+
     def _on_request(self, event: StopRequested) -> None:
         self.tracker.look()
         self.stop.on_request(event.cause, self.world(), time.monotonic())
@@ -183,7 +215,10 @@ class EngineDriver(Driver):
 
     def carry_out(self, actions: list[Action]) -> None:
         # Act first and speak afterwards: the first log line has to import its library.
-        steps = [(action.do, action.engine) for action in actions if action.engine]
+        if self.pauses and (above := [action for action in actions if action.do is Do.PAUSE]):
+            with log.contained("pause the scripts above the engines"):
+                self.tracker.pause_above({one.engine for one in above}, above[0].signal.number)
+        steps = [(one.do, one.engine) for one in actions if one.engine and one.do is not Do.PAUSE]
         lines = self.tracker.take(steps) if steps else []
         super().carry_out(actions)
         for level, text, label in lines:

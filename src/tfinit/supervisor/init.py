@@ -2,8 +2,10 @@
 
 import os
 import signal
+import stat
 from collections.abc import Mapping
 from math import inf
+from typing import TYPE_CHECKING
 
 from tfinit.core.events import Reaped, StopRequested
 from tfinit.core.process import Process
@@ -11,32 +13,55 @@ from tfinit.core.settings import Settings
 from tfinit.core.stop import PRE_STOP, STOP_SIGNALS, Action, Do, Stop, World
 from tfinit.supervisor.command import Command, Program
 from tfinit.supervisor.driver import EngineDriver
+from tfinit.supervisor.fallback import as_tini
 from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.portable import attempt
 
+if TYPE_CHECKING:
+    from tfinit.locks.recover import Recovery
+    from tfinit.system.relay import Relay
+
+
+def supervise(settings: Settings, environ: Mapping[str, str], program: Program) -> int:
+    command, init = Command(program, settings.group), None
+    stop = Stop(settings, under_nohup=signal.SIGHUP in command.ignored)
+    try:
+        init = Init(environ, stop, command)
+        return init.run()
+    except Exception as fault:
+        log.fault("supervise the command", fault)
+        if init:  # or their canaries would take this for our death
+            with log.contained("let go of the engines"):
+                runs = [engine.run for engine in init.tracker.engines.values()]
+                command.signalled |= any(run.pid == command.pid and run.interrupts for run in runs)
+                init.tracker.close()
+        return as_tini(command, stop)
+
 
 class Init(EngineDriver):
-    def __init__(self, settings: Settings, environ: Mapping[str, str], program: Program) -> None:
-        self.command = Command(program, settings.group)
-        stop = Stop(settings, under_nohup=signal.SIGHUP in self.command.ignored)
+    def __init__(self, environ: Mapping[str, str], stop: Stop, command: Command) -> None:
+        self.command, settings = command, stop.settings
         super().__init__(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
         self._callers = Callers()
+        self._relays: list[Relay] = []
+        self._recovery: Recovery | None = None
         self.actions |= {
             Do.START_COMMAND: self._start_command,
             Do.FORWARD: self._forward,
             Do.LET_THROUGH: self._let_through,
+            Do.RESUME: lambda _: tasks.start(self.tracker.following.resume(), "settle"),
             Do.ANSWER_CALLERS: lambda _: self._callers.answer(),
             Do.KILL_COMMAND: self._kill_command,
             Do.END_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGTERM),
             Do.KILL_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGKILL),
         }
         self._become_init()
-        if program.locks:  # it could be over before these imports are
+        if command.program.locks:  # it could be over before these imports are
             _ = self.runs
         if settings.state_dir:
             from tfinit.supervisor.recover import before_command
 
-            tasks.start(before_command(self, settings.state_dir), "settle")
+            self._recovery = before_command(self, settings.state_dir)
 
     def _become_init(self) -> None:
         host.adopt_orphans()
@@ -47,6 +72,12 @@ class Init(EngineDriver):
             # If the parent died before the kernel was told, the poll notices.
             if not host.signal_on_parent_death(number) or os.getppid() != parent:
                 tasks.start(_poll_parent(parent, number), "service")
+        outputs = (1, 2) if host.descriptor_path(os.getpid(), 1) else ()
+        if on_sockets := [fd for fd in outputs if stat.S_ISSOCK(os.fstat(fd).st_mode)]:
+            with log.contained("put a pipe in front of the output's socket"):
+                from tfinit.system import relay
+
+                self._relays = relay.start(on_sockets)
         with log.contained("listen for `tfinit prestop`"):
             sockets.listen(sockets.STOPPING, self._callers.serve)
             sockets.listen(sockets.NESTING, lambda fd: self.runs.outers.serve(fd))
@@ -76,6 +107,14 @@ class Init(EngineDriver):
             command.on_status(event.statuses[command.pid])
         super().on_reaped(event)
 
+    async def wind_up(self) -> None:
+        if self._recovery:
+            await self._recovery.wind_up()
+
+    async def flush(self) -> None:
+        for relay in self._relays:
+            await relay.finish()
+
     # The command
 
     def _start_command(self, _: Action) -> None:
@@ -84,6 +123,7 @@ class Init(EngineDriver):
         if command.pid:
             argv, is_engine = command.program.argv, command.program.is_engine
             self.tracker.command_started(command.pid, command.group, argv, is_engine)
+            log.debug("started the command", pid=command.pid)
 
     def _let_through(self, action: Action) -> None:
         """Give the command the signal that began the stop, unless it is only a zombie."""
@@ -98,17 +138,30 @@ class Init(EngineDriver):
         held = self.stop.held and not command.already_got(action.signal)
         if held and host.reacts_to(command.pid, action.signal.number) != "default":
             self.stop.on_command_answers()
-        self._forward(action)
+        number, is_with_us = action.signal.number, tree.group_of(command.pid) == os.getpgrp()
+        if (
+            self.stop.heard == number
+            and is_with_us
+            and host.reacts_to(command.pid, number) == "catch"
+        ):
+            command.signalled = True  # by the sender; ours would run its trap a second time
+        else:
+            self._forward(action)
 
     def _forward(self, action: Action) -> None:
         command, members = self.command, None
         if not command.alive or command.already_got(action.signal):
             return
+        if self.stop.pausing and action.signal.number == signal.SIGCONT:
+            if command.own_group:  # Ctrl-Z may have stopped its engines too
+                command.send(signal.SIGCONT)
+            return self.tracker.following.pauses.keep()
         if self.tracker.engines and action.signal.number in STOP_SIGNALS:
             runs = [engine.run for engine in self.tracker.engines.values()]
             spared = {run.pid for run in runs} | {one.pid for run in runs for one in run.members}
             members = {info.process.pid for info in self.tracker.processes} - spared
         command.send(command.as_heard(action.signal.number), members)
+        command.signalled |= self.stop.began is not None
 
     def _kill_command(self, _: Action) -> None:
         self.command.send(signal.SIGKILL)

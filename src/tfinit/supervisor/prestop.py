@@ -86,6 +86,8 @@ def _stop_them(
                 os.dup2(fd, 2)
                 log.reopen()
         driver = Standalone(environ, Stop(settings), find)
+        # A whole container is about to get SIGTERM; its scripts are resumed just after our exit.
+        driver.pauses = log_of is not None
         tasks.post(StopRequested(PRE_STOP))
         driver.run()
     give_up()

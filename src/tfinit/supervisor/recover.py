@@ -9,7 +9,7 @@ from tfinit.locks.recover import BEFORE_COMMAND, Recovery
 from tfinit.records.directory import Directory
 from tfinit.supervisor.driver import Driver
 from tfinit.system import log, tasks
-from tfinit.system.threads import off_loop
+from tfinit.system.threads import in_background, off_loop
 
 
 class Recover(Driver):
@@ -35,10 +35,17 @@ class Recover(Driver):
             self._failed = not exists
 
 
-async def before_command(driver: Driver, state_dir: str) -> None:
-    with tasks.patience(BEFORE_COMMAND + 1), log.contained("read the state directory"):
-        await off_loop((store := Directory(state_dir)).mark_as_used)
-        await _recovery(driver, store).run()
+def before_command(driver: Driver, state_dir: str) -> Recovery:
+    """Starts the task that the command waits for."""
+
+    async def recover() -> None:
+        with log.contained("read the state directory"):
+            in_background(store.mark_as_used)
+            await recovery.run()
+
+    recovery = _recovery(driver, store := Directory(state_dir))
+    tasks.start(recover(), "settle", BEFORE_COMMAND + 1)
+    return recovery
 
 
 def _recovery(driver: Driver, store: Directory, *options: Any) -> Recovery:

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from math import inf
 
 from tfinit.core import backends, invocation, ownership
 from tfinit.core.ownership import Circumstances, Sighting
@@ -15,15 +16,15 @@ from tfinit.locks.early_read import LiveCase, read_early
 from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.locks.settle import pending, settle, wait_for_quiet
 from tfinit.records.directory import Directory
-from tfinit.records.writer import RecordWriter
+from tfinit.records.writer import RecordWriter, open_writers
 from tfinit.supervisor.outers import Outers
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.threads import off_loop
 from tfinit.terraform import workdir
 from tfinit.watch.tracker import Tracker
 
-PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if no deadline is nearer
-FOR_DISK, FOR_RESCUE = 1.0, 30.0  # then we go on without it
+PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if there is no deadline
+FOR_DISK, FOR_LAST_WRITES, FOR_RESCUE = 1.0, 5.0, 30.0  # then we go on without it
 
 
 class Runs:
@@ -53,9 +54,11 @@ class Runs:
 
     async def close(self) -> None:
         unfinished = sum(watched.writer is not None for watched in self.unsettled.values())
-        await tasks.until(lambda: tasks.count("record") <= unfinished)
-        if self.store and self.store.fd is not None:
-            with log.contained("clean up"):
+        await tasks.until(lambda: tasks.count("record") <= unfinished, FOR_LAST_WRITES)
+        if open_writers() > unfinished:
+            log.warning("the state directory does not answer, so its records may be out of date")
+        elif self.store and self.store.fd is not None:
+            with suppress(OSError), tasks.patience(FOR_LAST_WRITES):
                 await off_loop(self.store.close)
 
 
@@ -176,8 +179,10 @@ class WatchedRun(LiveCase):
         elif event.below:
             verdict, speak = pending(self.run, event.below, self.access), True
         else:
-            await self._look_for_unsaved_state()
-            verdict, speak = await self._settle(event.was_command)
+            verdict, speak = pending(self.run, "tfinit failed while it was checking"), True
+            with log.contained("settle a run"):
+                await self._look_for_unsaved_state()
+                verdict, speak = await self._settle(event.was_command)
         if self.writer:
             verdict = verdict._replace(state_dir=self.writer.store.path)
             self.writer.write(self.run, self.policy)
@@ -190,7 +195,7 @@ class WatchedRun(LiveCase):
 
     async def _close(self, keep: bool) -> None:
         if self.writer:
-            await self.writer.close(keep, FOR_DISK)
+            await self.writer.close(keep, min(FOR_DISK, tasks.time_left() / 2))
         for fd in (self._seen.binary, self._seen.inherited and self._seen.inherited[2]):
             if isinstance(fd, int):
                 os.close(fd)
@@ -219,12 +224,14 @@ class WatchedRun(LiveCase):
         if not (why or troubled or was_command or run.probe_id):
             why = await wait_for_quiet(self, stop)
         if why:
-            speak = bool(run.unsaved) or (troubled and run.operation in invocation.LOCKS_AS)
+            matters = run.operation in (*invocation.LOCKS_AS, "test")
+            speak = bool(run.unsaved) or (troubled and matters)
             return verdict_on(run, LockStatus("unchecked", why), True), speak or why == UNFOLLOWED
 
         if run.died and run.seen_holding and not run.lock_id and self.access:
             tasks.start(version_of(self.access), "probe", PATIENCE)  # beside the probe
-        with tasks.patience(PATIENCE_AFTER_DEATH if run.died else PATIENCE):
+        patience = (PATIENCE_AFTER_DEATH if run.died else PATIENCE) + len(self._runs.unsettled) - 1
+        with tasks.patience(patience if tasks.time_left() == inf else inf):
             lock = await settle(self)
         run, verdict = self.run, verdict_on(self.run, lock, watched=True)
         if lock.word == "unknown" and not (troubled or lock.holder or run.probe_id or run.unsaved):

@@ -7,8 +7,13 @@ from tfinit.system.portable import Portable
 
 host: Portable
 if sys.platform == "linux" and not os.environ.get("TFINIT_PORTABLE"):
-    from tfinit.system.linux import Linux
+    from tfinit.system.linux import Linux, is_gvisor
 
-    host = Linux()
+    if is_gvisor():
+        from tfinit.system.gvisor import Gvisor
+
+        host = Gvisor()
+    else:
+        host = Linux()
 else:
     host = Portable()

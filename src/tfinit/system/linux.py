@@ -15,6 +15,7 @@ from math import inf
 
 from tfinit.core.events import Signal
 from tfinit.core.process import HOST_PIDS, Launch, Place, Process, ProcessInfo
+from tfinit.system.descriptors import if_spare
 from tfinit.system.portable import FROM_TERMINAL, Portable, attempt, is_ready
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -27,6 +28,7 @@ PF_FORKNOEXEC = 0x40
 SYS_PIDFD_OPEN = 434
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
+TCP_LISTEN, UNIX_LISTEN = b"0A", b"00010000"
 CROWD = 256
 LOCAL_FILESYSTEMS = b"ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay".split()
 # By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
@@ -34,10 +36,12 @@ MEMORY_FILES = {
     "": ("/sys/fs/cgroup", "max", "current", b"inactive_file"),
     "memory": ("/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", b"total_inactive_file"),
 }
-READ_CALL = {"x86_64": b"0", "aarch64": b"63"}.get(os.uname().machine)
+_CALLS = {"x86_64": (b"0", b"1"), "aarch64": (b"63", b"64")}
+READ_CALL, WRITE_CALL = _CALLS.get(os.uname().machine, (None, None))
 
 # Fields of /proc/PID/stat, counted from the one after the name.
-STATE, PARENT, FLAGS, START, ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 0, 1, 6, 19, 45, 46, 48, 49
+STATE, PARENT, FLAGS, THREADS, START = 0, 1, 6, 17, 19
+ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 45, 46, 48, 49
 
 
 def _read(path: str) -> bytes:
@@ -77,6 +81,17 @@ def _children(pid: int) -> list[int]:
     return pids if len(pids) < CROWD else [pid for pid in pids if not _has_ended(pid)]
 
 
+def _calls(pid: int) -> list[list[bytes]]:
+    """The call that each thread is in, and its first argument."""
+    tasks = f"/proc/{pid}/task"
+    return [_read(f"{tasks}/{task}/syscall").split()[:2] for task in _list(tasks)]
+
+
+def is_gvisor() -> bool:
+    """Linux tells a process where its own environment ends."""
+    return _stat(os.getpid())[1][ENV_END : ENV_END + 1] == [b"0"]
+
+
 def _pidfd(pid: int) -> int | None:
     # Not os.pidfd_open, which a Python built against old headers lacks.
     fd: int = libc.syscall(SYS_PIDFD_OPEN, pid, 0)
@@ -93,6 +108,7 @@ def _has_ended(pid: int) -> bool:
 
 class Linux(Portable):
     knows_keyboard = True
+    _signals_at_once = 16
 
     def __init__(self) -> None:
         # A /proc from another PID namespace would have us signal the wrong processes.
@@ -101,8 +117,13 @@ class Linux(Portable):
         self._load: int | None = None
 
     def own_environ(self) -> dict[str, str]:
-        # Python adds LC_CTYPE to its own copy.
-        return _environ(_read("/proc/self/environ")) if self.sees_processes else dict(os.environ)
+        # Python adds LC_CTYPE to its own copy. The kernel's has been cut up by the C library.
+        environ, first = dict(os.environ), _environ(_read("/proc/self/environ"))
+        if "LC_CTYPE" in first:
+            environ["LC_CTYPE"] = first["LC_CTYPE"]
+        elif first or list(environ) == ["LC_CTYPE"]:
+            environ.pop("LC_CTYPE", None)
+        return environ
 
     def adopt_orphans(self) -> None:
         libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -126,9 +147,9 @@ class Linux(Portable):
         return fd
 
     def read_signals(self, fd: int) -> list[Signal]:
-        data = attempt(os.read, fd, SIGINFO.size * 16) or b""
+        data = attempt(os.read, fd, SIGINFO.size * self._signals_at_once) or b""
         return [
-            Signal(number, code == SI_KERNEL and number in FROM_TERMINAL)
+            Signal(number, code == SI_KERNEL and number in FROM_TERMINAL, sender != 0)
             for number, _, code, sender in SIGINFO.iter_unpack(data)
             if number not in FROM_OUR_WRITES or sender != os.getpid()
         ]
@@ -173,8 +194,11 @@ class Linux(Portable):
         dead = fields and fields[STATE] in b"ZX" and self.sees_processes
         return Process(pid, int(fields[START])) if dead else None
 
+    def _has_threads(self, pid: int) -> bool:
+        return _stat(pid)[1][THREADS : THREADS + 1] not in ([], [b"0"], [b"1"])
+
     def open_executable(self, pid: int) -> int | None:
-        return attempt(os.open, f"/proc/{pid}/exe", os.O_PATH)
+        return if_spare(attempt(os.open, f"/proc/{pid}/exe", os.O_PATH))
 
     def pids(self) -> list[int]:
         return [int(name) for name in _list("/proc") if name.isdigit()]
@@ -191,17 +215,21 @@ class Linux(Portable):
             return lambda pid: ()
         return _children if self._lists_children else super().child_finder()
 
+    def _parent_of(self, pid: int) -> int | None:
+        return int(fields[PARENT]) if (fields := _stat(pid)[1]) else None
+
     def look(self, pid: int) -> ProcessInfo | None:
         name, fields = _stat(pid)
         if not fields or fields[STATE] in b"ZX" or not self.sees_processes:
             return None
-        executable = ""
-        if not int(fields[FLAGS]) & PF_FORKNOEXEC:
-            executable = _link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
-            # Another user's process shows only its command line.
-            executable = executable or os.fsdecode(_read(f"/proc/{pid}/cmdline").split(b"\0")[0])
+        executable = "" if self._has_only_forked(pid, fields) else self.program(pid)
         process = Process(pid, int(fields[START]))
         return ProcessInfo(process, int(fields[PARENT]), os.fsdecode(name), executable)
+
+    def program(self, pid: int) -> str:
+        executable = _link(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+        # Another user's process shows only its command line.
+        return executable or os.fsdecode(_read(f"/proc/{pid}/cmdline").split(b"\0")[0])
 
     def launch(self, pid: int) -> Launch | None:
         argv = os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
@@ -210,9 +238,15 @@ class Linux(Portable):
             return None
         if not _link(f"/proc/{pid}/cwd"):
             return Launch(argv, None, int(uids.split()[0]))
-        if fields[ENV_END] == b"0":  # exec has not yet set where the environment ends
+        if self._is_executing(fields):
             return None
         return Launch(argv, _environ(_read(f"/proc/{pid}/environ")), int(uids.split()[0]))
+
+    def _is_executing(self, fields: list[bytes]) -> bool:
+        return fields[ENV_END] == b"0"  # exec has not yet set where the environment ends
+
+    def _has_only_forked(self, pid: int, fields: list[bytes]) -> bool:
+        return bool(int(fields[FLAGS]) & PF_FORKNOEXEC)
 
     def directory(self, pid: int) -> str | None:
         return _link(f"/proc/{pid}/cwd").removesuffix(" (deleted)") or None
@@ -230,6 +264,9 @@ class Linux(Portable):
                 return reaction
         return "default" if b"SigCgt" in status else None
 
+    def has_pending(self, pid: int, number: int) -> bool:
+        return bool(int(_status(pid).get(b"ShdPnd", b"0"), 16) >> (number - 1) & 1)
+
     def is_provisioner(self, engine: int, child: int) -> bool:
         # local-exec gives its child one pipe for both outputs, and keeps the writing end open
         # itself. For a credential helper the engine keeps only the reading end.
@@ -241,12 +278,34 @@ class Linux(Portable):
         return len(ends) == 2 and all(int(fd) > 2 for fd in ends)
 
     def is_prompting(self, pid: int) -> bool:
-        tasks = f"/proc/{pid}/task"
-        calls = (_read(f"{tasks}/{task}/syscall").split()[:2] for task in _list(tasks))
-        return any(call == [READ_CALL, b"0x0"] for call in calls)
+        return [READ_CALL, b"0x0"] in _calls(pid)
+
+    def is_writing(self, pid: int) -> bool | None:
+        if not any(calls := _calls(pid)):
+            return None
+        return [WRITE_CALL, b"0x1"] in calls or [WRITE_CALL, b"0x2"] in calls
+
+    def is_stopped(self, pid: int) -> bool:
+        stats = (_read(f"/proc/{pid}/task/{task}/stat") for task in _list(f"/proc/{pid}/task"))
+        return all(stat.rpartition(b") ")[2][:1] in b"TtZX" for stat in stats)
+
+    def descriptors(self, pid: int) -> dict[int, str]:
+        return {int(fd): _link(f"/proc/{pid}/fd/{fd}") for fd in _list(f"/proc/{pid}/fd")}
+
+    def open_flags(self, pid: int, fd: int) -> int | None:
+        words = _read(f"/proc/{pid}/fdinfo/{fd}").partition(b"flags:")[2].split()
+        return int(words[0], 8) if words else None
+
+    def listeners(self, pid: int) -> set[str]:
+        def rows(table: str) -> list[list[bytes]]:
+            return [line.split() for line in _read(f"/proc/{pid}/net/{table}").splitlines()[1:]]
+
+        inodes = [row[9] for row in rows("tcp") + rows("tcp6") if row[3] == TCP_LISTEN]
+        inodes += [row[6] for row in rows("unix") if row[3:4] == [UNIX_LISTEN]]
+        return {f"socket:[{inode.decode()}]" for inode in inodes}
 
     def open_process(self, process: Process) -> int | None:
-        if (fd := _pidfd(process.pid)) is None:
+        if (fd := if_spare(_pidfd(process.pid))) is None:
             return None
         fields = _stat(process.pid)[1]
         if fields and int(fields[START]) != process.born:
@@ -307,14 +366,14 @@ class Linux(Portable):
 
         holder = socket.socket(socket.AF_UNIX)
         try:
-            holder.bind(self.address(name))
+            holder.bind(self.address(name) or "")
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 holder.close()
                 return None
         return holder.close
 
-    def address(self, name: str) -> str:
+    def address(self, name: str) -> str | None:
         # Abstract names belong to a network namespace, which several containers can share.
         return f"\0tfinit/{_link('/proc/self/ns/pid')}/{name}"
 

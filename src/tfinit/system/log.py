@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from tfinit.system import host
+from tfinit.system.portable import is_ready
 
 _LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
 
@@ -23,7 +24,7 @@ class _Stderr:
 
     def write(self, line: str) -> None:
         data = (line + "\n").encode(errors="backslashreplace")
-        while data and select.select([], [self.fd], [], 0)[1]:
+        while data and is_ready(self.fd, select.POLLOUT):
             data = data[os.write(self.fd, data[: select.PIPE_BUF]) :]
 
     error = warning = info = debug = write
@@ -39,6 +40,8 @@ def configure(verbosity: int, json: bool) -> None:
 
 def reopen() -> None:
     """Descriptor 2 has been replaced."""
+    if _stderr.fd != 2:
+        os.close(_stderr.fd)
     _stderr.fd, _stderr.logger = 2, None
 
 
@@ -74,9 +77,20 @@ def _logger() -> Any:
 
 def emit(level: str, event: str, **fields: object) -> None:
     if _LEVELS[level] <= _stderr.verbosity:
-        with suppress(Exception):
+        try:
             _stderr.logger = _stderr.logger or _logger()
             getattr(_stderr.logger, level)(event, **fields)
+        except Exception:  # as when no descriptor is left for the import
+            with suppress(Exception):
+                _stderr.write(_render_bare(level, {"event": event, **fields}))
+
+
+def _render_bare(level: str, event: dict[str, object]) -> str:
+    if not _stderr.json:
+        return _render_text(None, level, event)
+    import json
+
+    return json.dumps(event | {"level": level}, default=str)
 
 
 debug = partial(emit, "debug")
@@ -89,8 +103,19 @@ def fault(what: str, cause: Exception) -> None:
     """Log a failure to do ``what``, once for each kind of failure."""
     if (kind := (what, type(cause).__name__)) not in _faults:
         _faults.add(kind)
+        if isinstance(cause, OSError):
+            return error(f"could not {what}: {cause}")
         # The text of any other exception could quote a credential.
-        error(f"could not {what}: {cause if isinstance(cause, OSError) else kind[1]}")
+        error(f"could not {what}: {kind[1]} at {_place_of(cause)}; this is a bug in tfinit")
+
+
+def _place_of(cause: Exception) -> str:
+    place, step = "an unknown place", cause.__traceback__
+    while step:
+        if (module := step.tb_frame.f_globals.get("__name__", "")).startswith("tfinit."):
+            place = f"{module} line {step.tb_lineno}"
+        step = step.tb_next
+    return place
 
 
 @contextmanager

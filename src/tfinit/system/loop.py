@@ -52,7 +52,8 @@ class Loop:
 
     def _drain(self) -> Iterator[object]:
         while self._state.events:
-            yield self._state.events.popleft()
+            yield self._state.events[0]
+            self._state.events.popleft()  # only now, so that an exception does not lose it
 
     def _seconds_to(self, until: float) -> float:
         if self.reap_due or self._state.events:

@@ -2,63 +2,81 @@
 
 An engine dies of SIGPIPE whatever it inherited, and its first act on an interrupt is to write. So
 we hold a spare end of each pipe that it writes to, and read from that only when nobody else will.
-Holding it hides the real reader's departure from ``poll``; inotify still reports the close.
-Only Linux can open another process's pipe, so elsewhere none is held and inotify is not called.
+Holding it hides the real reader's departure from ``poll``. inotify tells that some reader has
+closed; whether another is left is checked when output lies unread. Only Linux can open another
+process's pipe, so elsewhere none is held.
 """
 
 import ctypes
 import os
 import select
+import signal
 import stat
 import struct
 import time
 from contextlib import suppress
 from math import inf
 
-from tfinit.system import host, tasks
-from tfinit.system.portable import is_ready
+from tfinit.system import host, tasks, tree
+from tfinit.system.descriptors import if_spare
+from tfinit.system.portable import attempt, is_ready, terminal_group
+from tfinit.system.threads import briefly
 
 libc = ctypes.CDLL(None)
 
 IN_CLOSE_NOWRITE = 0x10
-UNREAD_FOR = 0.05  # after a reader closed, output that lies this long has no other
+# For writing too, so that another tfinit does not take our close for a reader's. O_APPEND means
+# nothing to a pipe, and marks this end as a spare.
+SPARE = os.O_RDWR | os.O_NONBLOCK | os.O_APPEND
+UNREAD_FOR = 0.05
+CHECK_EVERY = 1.0  # without inotify
+TO_STOP = 0.2
+KEPT = 1 << 16
 
 
 class Pipe:
-    def __init__(self, key: tuple[int, int], fd: int, watch: int, reader_closed: bool) -> None:
-        self.key, self.fd, self.watch = key, fd, watch
-        self.reader_closed = reader_closed
-        self.users = 0
-        self.unread_since = inf
+    def __init__(self, name: str, fd: int, watch: int, in_doubt: bool) -> None:
+        self.name, self.fd, self.watch = name, fd, watch
+        self.in_doubt = in_doubt  # it may have no reader
+        self.writers: list[int] = []
+        self.unread_since = self.lost_at = inf
+        self.discarded = b""  # the end of that
         self.draining: tasks.Task | None = None
 
+    @property
+    def full(self) -> bool:
+        return not (self.draining or is_ready(self.fd, select.POLLOUT))
+
     def drain(self) -> None:
-        self.draining = self.draining or tasks.start(tasks.discard(self.fd), "service")
+        self.draining = self.draining or tasks.start(self._discard(), "service")
+
+    async def _discard(self) -> None:
+        while True:
+            self.discarded = (self.discarded + (attempt(os.read, self.fd, KEPT) or b""))[-KEPT:]
+            await tasks.until(fd=self.fd)
 
 
 class Pipes:
     def __init__(self) -> None:
-        self._pipes: dict[tuple[int, int], Pipe] = {}
+        self._pipes: dict[str, Pipe] = {}
         self._inotify = -1
 
     def hold(self, pid: int) -> list[Pipe]:
         held = []
         for path in filter(None, (host.descriptor_path(pid, fd) for fd in (1, 2))):
             with suppress(OSError):
-                found = os.stat(path)
-                if stat.S_ISFIFO(found.st_mode):
-                    key = found.st_dev, found.st_ino
-                    pipe = self._pipes[key] = self._pipes.get(key) or self._open(key, path)
-                    pipe.users += 1
+                if _is_pipe(path, name := os.readlink(path)):
+                    pipe = self._pipes[name] = self._pipes.get(name) or self._open(name, path)
+                    pipe.writers.append(pid)
                     held.append(pipe)
         return held
 
-    def let_go(self, pipes: list[Pipe]) -> None:
+    def let_go(self, pid: int, pipes: list[Pipe]) -> None:
         while pipes:
             pipe = pipes.pop()
-            pipe.users -= 1
-            if not pipe.users:
-                del self._pipes[pipe.key]
+            pipe.writers.remove(pid)
+            if not pipe.writers:
+                del self._pipes[pipe.name]
                 if pipe.watch >= 0:
                     libc.inotify_rm_watch(self._inotify, pipe.watch)
                 if pipe.draining:
@@ -67,34 +85,33 @@ class Pipes:
 
     def unblock(self, pipes: list[Pipe]) -> bool:
         """Discard the output of those that are full, from now on. True if any was."""
-        full = [pipe for pipe in pipes if not (pipe.draining or is_ready(pipe.fd, select.POLLOUT))]
+        full = [pipe for pipe in pipes if pipe.full]
         for pipe in full:
             pipe.drain()
         return bool(full)
 
-    def reader_lost(self) -> bool:
-        """True, once, for a pipe that nobody reads. Call it every few hundredths of a second."""
-        lost = False
+    def check_readers(self, alive: set[int]) -> None:
+        """Call it every few hundredths of a second, with the writers that live."""
+        now = time.monotonic()
         for pipe in list(self._pipes.values()):
-            if pipe.draining or not pipe.reader_closed or not is_ready(pipe.fd, select.POLLIN):
+            if pipe.draining or not pipe.in_doubt or not is_ready(pipe.fd, select.POLLIN):
                 pipe.unread_since = inf
-                continue
-            pipe.unread_since = min(pipe.unread_since, time.monotonic())
-            if time.monotonic() > pipe.unread_since + UNREAD_FOR:
-                pipe.drain()
-                lost = True
-        return lost
+            elif pipe.unread_since == inf:
+                pipe.unread_since = now
+            elif now > pipe.unread_since + UNREAD_FOR:
+                pipe.in_doubt, pipe.unread_since = pipe.watch < 0, now + CHECK_EVERY
+                if not _has_reader(pipe, alive.intersection(pipe.writers)):
+                    pipe.lost_at = now
+                    pipe.drain()
 
-    def _open(self, key: tuple[int, int], path: str) -> Pipe:
-        # For writing too, so that our own close is not taken for a reader's by another tfinit.
+    def _open(self, name: str, path: str) -> Pipe:
         writer = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         try:
             watch = self._watch(writer)
-            no_reader = is_ready(writer, select.POLLERR)
-            if watch < 0 and not no_reader:
-                # Never to learn of the reader's end would turn a SIGPIPE into a hang.
-                raise OSError("inotify is not available")
-            return Pipe(key, os.open(path, os.O_RDWR | os.O_NONBLOCK), watch, no_reader)
+            in_doubt = watch < 0 or is_ready(writer, select.POLLERR)
+            if (fd := if_spare(os.open(path, SPARE))) is None:
+                raise OSError("no descriptor to spare")
+            return Pipe(name, fd, watch, in_doubt)
         finally:
             os.close(writer)
 
@@ -113,4 +130,55 @@ class Pipes:
             events = struct.iter_unpack("iIII", os.read(self._inotify, 4096))
             closed = {watch for watch, mask, _, _ in events if mask & IN_CLOSE_NOWRITE}
             for pipe in self._pipes.values():
-                pipe.reader_closed |= pipe.watch in closed
+                if pipe.watch in closed:
+                    pipe.in_doubt, pipe.unread_since = True, inf
+
+
+def _is_pipe(path: str, name: str) -> bool:
+    # Any other file may be on a volume that hangs.
+    found = briefly(0.2, os.stat, path) if name.startswith("/") else None
+    return name.startswith("pipe:") or (found is not None and stat.S_ISFIFO(found.st_mode))
+
+
+def _has_reader(pipe: Pipe, writers: set[int]) -> bool:
+    other_spares = False
+    for pid in set(host.pids()) - {os.getpid()}:
+        for fd, name in host.descriptors(pid).items():
+            if name == pipe.name and (flags := host.open_flags(pid, fd)) is not None:
+                if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR | os.O_APPEND:
+                    other_spares = True
+                elif flags & os.O_ACCMODE != os.O_WRONLY:
+                    return True
+    if other_spares:  # they would pass for a reader, so the kernel cannot be asked
+        return pipe.watch < 0 and host.in_container()
+    return _kernel_has_reader(pipe, writers)
+
+
+def _kernel_has_reader(pipe: Pipe, writers: set[int]) -> bool:
+    """One that is out of our sight. We let go for an instant, while the writers stand still."""
+    ours = [name for fd, name in host.descriptors(os.getpid()).items() if fd != pipe.fd]
+    inherited = pipe.name in (*ours, *host.descriptors(1).values())
+    if pipe.name.startswith("pipe:") and not inherited:
+        return False  # all its readers would be in sight
+    parents = tree.look_at(info.parent for info in tree.look_at(writers))
+    if terminal_group() is not None or any(info.name in tree.FOLLOWERS for info in parents):
+        return False  # a parent would act on the stop
+    writer = os.open(f"/proc/self/fd/{pipe.fd}", os.O_WRONLY | os.O_NONBLOCK)
+    try:
+        for pid in writers:
+            attempt(os.kill, pid, signal.SIGSTOP)
+        deadline = time.monotonic() + TO_STOP
+        while not all(map(host.is_stopped, writers)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        os.dup2(writer, pipe.fd, inheritable=False)
+        has_reader = not is_ready(writer, select.POLLERR)
+        spare = os.open(f"/proc/self/fd/{writer}", SPARE)
+        os.dup2(spare, pipe.fd, inheritable=False)
+        os.close(spare)
+        return has_reader
+    finally:
+        for pid in writers:
+            attempt(os.kill, pid, signal.SIGCONT)
+        os.close(writer)

@@ -80,7 +80,7 @@ class Portable:
 
     def read_signals(self, fd: int) -> list[Signal]:
         return [
-            Signal(number, number in FROM_TERMINAL and terminal_group() == os.getpgrp())
+            Signal(number, number in FROM_TERMINAL and terminal_group() == os.getpgrp(), True)
             for number in attempt(os.read, fd, 256) or b""
         ]
 
@@ -106,7 +106,7 @@ class Portable:
         if info := self.look(process.pid):
             return "alive" if info.process == process else "gone"
         if self._zombie(process.pid):
-            return "gone"
+            return "hidden" if self._has_threads(process.pid) else "gone"
         try:
             os.kill(process.pid, 0)  # needs no descriptor, and no right to look
         except ProcessLookupError:
@@ -127,6 +127,10 @@ class Portable:
                 return Process(pid, round(found.create_time() * 1000))
         return None
 
+    def _has_threads(self, pid: int) -> bool:
+        """Its first thread can be a zombie while others still run."""
+        return False
+
     def open_executable(self, pid: int) -> int | None:
         """A descriptor for the program that it runs, whatever becomes of the file's name."""
         return None
@@ -142,13 +146,17 @@ class Portable:
 
     def child_finder(self) -> Callable[[int], Collection[int]]:
         """A function from a pid to its children, good for one walk of the tree."""
+        children: dict[int | None, list[int]] = {}
+        for pid in self.pids():
+            children.setdefault(self._parent_of(pid), []).append(pid)
+        return lambda pid: children.get(pid, ())
+
+    def _parent_of(self, pid: int) -> int | None:
         import psutil
 
-        children: dict[int, list[int]] = {}
-        for pid in psutil.pids():
-            with suppress(psutil.Error):
-                children.setdefault(psutil.Process(pid).ppid(), []).append(pid)
-        return lambda pid: children.get(pid, ())
+        with suppress(psutil.Error):
+            return psutil.Process(pid).ppid()
+        return None
 
     def look(self, pid: int) -> ProcessInfo | None:
         import psutil
@@ -167,6 +175,14 @@ class Portable:
             process = Process(pid, round(found.create_time() * 1000))
             return ProcessInfo(process, found.ppid(), found.name(), executable)
         return None
+
+    def program(self, pid: int) -> str:
+        """Its executable, even if it has only forked."""
+        import psutil
+
+        with suppress(psutil.Error):
+            return psutil.Process(pid).exe()
+        return ""
 
     def launch(self, pid: int) -> Launch | None:
         import psutil
@@ -198,11 +214,33 @@ class Portable:
         """``catch``, ``ignore`` or ``default``; None if we cannot tell."""
         return None
 
+    def has_pending(self, pid: int, number: int) -> bool:
+        return False
+
     def is_provisioner(self, engine: int, child: int) -> bool:
         return False
 
     def is_prompting(self, pid: int) -> bool:
         return False
+
+    def is_writing(self, pid: int) -> bool | None:
+        """Whether it is in a write to its output; None if we cannot tell."""
+        return None
+
+    def is_stopped(self, pid: int) -> bool:
+        """All of its threads, or else it has ended."""
+        return False
+
+    def descriptors(self, pid: int) -> dict[int, str]:
+        """What each one leads to."""
+        return {}
+
+    def open_flags(self, pid: int, fd: int) -> int | None:
+        return None
+
+    def listeners(self, pid: int) -> set[str]:
+        """The listening sockets in that process's network, as ``descriptors`` has them."""
+        return set()
 
     def open_process(self, process: Process) -> int | None:
         """A descriptor that becomes readable when the process has ended."""

@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NoReturn
 
+from tfinit.system.descriptors import restore_limit
 from tfinit.system.portable import CATCHABLE
 
 
@@ -66,6 +67,7 @@ def execute(
     for number in CATCHABLE:
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    restore_limit()
     folders = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
     failure = errno.ENOENT
     for folder in folders:

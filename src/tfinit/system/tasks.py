@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, Literal
 
+from tfinit.core.events import Failed
 from tfinit.system import log
 
 # A service runs for as long as it likes, and holds nothing up. The stop waits for tasks that
@@ -105,6 +106,21 @@ def start(work: Coroutine[Any, Any, object], kind: Kind, seconds: float = inf) -
 
 def post(event: object) -> None:
     _state.events.append(event)
+
+
+@contextmanager
+def vital(what: str) -> Iterator[None]:
+    """The system may refuse us, and that is logged. A bug here ends the loop."""
+    try:
+        yield
+    except OSError as error:
+        log.fault(what, error)
+    except Exception as cause:
+        post(Failed(cause))
+
+
+def unhandled() -> list[object]:
+    return list(_state.events)
 
 
 def count(*kinds: Kind) -> int:

@@ -4,6 +4,7 @@ import _thread
 import errno
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from tfinit.system import tasks
@@ -11,6 +12,8 @@ from tfinit.system.portable import attempt
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+FOR_CLEAN_UP = 3.0
 
 _alarm: list[int] = []  # the pipe by which a thread wakes the loop
 os.register_at_fork(after_in_child=_alarm.clear)
@@ -33,10 +36,7 @@ async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -
         for fd in _alarm:
             os.set_blocking(fd, False)
         tasks.start(tasks.discard(_alarm[0]), "service")
-    try:
-        _thread.start_new_thread(call, ())
-    except RuntimeError:  # the container is at its limit of processes
-        call()
+    _start(call)
     if not await tasks.until(lambda: values or errors):
         raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")
     if errors:
@@ -44,6 +44,34 @@ async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -
     return values[0]
 
 
+def briefly(seconds: float, work: Callable[..., T], *arguments: Any) -> T | None:
+    """For a call whose answer is needed at once. None if it fails or takes longer."""
+    values: list[T | None] = [None]
+    done = _thread.allocate_lock()
+    done.acquire()
+
+    def call() -> None:
+        with suppress(Exception):
+            values[0] = work(*arguments)
+        done.release()
+
+    _start(call)
+    done.acquire(timeout=seconds)
+    return values[0]
+
+
+def _start(call: Callable[[], None]) -> None:
+    try:
+        _thread.start_new_thread(call, ())
+    except RuntimeError:  # the container is at its limit of processes
+        call()
+
+
 def in_background(work: Callable[..., object], *arguments: Any) -> None:
     """For clean-up. Our exit waits for it, but only for a while."""
-    tasks.start(off_loop(work, *arguments), "record")
+
+    async def call() -> None:
+        with suppress(TimeoutError):
+            await off_loop(work, *arguments)
+
+    tasks.start(call(), "record", FOR_CLEAN_UP)

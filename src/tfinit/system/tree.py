@@ -6,14 +6,17 @@ from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
 from tfinit.core.process import Process, ProcessInfo
-from tfinit.system import host, tasks
+from tfinit.system import descriptors, host, tasks
 from tfinit.system.portable import attempt
 
 TO_DIE = 2.0
+# These stop themselves, and sudo its whole group with us in it, when they find their child stopped.
+FOLLOWERS = {"sudo", "su", "runuser", "doas", "script"}
 
 
 def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
     """Live descendants, parents first, without the subtrees of ``skip``."""
+    descriptors.check()
     children = host.child_finder()
     found = []
     parents = [root]
@@ -35,6 +38,20 @@ def look_at(pids: Iterable[int]) -> list[ProcessInfo]:
 
 def alive(process: Process) -> bool:
     return (info := host.look(process.pid)) is not None and info.process == process
+
+
+def may_live(process: Process) -> bool:
+    """Unlike ``alive``, also true if we cannot look. Only for a process that we are watching."""
+    presence = host.presence(process)
+    return presence == "alive" or (presence == "hidden" and not host.exists(process))
+
+
+def may_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
 
 
 def send(process: Process, number: int) -> None:

@@ -8,13 +8,13 @@ from tfinit.core.process import Process, ProcessInfo
 from tfinit.system import host
 
 _PROVIDER = "terraform-provider-"
-_ENGINE = re.compile(r"(terraform|tofu)(?:[-_.]?v?[0-9][\w.+-]*)?")
+_ENGINE = re.compile(r"(terraform|(?:open)?tofu)(?:[-_.]?v?[0-9][\w.+-]*)?(?:[-.](?:bin|real))?")
 
 
 def family(executable: str) -> str | None:
-    """``terraform`` or ``tofu``, for either name with or without a version."""
+    """``terraform`` or ``tofu``, also with a version, or as a wrapper has renamed it."""
     match = _ENGINE.fullmatch(os.path.basename(executable))
-    return match[1] if match else None
+    return match[1].removeprefix("open") if match else None
 
 
 def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
@@ -29,8 +29,29 @@ def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
     return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
 
 
+def family_of(info: ProcessInfo) -> str | None:
+    """By its file's name, or by what it was called: the file may be linked to, or renamed."""
+    if found := family(info.executable):
+        return found
+    # A script has that name too, but its first word is its interpreter.
+    called = info.executable and info.name.startswith(("terraform", "tofu", "opentofu"))
+    launch = host.launch(info.process.pid) if called else None
+    return family(launch.argv[0]) if launch else None
+
+
+def runs_engine(info: ProcessInfo, globs: Sequence[str]) -> bool:
+    return is_engine(info.executable, globs, info.name) or bool(family_of(info))
+
+
 def engines_among(found: Sequence[ProcessInfo], globs: Sequence[str]) -> list[Process]:
-    return [info.process for info in found if is_engine(info.executable, globs, info.name)]
+    return [info.process for info in found if runs_engine(info, globs)]
+
+
+def unknown_engines(found: Sequence[ProcessInfo], globs: Sequence[str]) -> list[ProcessInfo]:
+    """Those that have providers, but are not taken for engines."""
+    parents = {info.parent for info in found if is_provider(info)}
+    others = (info for info in found if info.process.pid in parents and not is_provider(info))
+    return [info for info in others if not runs_engine(info, globs)]
 
 
 def is_provider(info: ProcessInfo) -> bool:

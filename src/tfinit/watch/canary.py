@@ -10,71 +10,113 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
 
 from tfinit.core.events import Signal, SignalHeard
-from tfinit.system import tasks, tree
+from tfinit.core.process import ProcessInfo
+from tfinit.system import host, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.system.portable import attempt, is_ready
-from tfinit.system.spawn import fork
+from tfinit.system.spawn import close_all_but, fork
 from tfinit.watch.canary_process import CanaryProcess
 from tfinit.watch.engine import Engine
 
 ANSWER_WITHIN = 0.25
+TO_START = 0.02  # until a new one listens
+TO_SET_UP = 0.03  # before that, a signal simply kills an engine
+TO_NOTICE = 0.5  # from a signal's arrival to the beginning of the stop, at most
+_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class Post(NamedTuple):
+    """Where a canary sits, so that the same signals reach it as reach its engines."""
+
+    group: int  # the command's; or 0, alone in a group, to hear a signal to every process
+    is_our_child: bool  # or a grandchild, to miss a signal to all our children
 
 
 class Canaries:
-    """One canary for the engines in the command's process group, and one for all others.
-
-    What reaches the first was sent to the group. What reaches the second, alone in a group of its
-    own, was sent to every process in turn.
-    """
-
     def __init__(self) -> None:
-        self._by_group: dict[int, _Canary] = {}
+        self._by_post: dict[Post, _Canary] = {}
+        self._entrusted: dict[Engine, tuple[tuple[str, str] | None, int | None]] = {}
 
     def guard(self, engine: Engine, command_group: int, title: str) -> None:
         group = command_group if tree.group_of(engine.process.pid) == command_group else 0
-        if group not in self._by_group:
-            self._by_group[group] = _Canary(group, title)
-        canary, outer = self._by_group[group], engine.outer and engine.outer.process
+        born = time.monotonic() - (time.time() - engine.run.started)
+        self._guard(engine, Post(group, engine.parent == os.getpid()), title, born + TO_SET_UP)
+
+    def _guard(self, engine: Engine, post: Post, title: str, since: float) -> None:
+        engine.unguarded = since, inf
+        if post not in self._by_post:
+            self._by_post[post] = _Canary(post, title)
+        canary, outer = self._by_post[post], engine.outer and engine.outer.process
         canary.engines.append(engine)
         canary.channel.send("guard", engine.process, engine.is_rescue, outer)
+        is_pending = since < time.monotonic() and _SIGNALS & signal.sigpending()
+        engine.unguarded = since, time.monotonic() + (TO_NOTICE if is_pending else TO_START)
+        if engine in self._entrusted:
+            self.entrust(engine, *self._entrusted[engine])
+
+    def replace_dead(self) -> None:
+        for post, canary in list(self._by_post.items()):
+            if not canary.channel.open:
+                del self._by_post[post]
+                for engine in canary.engines:
+                    self._guard(engine, post, canary.title, time.monotonic() - TO_NOTICE)
+
+    def count_sweep(self, walk: Sequence[ProcessInfo]) -> None:
+        """How many processes a signal to each, by rising pid, passes up to an engine's canary."""
+        pids = [*(info.process.pid for info in walk), *tasks.helpers()]
+        for post, canary in self._by_post.items():
+            count = sum(pid <= canary.pid for pid in pids) + (not post.is_our_child)
+            for engine in canary.engines:
+                engine.sweep = count
 
     def entrust(self, engine: Engine, record: tuple[str, str] | None, fd: int | None) -> None:
         """Name the directory and record to keep up if we are killed, and share the life file."""
-        for canary in self._by_group.values():
+        for canary in self._by_post.values():
             if engine in canary.engines:
+                self._entrusted[engine] = record, fd
                 canary.channel.send("record", engine.process, record, fd=fd)
 
     def forget(self, engine: Engine) -> None:
-        for group, canary in list(self._by_group.items()):
+        self._entrusted.pop(engine, None)
+        for post, canary in list(self._by_post.items()):
             if engine in canary.engines:
                 canary.engines.remove(engine)
                 canary.channel.send("forget", engine.process)
-                if not canary.engines and self._by_group.pop(group).pid in tasks.helpers():
-                    os.kill(canary.pid, signal.SIGKILL)
+                if not canary.engines:
+                    self._by_post.pop(post).dismiss()
 
     def ask(self) -> None:
         """Return once they have reported all that reached them so far."""
-        for canary in self._by_group.values():
+        for canary in self._by_post.values():
             canary.ask()
 
 
 class _Canary:
-    def __init__(self, group: int, title: str) -> None:
+    def __init__(self, post: Post, title: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.pid = fork(lambda: CanaryProcess(theirs.fileno(), title).run())
-        attempt(os.setpgid, self.pid, group)
+            self.pid = fork(lambda: _sit(post, theirs.fileno(), title))
+        attempt(os.setpgid, self.pid, post.group)
         self.engines: list[Engine] = []
-        self.channel = Channel(ours.detach())
-        self._unanswered = 0
+        self.channel, self.title = Channel(ours.detach()), title
+        self._post, self._unanswered = post, 0
         tasks.helpers()[self.pid] = []
         tasks.start(self.channel.listen(self._on_message), "service")
 
+    def dismiss(self) -> None:
+        attempt(self.channel.end.shutdown, socket.SHUT_RDWR)  # with nothing to guard, it exits
+        if self._post.is_our_child and self.pid in tasks.helpers():
+            os.kill(self.pid, signal.SIGKILL)
+
     def ask(self) -> None:
+        is_stuck = bool(self._unanswered)  # then it must not hold us up again
         self._unanswered += self.channel.send("ask")
-        deadline = time.monotonic() + ANSWER_WITHIN
+        deadline = time.monotonic() + (0 if is_stuck else ANSWER_WITHIN)
         while self._unanswered and self.channel.open:
             if not is_ready(self.channel.fd, select.POLLIN, max(0, deadline - time.monotonic())):
                 return
@@ -89,3 +131,13 @@ class _Canary:
                 if engine.run.started <= at:
                     engine.hear(number)
             tasks.post(SignalHeard(Signal(number, typed)))
+
+
+def _sit(post: Post, fd: int, title: str) -> None:
+    attempt(os.setpgid, 0, post.group)
+    if post.is_our_child:
+        return CanaryProcess(fd, title).run()
+    child = fork(lambda: CanaryProcess(fd, title).run())
+    close_all_but([])
+    host.retitle(title)
+    os.waitpid(child, 0)

@@ -57,7 +57,7 @@ class CanaryProcess:
             for guarded in self._guarded.values():
                 guarded.interrupts += 1
                 host.count_interrupt(guarded.engine, 1)
-            self._channel.send("heard", *received, time.time())
+            self._channel.send("heard", received.number, received.keyboard, time.time())
 
     def _on_message(self, kind: str, *details: Any) -> None:
         if kind == "ask":
@@ -77,7 +77,7 @@ class CanaryProcess:
             tasks.start(self._see_through(guarded, pipes), "settle")
         tasks.start(self._beat(), "service")
         while tasks.count("settle"):
-            pipes.reader_lost()
+            pipes.check_readers({engine.pid for engine in self._guarded})
             await tasks.until(seconds=TICK)
 
     async def _see_through(self, guarded: _Guarded, pipes: Pipes) -> None:
@@ -95,7 +95,7 @@ class CanaryProcess:
                 tree.send(engine, signal.SIGINT)
             await tasks.pause(TICK)
         status = host.exit_status(engine, guarded.pidfd)
-        pipes.let_go(held)
+        pipes.let_go(engine.pid, held)
         host.forget_interrupts(engine)
         del self._guarded[engine]
         with tasks.patience(FOR_FILES):

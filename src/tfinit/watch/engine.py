@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from math import inf
 from typing import Any
 
 from tfinit.core import invocation
@@ -29,7 +30,7 @@ class Engine:
         self.run = Run(*info.process, info.executable, operation, started, self.asked.locking)
         self.note(detailed_exit_code=self.asked.detailed_exit_code)
         self.note(directory=host.directory(info.process.pid))
-        family, self.is_rescue = names.family(info.executable), invocation.is_rescue(operation)
+        family, self.is_rescue = names.family_of(info), invocation.is_rescue(operation)
         self.sightable = self.run.locking and invocation.locks_first(operation, family)
         self.access: Access | None = None
         self.locating: tasks.Task | None = None  # reads its directory
@@ -41,6 +42,10 @@ class Engine:
         self.inherited: Inherited | None = None
         self.workers: set[Process] = set()  # providers and provisioners, which it waits for
         self.pipes: list[Pipe] = []
+        self.unguarded = inf, inf  # when it had no canary, by the monotonic clock
+        self.sweep = 0
+        self.reachable = tree.may_signal(info.process.pid)
+        self.lost_reader = False  # and that has been acted on
         self.pidfd: int | None = None
         self.binary: int | None = None  # its executable, in case the file is replaced
         self.prompts_count: bool | None = True if family == "terraform" else None
@@ -66,6 +71,10 @@ class Engine:
     @property
     def eager(self) -> bool:
         return self.sightable and self.owned and time.monotonic() < self._eager_until
+
+    @property
+    def saving(self) -> bool:
+        return bool(self.run.seen_holding and self.run.interrupts and not self._at_work)
 
     def runs_same_file(self) -> bool:
         """Whether it is still the program that it was, perhaps under a new name."""

@@ -54,7 +54,7 @@ class Finder:
             if same or known.runs_same_file():
                 return known
             del engines[info.process]  # a shim, which has executed the real thing
-        wanted = names.is_engine(info.executable, self._globs, info.name)
+        wanted = names.runs_engine(info, self._globs)
         wanted &= info.process not in self._passed_over
         if not wanted or not (launch := host.launch(info.process.pid)):
             return None

@@ -1,6 +1,7 @@
 """What is set up beside an engine when it is found, kept up while it lives, and ended with it."""
 
 import os
+import signal
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,7 @@ from tfinit.core.process import ProcessInfo
 from tfinit.core.run import Run
 from tfinit.core.run_events import RunEnded, RunSeen
 from tfinit.core.stop import Do, Stop
-from tfinit.system import host, log, tasks
+from tfinit.system import descriptors, host, log, tasks
 from tfinit.system.pipes import Pipes
 from tfinit.system.threads import off_loop
 from tfinit.terraform import access, workdir
@@ -18,24 +19,29 @@ from tfinit.watch.canary import Canaries
 from tfinit.watch.engine import Engine
 from tfinit.watch.finder import Finder
 from tfinit.watch.inner import Inners
+from tfinit.watch.pause import Pauses
 
 FOR_FILES = 2.0  # after an engine's end, for reading its directory
+INTERRUPT_NOTICE, FOR_NOTICE = b"Interrupt received", 0.2
 
 
 class Following:
     def __init__(self, environ: Mapping[str, str], stop: Stop) -> None:
         self.finder, self.inners = Finder(stop.settings.engines, environ), Inners(stop)
-        self.canaries, self.pipes = Canaries(), Pipes()
+        self.canaries, self.pipes, self.pauses = Canaries(), Pipes(), Pauses()
+        self._stop, self._kept_open = stop, list[Engine]()
+        descriptors.raise_limit()
         self.by_key: dict[str, Engine] = {}  # until the run is settled
 
     def begin(self, engine: Engine, command_group: int, title: str) -> None:
         run = engine.run
-        self.by_key[run.key], engine.pidfd = engine, host.open_process(engine.process)
+        self.by_key[run.key] = engine
         self._locate(engine)
-        if run.locking:
+        with log.contained("hold on to an engine and its output"):
+            engine.pidfd = host.open_process(engine.process)
             engine.binary = host.open_executable(run.pid)
-        if run.locking or invocation.writes_state(run.operation):
-            engine.pipes = self.pipes.hold(run.pid)
+            if run.locking or invocation.changes_resources(run.operation):
+                engine.pipes = self.pipes.hold(run.pid)
         self.inners.find_above(engine)
         with log.contained("start the canary"):
             self.canaries.guard(engine, command_group, title)
@@ -68,6 +74,17 @@ class Following:
         overdue = self.inners.follow(engine)
         self.publish(engine)
         return overdue
+
+    def has_lost_reader(self, engine: Engine) -> bool:
+        """Whether to interrupt it for that. Who closed its output may have done so already."""
+        for pipe in engine.pipes:
+            is_its_own = set(pipe.writers) == {engine.run.pid}
+            if is_its_own and INTERRUPT_NOTICE in pipe.discarded and not engine.run.interrupts:
+                engine.hear(signal.SIGINT)
+                log.debug("the engine has been interrupted by another", **engine.run.label)
+        if any(time.monotonic() > pipe.lost_at + FOR_NOTICE for pipe in engine.pipes):
+            return True
+        return engine.outer is not None and self.has_lost_reader(engine.outer)
 
     def _locate(self, engine: Engine) -> None:
         async def locate() -> None:
@@ -104,7 +121,18 @@ class Following:
 
     def let_go(self, key: str) -> None:
         """Not before the state is rescued: a parent that sees the pipe close may remove it."""
-        self.pipes.let_go(self.by_key[key].pipes)
+        engine = self.by_key[key]
+        if self._stop.pausing and not engine.outer:  # or a reader would take its next step
+            self._kept_open.append(engine)
+        else:
+            self.pipes.let_go(engine.run.pid, engine.pipes)
+
+    async def resume(self) -> None:
+        engines, self._kept_open = self._kept_open, []
+        with tasks.vital("resume the scripts"):
+            await self.pauses.resume(self._stop.heard)
+        for engine in engines:
+            self.pipes.let_go(engine.run.pid, engine.pipes)
 
     def forget(self, key: str) -> None:
         self.let_go(key)

@@ -140,7 +140,8 @@ class Inners:
                 return verdict, owner.shares_our_log
             reachable = owner.channel is not None and owner.channel.open
             if not reachable or self._stop.phase is not Phase.RUN:
-                wait = PATIENCE if reachable else UNREACHABLE_PATIENCE
+                patience = PATIENCE if tasks.time_left() == inf else inf
+                wait = patience if reachable else UNREACHABLE_PATIENCE
                 limit = min(limit, time.monotonic() + wait)
             if time.monotonic() > limit or tasks.time_left() <= 0:
                 run, why = engine.run, f"it is left to the tfinit below (pid {owner.process.pid})"

@@ -17,6 +17,7 @@ from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import Do, EngineSummary, Stop
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.loop import Loop
+from tfinit.system.portable import attempt
 from tfinit.terraform import names
 from tfinit.watch import schedule
 
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 # Lists the processes to look at, parents first, without the given helpers and all below them.
 Find = Callable[[Collection[int]], list[ProcessInfo]]
+
+NO_READER = "the reader of an engine's output is gone"
+TO_EXECUTE = 0.1
 
 
 class Tracker:
@@ -47,9 +51,12 @@ class Tracker:
         return Following(self._environ, self._stop)
 
     def summary(self) -> tuple[EngineSummary, ...]:
-        outers = {engine.outer for engine in self.engines.values()}
-        engines = self.engines.values()
-        return tuple(EngineSummary(one.run.key, one.is_rescue, one in outers) for one in engines)
+        return tuple(map(self._summarise, self.engines.values())) if self.engines else ()
+
+    def _summarise(self, engine: "Engine") -> EngineSummary:
+        has_inner = any(other.outer is engine for other in self.engines.values())
+        facts = engine.is_rescue, has_inner, engine.saving, engine.reachable
+        return EngineSummary(engine.run.key, *facts, engine.unguarded, engine.sweep)
 
     def follows(self, key: str) -> bool:
         """Whether that run is ours, and not yet settled."""
@@ -63,6 +70,12 @@ class Tracker:
         self._command_pid, self._command_group, self._expecting = pid, group, is_engine
         self._title = " ".join((self._title, *argv))
         self.look()
+        # A plan that fails can be over in a moment. It is hidden only until exec has finished.
+        deadline = time.monotonic() + TO_EXECUTE
+        while is_engine and not self.engines and time.monotonic() < deadline:
+            if host.launch(pid):
+                return self.look()
+            time.sleep(0.0005)
 
     def make_sure(self) -> None:
         """Before acting on there being no engine: one may have been started just now."""
@@ -70,7 +83,7 @@ class Tracker:
             self.look()
 
     def look(self) -> None:
-        with log.contained("look for engines"):
+        with tasks.vital("look for engines"):
             cpu = time.process_time()
             self.processes = self._walk()
             self._schedule.walked(cpu)
@@ -89,6 +102,7 @@ class Tracker:
                 if before.get(process) is not engine:
                     self._begin(engine)
                 self.following.publish(engine)
+            self.following.canaries.count_sweep(self.processes)
 
     def _walk(self) -> list[ProcessInfo]:
         return self._find(tasks.helpers().keys())
@@ -100,10 +114,10 @@ class Tracker:
             if any(engine.eager for engine in engines) or (self._expecting and not engines):
                 tempo = schedule.EAGER
             # There is no use in walking over zombies.
-            if not self._loop.reap_due and self._schedule.due(tempo):
-                self.look()
-            if self._had_engines:
-                with log.contained("watch the engines"):
+            with log.contained("watch the engines"):
+                if not self._loop.reap_due and self._schedule.due(tempo):
+                    self.look()
+                if self._had_engines:
                     self._tick()
             await tasks.until(lambda: self._found_one, tempo.interval)
 
@@ -113,9 +127,25 @@ class Tracker:
             for step in self.following.tick(engine):
                 for level, text, label in self.take([(step, engine.run.key)]):
                     log.emit(level, text, **label)
-        if self.following.pipes.reader_lost():
-            tasks.post(StopRequested("the reader of an engine's output is gone"))
         self.following.inners.tend(self._stop.times.finish)
+        self.following.pauses.relieve(self.engines.values())
+        self.following.pauses.keep()
+        self.following.pipes.check_readers({process.pid for process in self.engines})
+        for engine in list(self.engines.values()):
+            if not engine.lost_reader and self.following.has_lost_reader(engine):
+                self._on_lost_reader(engine)
+        self.following.canaries.replace_dead()
+
+    def _on_lost_reader(self, engine: "Engine") -> None:
+        """It would have died of SIGPIPE. Nothing else would, so nothing else is stopped."""
+        if engine.process.pid == self._command_pid:
+            tasks.post(StopRequested(NO_READER))
+        elif self._summarise(engine).has_inner:
+            return
+        elif not engine.is_rescue:
+            for level, text, label in self.take([(Do.INTERRUPT, engine.run.key)]):
+                log.emit(level, f"{text}: {NO_READER}", **label)
+        engine.lost_reader = True
 
     def _begin(self, engine: "Engine") -> None:
         self._found_one = True
@@ -131,9 +161,9 @@ class Tracker:
         lines = []
         for step, key in steps:
             engine = self.following.by_key.get(key)
-            if not engine or not tree.alive(engine.process):
+            if not engine or engine.run.ended or not tree.may_live(engine.process):
                 continue
-            with log.contained(step.name.lower().replace("_", " ")):
+            with tasks.vital(step.name.lower().replace("_", " ")):
                 passed_down = self.following.inners.pass_down(engine, step)
                 if not passed_down and (line := self._take(step, engine)):
                     gentle = step is Do.INTERRUPT
@@ -143,6 +173,8 @@ class Tracker:
         return lines
 
     def _take(self, step: Do, engine: "Engine") -> str | None:
+        if not engine.reachable and step is not Do.UNBLOCK:
+            return None
         if step is Do.INTERRUPT and self._interrupt(engine, 1):
             return "interrupted the engine"
         if step is Do.UNBLOCK and self.following.pipes.unblock(engine.pipes):
@@ -155,7 +187,7 @@ class Tracker:
         if step is Do.INTERRUPT_AGAIN and self._interrupt(engine, 2):
             return "interrupted the engine again"
         if step is Do.KILL:
-            tree.send(engine.process, signal.SIGKILL)
+            attempt(os.kill, engine.process.pid, signal.SIGKILL)
             return "killed the engine"
         return None
 
@@ -168,6 +200,24 @@ class Tracker:
                 os.kill(engine.process.pid, signal.SIGINT)
         engine.count_interrupts(sent=ours, at_least=nth)
         return ours
+
+    def pause_above(self, keys: Collection[str], number: int) -> None:
+        engines = [engine for engine in self.engines.values() if engine.run.key in keys]
+        self.following.pauses.pause_above(engines, self.processes, self._stop, number)
+
+    def out_of_reach(self) -> list[str]:
+        """What a person has to know at a stop."""
+        lines = [
+            f"{info.executable} (pid {info.process.pid}) has providers but is no known engine, so "
+            "it is not interrupted and its lock may stay; if it is one, name it with --engine"
+            for info in names.unknown_engines(self.processes, self._globs)
+        ]
+        return lines + [
+            f"the engine (pid {engine.run.pid}) is another user's, so it cannot be interrupted; "
+            "the command gets the signal instead. To protect it, run tfinit as that user"
+            for engine in self.engines.values()
+            if not engine.reachable
+        ]
 
     def note_ctrl_c(self) -> None:
         """The terminal sent one to our group. An engine found just now has no canary to say so."""
@@ -193,8 +243,10 @@ class Tracker:
         def is_over() -> bool:
             return self.engines.get(engine.process) is not engine
 
-        if not await tasks.until(is_over, fd=pidfd):
-            self._end(engine, host.exit_status(engine.process, pidfd))
+        with tasks.vital("see an engine end"):
+            if not await tasks.until(is_over, fd=pidfd):
+                self._end(engine, host.exit_status(engine.process, pidfd))
+        engine.pidfd = None
         os.close(pidfd)
 
     def _poll_for_ends(self) -> None:
@@ -208,7 +260,7 @@ class Tracker:
         del self.engines[engine.process]
         alone = all(other.run.directory != engine.run.directory for other in self.engines.values())
         unclear = bool(engine.run.seen_holding) and status != 0
-        walk = self._walk() if unclear and alone else []
+        walk = (attempt(self._walk) or []) if unclear and alone else []
         self.following.end(engine, status, walk, self._command_pid)
 
     def close(self) -> None:

@@ -1,0 +1,59 @@
+"""The engine gets most of the budget, and probes all that is left of it."""
+
+import time
+
+from lab.scripts import GATED
+from lab.waiting import until
+
+
+def wait_out(running, seconds):
+    until(lambda: time.monotonic() > running.signalled_at + seconds)
+
+
+def test_a_provider_that_takes_most_of_the_budget_is_left_alone(site):
+    running = site.supervise().identified()
+    providers = running.freeze_providers()
+    wait_out(running.signal(), 7)
+    for provider in providers:
+        provider.resume()
+    assert running.wait() == 1
+    assert (site.report()["reason"], site.verdict()["state"]) == ("stopped", "saved")
+
+
+def test_an_upload_that_takes_most_of_the_budget_is_left_alone(proxied, proxy):
+    running = proxied.supervise().identified()
+    proxy.fault = lambda request: request.method == "PUT" and wait_out(running, 7.2)
+    assert running.signal().wait() == 1
+    assert (proxied.backend.lock(), proxied.saved()) == (None, {"time_static"})
+    assert (proxied.report()["reason"], running.interrupts()) == ("stopped", 1)
+
+
+def test_an_engine_with_only_its_upload_left_gets_no_second_interrupt(proxied, proxy):
+    proxied.resources = GATED
+    running = proxied.init().supervise(options=["--grace=8s", "--reserve=6s"])
+    running.wait_for("read the lock's ID")
+    uploads = []  # the first is at the interrupt, and the second once the providers have gone
+    proxy.fault = lambda request: (
+        request.method == "PUT" and (uploads.append(request) or uploads[1:]) and proxy.hang()
+    )
+    assert running.signal().wait() == 137
+    assert (running.interrupts(), proxied.verdict()["lock"]) == (1, "released")
+
+
+def test_a_reserve_moves_the_forcing(site):
+    running = site.supervise(options=["--grace=1m", "--reserve=58s"]).identified()
+    running.freeze_providers()
+    running.signal().wait_for("killed the engine's providers").wait()
+    assert 3 < running.took < 30
+
+
+def test_probes_go_on_for_as_long_as_the_budget_allows(proxied, proxy):
+    running = proxied.supervise(options=["--grace=1m"]).identified()
+
+    def go_down_after_the_unlock(request):
+        if request.method == "DELETE":
+            proxy.fault = lambda request: time.monotonic() < running.signalled_at + 13 and 503
+
+    proxy.fault = go_down_after_the_unlock
+    assert running.signal().wait() == 1
+    assert proxied.verdict()["lock"] == "free"
