@@ -2,14 +2,18 @@
 
 # The C module behind `signal`, which would first spend milliseconds on enums.
 import _signal  # type: ignore[import-not-found]
+import gc
 
 
 def main() -> None:
     # The kernel drops a signal to PID 1 that is neither handled nor blocked.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
 
+    gc.disable()  # imports make no garbage, and looking for it is a twentieth of a launch
     from tfinit.cli import commands as cli
 
+    gc.freeze()
+    gc.enable()
     cli.main(frozenset(mask))
 
 

@@ -89,6 +89,7 @@ class Stop:
         self._under_nohup = under_nohup
         self._later: list[Signal] = []  # other signals that were held back
         self._earlier: set[str] | None = None  # the engines from before the command had its signal
+        self._is_through = False  # the command has had the first one
         self._came_back = False  # an engine turned up after the last had ended
         self._release_time: float | None = None
         self._term_seen = False
@@ -117,7 +118,14 @@ class Stop:
 
     # News
 
-    def is_request(self, received: Signal) -> bool:
+    def is_plain(self, received: Signal, has_engines: bool) -> bool:
+        """Whether this signal is simply for the command."""
+        if received.number in self.settings.rewrites:
+            return False
+        is_repeat = self._term_seen and self._is_through and not received.keyboard
+        return received.number not in STOP_SIGNALS or (is_repeat and not has_engines)
+
+    def _is_request(self, received: Signal) -> bool:
         """Whether this signal could begin a stop."""
         becomes = self._rewritten(received).number
         if not becomes or (received.number == SIGHUP and self._under_nohup):
@@ -126,7 +134,7 @@ class Stop:
 
     def on_signal(self, received: Signal, world: World, now: float) -> list[Action]:
         forward = Action(Do.FORWARD, signal=self._rewritten(received))
-        if not self.is_request(received):
+        if not self._is_request(received):
             return [forward] if forward.signal.number else []
         is_term = SIGTERM in (received.number, forward.signal.number)
         after_prestop = is_term and self._term_due  # that call stood for it
@@ -136,7 +144,7 @@ class Stop:
         is_ctrl_c = received.number == SIGINT and received.keyboard
         if not begun and (world.engines or world.command != "running" or is_term):
             self.request(signal_name(received.number), world, now, received)
-        elif begun and (Do.LET_THROUGH, "") not in self._done:
+        elif begun and not self._is_through:
             known = {held.number for held in (self.first, *self._later)}
             self._later += [] if received.number in known or received.keyboard else [received]
         elif not after_prestop and (not world.engines or self.lets_finish(world)):
@@ -364,7 +372,9 @@ class Stop:
     def _let_through(self, world: World) -> Iterator[Action]:
         if self._earlier is None:
             self._earlier = {engine.key for engine in world.engines}
-        yield from self._once(Do.LET_THROUGH)
+        if not self._is_through:
+            self._is_through = True
+            yield Action(Do.LET_THROUGH, signal=self._rewritten(self.first))
         while self._later:
             yield Action(Do.FORWARD, signal=self._rewritten(self._later.pop(0)))
         # A script could pass its signal on, as a second interrupt.

@@ -63,10 +63,8 @@ class Driver:
 
     def _on_signal(self, received: Signal) -> None:
         now = time.monotonic()
-        if is_request := self.stop.is_request(received):
-            self.look()
-        world = self.world() if is_request else World()  # any other is only passed on
-        self.carry_out(self.stop.on_signal(received, world, now))
+        self.look()
+        self.carry_out(self.stop.on_signal(received, self.world(), now))
 
     def _advance(self) -> None:
         self.carry_out(self.stop.advance(self.world(), time.monotonic()))
@@ -84,7 +82,8 @@ class Driver:
             self.loop.limit(settle=times.finish, probe=times.finish)
             self.loop.limit(hook=times.exit, results=times.last)
         # The first log line has to import its library, which must not delay the interrupt.
-        if self.stop.phase is not Phase.RUN and any(one.do is not Do.PAUSE for one in actions):
+        is_due = not self._announced and self.stop.phase is not Phase.RUN
+        if is_due and any(one.do is not Do.PAUSE for one in actions):
             with log.contained("announce the stop"):
                 self.announce()
 
@@ -214,6 +213,8 @@ class EngineDriver(Driver):
         super()._advance()
 
     def carry_out(self, actions: list[Action]) -> None:
+        if not actions or not self.tracker.engines:
+            return super().carry_out(actions)
         # Act first and speak afterwards: the first log line has to import its library.
         if self.pauses and (above := [action for action in actions if action.do is Do.PAUSE]):
             with log.contained("pause the scripts above the engines"):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import TYPE_CHECKING
 
-from tfinit.core.events import Reaped, StopRequested
+from tfinit.core.events import Reaped, Signal, StopRequested
 from tfinit.core.process import Process
 from tfinit.core.settings import Settings
 from tfinit.core.stop import PRE_STOP, STOP_SIGNALS, Action, Do, Stop, World
@@ -88,8 +88,15 @@ class Init(EngineDriver):
         return World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
 
     def look(self) -> None:
-        if self.command.pid:
+        # While it answers its signal, nothing hangs on there being no engine, so polling will do.
+        if self.command.pid and not (self.command.signalled and self.command.alive):
             super().look()
+
+    def _on_signal(self, received: Signal) -> None:
+        if self.stop.is_plain(received, bool(self.tracker.engines)):  # this has to be quick
+            self._forward(Action(Do.FORWARD, "", received))
+        else:
+            super()._on_signal(received)
 
     def _advance(self) -> None:
         if self.stop.began is not None or self.stop.wake < inf or not self.command.alive:
