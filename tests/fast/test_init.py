@@ -228,7 +228,10 @@ def test_a_foreign_proc_is_noticed_and_signals_still_go_through(start):
     assert "no engine can be found" in running.output()
 
 
-@pytest.mark.parametrize("env", [{"GLIBC_TUNABLES": "a=0:b=0"}, {"LC_CTYPE": "C"}, {}])
+TUNABLES = "glibc.malloc.check=0:glibc.malloc.perturb=0"
+
+
+@pytest.mark.parametrize("env", [{"GLIBC_TUNABLES": TUNABLES}, {"LC_CTYPE": "C"}, {}])
 @pytest.mark.parametrize("patch", ["", "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"])
 def test_the_environment_is_passed_on_even_if_the_kernels_copy_is_no_good(start, env, patch):
     """The patch hides tfinit's own /proc files from it, unless it is root."""

@@ -2,8 +2,7 @@
 
 This file knows the settings, the time that it is told, and a summary of what is alive. It may not
 know a pid or a file, and it does nothing: it says what is to be done, and when to ask again. It
-reacts to how things stand rather than to what just happened, so an engine that turns up late needs
-no rule of its own.
+reacts to how things stand rather than to what just happened, so a missed turn loses nothing.
 """
 
 from collections.abc import Iterator

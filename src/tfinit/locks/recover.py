@@ -74,7 +74,7 @@ class Recovery:
         return len(entries) + accepted
 
     async def _list(self) -> list[backlog.Entry]:
-        """A stop does not wait for it."""
+        """A stop hardly waits for it."""
         found: list[list[backlog.Entry] | OSError] = []
 
         async def read() -> None:
@@ -85,6 +85,7 @@ class Recovery:
 
         tasks.start(read(), "service", inf if self.on_demand else FOR_LIST)
         await self._wait(lambda: bool(found))
+        await tasks.until(lambda: found, FOR_LIST / 10)  # so that a healthy one is no alarm
         result = found[0] if found else OSError(errno.EINTR, "it had not answered before the stop")
         if isinstance(result, OSError):
             raise result
