@@ -14,4 +14,5 @@ def crowd(sites, options):
         site.init()
     env = {"LAB_DIRS": ":".join(str(site.folder) for site in sites)}
     running = first.supervise(*wrappers.controller(first, "kill"), options=options, env=env)
-    return running.wait_for(MID_APPLY, len(sites)).wait_for("holding its lock", len(sites))
+    running.wait_for(MID_APPLY, len(sites), timeout=90 + 5 * len(sites))
+    return running.wait_for("holding its lock", len(sites))

@@ -73,13 +73,13 @@ class Running:
     def output(self):
         return self.log.read_text(errors="replace")
 
-    def wait_for(self, text, times=1):
+    def wait_for(self, text, times=1, timeout=90):
         def seen():
             over = self.popen.poll() is not None and not self.survivors()
             assert self.output().count(text) >= times or not over, f"no {text!r} in {self.output()}"
             return self.output().count(text) >= times
 
-        until(seen, lambda: f"{text!r} in {self._describe()}", timeout=90)
+        until(seen, lambda: f"{text!r} in {self._describe()}", timeout)
         return self
 
     def holding(self):
