@@ -197,7 +197,8 @@ def test_a_crash_long_before_the_stop_is_not_its_reason(forced, crashed_at, reas
 
 def test_scripts_are_paused_first_and_resumed_last():
     steps = [do for _, do, _ in play(Stop(Settings()), ONE, ends_on(Do.INTERRUPT))]
-    assert steps == [Do.PAUSE, Do.INTERRUPT, Do.LET_THROUGH, Do.RESUME, Do.REPORT]
+    drain, interrupt = [Do.PAUSE], [Do.PAUSE, Do.INTERRUPT]
+    assert steps == [*drain, *interrupt, Do.LET_THROUGH, Do.RESUME, Do.REPORT]
 
 
 def test_a_release_that_hangs_leaves_the_command_half_of_the_time():
