@@ -31,7 +31,7 @@ def is_alive(process):
 def is_probe(process):
     """Also true of a process that is on its way out, and no longer shows its environment."""
     environ = attempt(process.environ)
-    return environ == {} or "TFINIT_HELPER" in (environ or {})
+    return not environ or "TFINIT_HELPER" in environ
 
 
 def thread_states(process):
