@@ -10,7 +10,7 @@ def main() -> None:
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
 
     gc.disable()  # imports make no garbage, and looking for it is a twentieth of a launch
-    from tfinit.cli import commands as cli
+    from tfinit.cli import main as cli
 
     gc.freeze()
     gc.enable()

@@ -63,8 +63,8 @@ def test_prestop_needs_a_pid_only_outside_a_container(start, namespace, code):
 
 
 def test_an_empty_variable_is_unset(tfinit):
-    env = {option.envvar: "" for option in cli.cli.params if option.envvar}
-    assert len(env) == 16
+    env = {option.variable: "" for option in options.ALL if option.variable}
+    assert len(env) == 17
     done = tfinit("true", env=env)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -90,7 +90,7 @@ def test_help_fits_a_screen(tfinit):
     lines = tfinit("--help").stdout.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 80
-    assert "Examples:" in lines
+    assert "Example:" in lines
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_the_reference_has_every_option_and_variable_and_no_other():
     params = [it for command in (cli.cli, *cli.cli.commands.values()) for it in command.params]
     spellings = {it for param in params for it in param.opts if it.startswith("-")}
     assert set(re.findall(r"`(--?[a-z][a-z-]*)[` ]", reference)) == spellings | {"-h", "--help"}
-    variables = {param.envvar for param in params if param.envvar} | set(options.PLATFORM_GRACE)
+    variables = {row.variable for row in options.ALL if row.variable} | {*options.PLATFORM_GRACE}
     assert variables <= set(re.findall(r"[A-Z_]+", reference))
     for name in cli.cli.commands:
         assert f"tfinit {name}" in reference

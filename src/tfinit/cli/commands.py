@@ -1,33 +1,24 @@
-"""The command line. Each subcommand imports its own code, to keep the plain launch short."""
+"""The command line as click reads it. Each subcommand imports its own code."""
 
-import os
 import signal
-import sys
-from contextlib import suppress
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from tfinit import __version__
-from tfinit.cli import options
-from tfinit.core.settings import Settings
+from tfinit.cli import launch, options, parameters
+from tfinit.core.settings import BadInput, Settings
 from tfinit.core.stop import Stop
-from tfinit.supervisor import init
-from tfinit.supervisor.command import Program
 from tfinit.system import host, log
-from tfinit.system.spawn import fill_standard_descriptors
-from tfinit.terraform import names
 
-USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 SHARED = [*options.STOPPING, *options.RESULTS]
 
 EXAMPLES = """
 Options above the last group have variables: --state-dir is TFINIT_STATE_DIR.
 
-Examples:
-  tfinit terraform apply
-  tfinit --grace 30s --state-dir /var/lib/tfinit -- ./deploy.sh
+Example:
+  tfinit --grace 30s --shield --state-dir /var/lib/tfinit -- ./deploy.sh
 """
 
 
@@ -52,18 +43,18 @@ class Main(click.Group):
             "Run COMMAND, and stop any Terraform or OpenTofu below it without losing state\n"
             "or leaving its lock. -h shows this help, --version the version.\n"
         )
-        ours = [param for param in self.params if isinstance(param, options.Option)]
-        for section, members in groupby(ours, lambda option: option.section):
+        for section, members in groupby(options.ALL, lambda option: option.section):
             formatter.write(f"\n{section}:\n")
             for option in members:
-                spelled = " ".join([", ".join(sorted(option.opts, key=len)), option.metavar or ""])
+                value = option.kind.name if isinstance(option.kind, options.Value) else ""
+                spelled = " ".join([", ".join(sorted(option.spellings, key=len)), value])
                 formatter.write(f"  {spelled:<23} {option.help}\n")
         formatter.write(EXAMPLES)
 
 
 @click.group(
     cls=Main,
-    params=[*options.ALL],
+    params=parameters.of(options.ALL),
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -74,12 +65,12 @@ def cli(ctx: click.Context, /, **_: Any) -> None:
         raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
 
 
+def _given() -> dict[str, Any]:
+    return options.from_variables(host.own_environ(), parameters.typed(click.get_current_context()))
+
+
 def _settings() -> Settings:
-    """Options count before a subcommand as well as after it."""
-    ctx = click.get_current_context()
-    typed = click.core.ParameterSource.COMMANDLINE
-    own = {name: ctx.params[name] for name in ctx.params if ctx.get_parameter_source(name) is typed}
-    return options.configure(ctx.find_root().params | own, host.own_environ())
+    return options.configure(_given(), host.own_environ())
 
 
 def _state_dir(settings: Settings) -> str:
@@ -91,29 +82,18 @@ def _state_dir(settings: Settings) -> str:
 
 
 def _only(*wanted: str) -> list[click.Parameter]:
-    return [option for option in SHARED if option.name in wanted]
+    return parameters.of(option for option in SHARED if option.name in wanted)
 
 
 def _without(among: list[options.Option], *unwanted: str) -> list[click.Parameter]:
-    return [option for option in among if option.name not in unwanted]
+    return parameters.of(option for option in among if option.name not in unwanted)
 
 
 @click.command(add_help_option=False)
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
-    settings, environ = _settings(), host.own_environ()
-    is_engine = names.is_engine(argv[0], settings.engines)
-    locks = False
-    if is_engine:
-        from tfinit.core import invocation
-
-        asked = invocation.parse(argv[1:], environ)
-        locks = asked.locking
-        if asked.operation == "init" and (cache := ctx.find_root().params["plugin_cache"]):
-            isolation = "-I" if sys.flags.isolated else "-P"
-            argv = (sys.executable, isolation, "-m", "tfinit.terraform.plugin_cache", cache, *argv)
-    return init.supervise(settings, environ, Program(argv, environ, ctx.obj, is_engine, locks))
+    return launch.supervise(_given(), argv, ctx.obj)
 
 
 @cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
@@ -199,23 +179,11 @@ def check(manifests: tuple[str, ...], as_json: bool) -> int:
     return 1 if findings else 0
 
 
-def main(blocked: frozenset[int]) -> NoReturn:
-    """``blocked`` is the signal mask that we were started with."""
-    fill_standard_descriptors()
-    complaint = None
+def main(blocked: frozenset[int]) -> int:
     try:
-        code = cli.main(prog_name="tfinit", obj=blocked, standalone_mode=False)
+        return cli.main(prog_name="tfinit", obj=blocked, standalone_mode=False) or 0
     except click.ClickException as error:
-        code, complaint = USAGE_ERROR, error.format_message()
+        complaint = error.format_message()
         if isinstance(error, click.NoSuchOption | click.BadOptionUsage):
             complaint += " Options go first, like: tfinit --grace 30s -- terraform apply"
-    except OSError as error:
-        code, complaint = USAGE_ERROR, str(error)
-    except Exception as fault:
-        log.fault("go on", fault)
-        code = USAGE_ERROR
-    if complaint:
-        with suppress(OSError):
-            os.write(2, f"tfinit: {log.printable(complaint)}\n".encode())
-    # Not through the interpreter's own exit, which a broken stderr turns into code 120.
-    os._exit(code or 0)
+        raise BadInput(complaint) from None

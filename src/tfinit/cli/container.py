@@ -17,7 +17,9 @@ _IMAGES = re.compile(
 )
 _PREFIXES = {"env", "nohup", "time", "timeout", "nice", "tini", "dumb-init", "python", "python3"}
 _PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{", "exec", "command"}
-_TAKES_VALUE = {name for option in options.ALL if option.metavar for name in option.opts}
+_TAKES_VALUE = {
+    word for row in options.ALL if isinstance(row.kind, options.Value) for word in row.spellings
+}
 _TAKES_VALUE.add("--pid")
 
 
@@ -107,7 +109,10 @@ class Container:
         self.hooks = [call for call in in_pre_stop if "--wait-only" not in call.argv]
         # With no `command`, the image's ENTRYPOINT is in front, and we can only go by signs.
         signs = "tfinit" in image or any(name.startswith("TFINIT_") for name in self.env)
-        other_use = bool(in_pre_stop) or in_command != self.supervisors
+        uses = [call for call in in_command if call not in self.supervisors]
+        if any(call.runs_engines for call in self.calls):  # a script may ask before it applies
+            uses = [call for call in uses if call.split()[1][:1] != ["status"]]
+        other_use = bool(in_pre_stop or uses)
         self.entrypoint = signs and not command and not other_use
         self.has_tfinit = bool(self.entrypoint or self.supervisors or self.hooks)
 

@@ -3,62 +3,55 @@
 import os
 from collections.abc import Callable, Mapping
 from math import inf
-from typing import Any
-
-import click
+from typing import Any, Literal, NamedTuple
 
 from tfinit.core import settings
-from tfinit.core.settings import Settings
+from tfinit.core.settings import BadInput, Settings
 from tfinit.system import log, tree
 from tfinit.system.threads import briefly
 
 PLATFORM_GRACE = ("ARGO_TERMINATION_GRACE_PERIOD_SECONDS", "BUILDKITE_CANCEL_SIGNAL_TIMEOUT")
 FOR_DISK = 0.25
 
-Kind = dict[str, Any]  # what click is told about an option's value
+
+class Value(NamedTuple):
+    name: str
+    parse: Callable[[str], Any]  # raises ValueError, with an example
+    words: tuple[str, ...] = ()  # to complete
+    multiple: bool = False
 
 
-class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take no argument
-    """A value that a function reads, raising ValueError with an example."""
+Kind = Value | Literal["flag", "count"]
 
-    def __init__(self, name: str, parse: Callable[[str], Any], words: tuple[str, ...]) -> None:
-        self.name, self._parse, self._words = name, parse, words
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+class Option(NamedTuple):
+    section: str
+    name: str
+    spellings: list[str]
+    variable: str | None
+    kind: Kind
+    help: str
+
+    def read(self, text: str, source: str | None = None) -> Any:
         try:
-            return self._parse(value) if isinstance(value, str) else value
+            if isinstance(self.kind, Value):
+                return self.kind.parse(text)
+            is_count = self.kind == "count" and text.isdecimal()
+            return int(text) if is_count else settings.parse_switch(text)
         except ValueError as error:
-            name = param.opts[0] if param else self.name
-            source = ctx and param and ctx.get_parameter_source(param.name or "")
-            if param and source is click.core.ParameterSource.ENVIRONMENT:
-                name = str(param.envvar)
-            raise click.UsageError(f"{name}: {error}") from None
-
-    def split_envvar_value(self, rv: str) -> list[str]:
-        return rv.replace(",", " ").split()
-
-    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
-        from click.shell_completion import CompletionItem
-
-        if self.name in ("FILE", "DIR"):
-            return [CompletionItem(incomplete, type=self.name.lower())]
-        return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
+            raise BadInput(f"{source or self.spellings[0]}: {error}") from None
 
 
-def _value(name: str, parse: Callable[[str], Any], *words: str, multiple: bool = False) -> Kind:
-    return {"type": Spelled(name, parse, words), "metavar": name, "multiple": multiple}
-
-
-def _one_of(*words: str) -> Kind:
+def _one_of(*words: str) -> Value:
     def parse(text: str) -> str:
         if (word := text.strip().lower()) not in words:
             raise ValueError(f"{text!r} is not a choice; write it like {' or '.join(words)}")
         return word
 
-    return _value("|".join(words), parse, *words)
+    return Value("|".join(words), parse, words)
 
 
-def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> Kind:
+def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> Value:
     def parse(text: str) -> str | None:
         path = os.path.expanduser(text)
         is_wrong = briefly(FOR_DISK, wrong, path)  # its volume may hang
@@ -66,30 +59,7 @@ def _path(name: str, wrong: Callable[[str], bool], what: str, example: str) -> K
             raise ValueError(f"{text!r} is not {what}; write it like {example}")
         return os.path.abspath(path) if text else None
 
-    return _value(name, parse)
-
-
-class Option(click.Option):
-    """An option with its section of the help, and with a variable if it has one."""
-
-    def __init__(self, section: str, variable: bool, names: str, kind: Kind, help: str) -> None:
-        words = names.split()
-        envvar = variable_of(words[0]) if variable else None
-        super().__init__(words, envvar=envvar, help=help, **kind)
-        self.section = section
-
-    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        # Before a subcommand gets its turn, the variable has been read or overridden.
-        return None if ctx.parent else super().resolve_envvar_value(ctx)
-
-    def value_from_envvar(self, ctx: click.Context) -> Any:
-        text = self.resolve_envvar_value(ctx)
-        if not text or not (self.is_flag or self.count):
-            return super().value_from_envvar(ctx)
-        try:
-            return int(text) if self.count and text.isdecimal() else settings.parse_switch(text)
-        except ValueError as error:
-            raise click.UsageError(f"{self.envvar}: {error}") from None
+    return Value(name, parse)
 
 
 def variable_of(option: str) -> str:
@@ -97,18 +67,24 @@ def variable_of(option: str) -> str:
 
 
 def _section(name: str, variables: bool, *rows: tuple[str, Kind, str]) -> list[Option]:
-    return [Option(name, variables, *row) for row in rows]
+    options = []
+    for names, kind, help in rows:
+        words = names.split()
+        key = words.pop() if words[-1][0] != "-" else words[0].lstrip("-").replace("-", "_")
+        options.append(
+            Option(name, key, words, variable_of(key) if variables else None, kind, help)
+        )
+    return options
 
 
-_FLAG = {"is_flag": True}
-_LIMIT = _value("DURATION", settings.parse_limit)
-_DURATION = _value("DURATION", settings.parse_duration)
+_LIMIT = Value("DURATION", settings.parse_limit)
+_DURATION = Value("DURATION", settings.parse_duration)
 _FILE = _path("FILE", lambda path: os.path.isdir(path) or path[-1:] == "/", "a file", "report.json")
 _DIR = _path("DIR", os.path.isfile, "a directory", "/var/lib/tfinit")
-_SIGNAL = _value("SIGNAL", settings.parse_signal)
-_GLOBS = _value("GLOB", str, multiple=True)
-_CODES = _value("CODE", settings.parse_exit_code, multiple=True)
-_REWRITES = _value("FROM:TO", settings.parse_rewrite, multiple=True)
+_SIGNAL = Value("SIGNAL", settings.parse_signal)
+_GLOBS = Value("GLOB", str, multiple=True)
+_CODES = Value("CODE", settings.parse_exit_code, multiple=True)
+_REWRITES = Value("FROM:TO", settings.parse_rewrite, multiple=True)
 
 STOPPING = _section(
     "Stopping",
@@ -116,51 +92,68 @@ STOPPING = _section(
     ("--grace", _LIMIT, "The platform's grace period; everything fits inside."),
     ("--reserve", _LIMIT, "Keep this much of it for forcing and the release."),
     ("--drain", _DURATION, "Let engines run on this long before the interrupt."),
-    ("--forward-first", _FLAG, "Signal the command at once: it drains by itself."),
+    ("--forward-first", "flag", "Signal the command at once: it drains by itself."),
     ("--engine", _GLOBS, "Another executable name that is an engine; repeatable."),
 )
 RESULTS = _section(
     "Locks and results",
     True,
     ("--unlock", _one_of(*settings.POLICIES), "Release our lock; only with a saved state; never."),
-    ("--no-early-probe", _FLAG, "Do not read a lock's ID while its run works."),
+    ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
     ("--assume-dead-after", _LIMIT, "Take this long a silence for death."),
     ("--state-dir", _DIR, "Keep run records and rescued state here."),
-    ("--hook", _value("CMD", str), "Run this with sh -c before exiting."),
+    ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),
     ("--hook-timeout", _LIMIT, "Kill the hook after this long (10s)."),
     ("--report", _FILE, "Write the verdict here as JSON."),
     ("--log-format", _one_of("text", "json"), "The format of the log on stderr."),
-    ("--verbose -v", {"count": True}, "Log more."),
-    ("--quiet -q", _FLAG, "Log only errors."),
+    ("--verbose -v", "count", "Log more."),
+    ("--quiet -q", "flag", "Log only errors."),
 )
-CACHE = _section(
-    "Locks and results", True, ("--plugin-cache", _DIR, "Share providers between inits safely.")
+COMMAND = _section(
+    "Locks and results",
+    True,
+    ("--shield", "flag", "Keep engines safe from their parents; keep a journal."),
+    ("--plugin-cache", _DIR, "Share providers between inits safely."),
 )
 INIT = _section(
     "As in tini and dumb-init",
     False,
-    ("-g group", _FLAG, "Give the command a process group, and signal that."),
-    ("--single-child -c", _FLAG, "Signal only the command (the default)."),
-    ("-s subreaper", _FLAG, "Adopt orphans (always on)."),
-    ("-w warn_reaped", _FLAG, "Warn of each orphan that is reaped."),
+    ("-g group", "flag", "Give the command a process group, and signal that."),
+    ("--single-child -c", "flag", "Signal only the command (the default)."),
+    ("-s subreaper", "flag", "Adopt orphans (always on)."),
+    ("-w warn_reaped", "flag", "Warn of each orphan that is reaped."),
     ("-p parent_death", _SIGNAL, "Get this signal when the parent dies."),
     ("-e successes", _CODES, "Turn this exit code into 0; repeatable."),
     ("--rewrite -r", _REWRITES, "Pass one signal on as another; 0 drops it."),
 )
-ALL = [*STOPPING, *RESULTS, *CACHE, *INIT]
+ALL = [*STOPPING, *RESULTS, *COMMAND, *INIT]
+
+
+def from_variables(environ: Mapping[str, str], typed: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The options' values. One that was ``typed`` wins, and its variable is not even read."""
+    given = dict(typed)
+    for option in ALL:
+        if option.name not in given and (text := environ.get(option.variable or "")):
+            if isinstance(option.kind, Value) and option.kind.multiple:
+                words = text.replace(",", " ").split()
+                given[option.name] = tuple(option.read(word, option.variable) for word in words)
+            else:
+                given[option.name] = option.read(text, option.variable)
+    return given
 
 
 def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     """Set up the log and build the settings from the options' values."""
-    log.configure(_verbosity(given, environ), json=given.get("log_format") == "json")
+    log_format = given.get("log_format")
+    log.configure(_verbosity(given, environ), json=log_format and log_format == "json")
     chosen = {name: given[name] for name in Settings._fields if given.get(name) is not None}
     chosen["engines"] = tuple(given.get("engine") or ())
     chosen["rewrites"] = dict(given.get("rewrite") or ())
     group = given.get("group") or "TINI_KILL_PROCESS_GROUP" in environ
-    chosen["group"] = group and not given.get("single_child")
+    chosen["group"] = bool(group) and not given.get("single_child")
     chosen.setdefault("grace", _platform_grace(environ))
     if (reserve := chosen.get("reserve", 0)) >= (grace := chosen["grace"] or inf):
-        raise click.UsageError(
+        raise BadInput(
             f"--reserve ({reserve:g}s) is a part of the grace period ({grace:g}s), and leaves the "
             f"engines no time; write it like --reserve {grace / 4:g}s"
         )
@@ -170,13 +163,15 @@ def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     return Settings(**chosen)
 
 
-def _verbosity(given: Mapping[str, Any], environ: Mapping[str, str]) -> int:
+def _verbosity(given: Mapping[str, Any], environ: Mapping[str, str]) -> int | None:
     if given.get("quiet"):
         return 0
-    if given.get("verbose") or not (text := environ.get("TINI_VERBOSITY", "").strip()):
-        return 1 + int(given.get("verbose") or 0)
+    if given.get("verbose"):
+        return 1 + int(given["verbose"])
+    if not (text := environ.get("TINI_VERBOSITY", "").strip()):
+        return None
     if not text.isdecimal():
-        raise click.UsageError(f"TINI_VERBOSITY: {text!r} is not a number; write it like 2")
+        raise BadInput(f"TINI_VERBOSITY: {text!r} is not a number; write it like 2")
     return int(text)
 
 

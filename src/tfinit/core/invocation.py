@@ -38,6 +38,7 @@ class Invocation(NamedTuple):
     locking: bool = False
     detailed_exit_code: bool = False
     plan_file: str | None = None
+    concise: bool = False  # it prints no progress
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
@@ -72,6 +73,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         locking=operation in LOCKS_AS and flags.get("lock") not in _FALSE,
         detailed_exit_code=flags.get("detailed-exitcode", "false") not in _FALSE,
         plan_file=operand if operation == "apply" else None,
+        concise=flags.get("concise", "false") not in _FALSE,
     )
 
 
@@ -82,6 +84,10 @@ def writes_state(operation: str) -> bool:
 def changes_resources(operation: str) -> bool:
     """`test` keeps its state in memory, so what it has not destroyed is in none."""
     return writes_state(operation) or operation == "test"
+
+
+def has_journal(operation: str) -> bool:
+    return operation in ("apply", "destroy")
 
 
 def exits_2_only_in_a_crash(operation: str) -> bool:

@@ -6,6 +6,7 @@ import zlib
 from typing import Any, Literal, NamedTuple
 
 from tfinit.core.invocation import changes_resources, exits_2_only_in_a_crash
+from tfinit.core.journal import Untracked
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
 
@@ -62,6 +63,7 @@ class Run(NamedTuple):
     left_providers: bool = False  # they or its provisioners outlived it, however briefly
     unsaved: str | None = None  # the file with the state that it could not upload
     read_only: bool = False  # its directory is, so a failed upload would have left no file
+    untracked: Untracked | None = None  # None without a journal
 
     @property
     def key(self) -> str:
@@ -72,6 +74,11 @@ class Run(NamedTuple):
     def id(self) -> str:
         """What a person calls it by."""
         return f"{zlib.crc32(f'{self.key}-{self.started}'.encode()):08x}"
+
+    @property
+    def engine(self) -> str:
+        """What a person calls its program."""
+        return "tofu" if "tofu" in os.path.basename(self.executable) else "terraform"
 
     @property
     def label(self) -> dict[str, object]:
@@ -106,6 +113,13 @@ class Run(NamedTuple):
             return self.left_providers or only_crash
         return code == PANIC or (code < 0 and not self.never_began)
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a person should look at its state before the next run, if it left its lock."""
+        state = self.state(unlocked=False)
+        cleared = self.untracked is not None and self.untracked.all_clear
+        return state == "errored" or not (state == "saved" or cleared)
+
     def state(self, unlocked: bool | None = None) -> State:
         """``unlocked``: whether its lock was gone right after its end, if anybody looked."""
         if self.unsaved:
@@ -115,6 +129,8 @@ class Run(NamedTuple):
         if self.ended is None:
             return "unknown"
         if self.died or self.lost_providers or self.interrupts > 1:
+            return "uncertain"
+        if self.untracked and self.untracked.cut_off:
             return "uncertain"
         if self.read_only and (self.status is not None or unlocked):
             return "unknown"

@@ -53,5 +53,18 @@ class OuterJoined(NamedTuple):
     no_early_probe: bool
 
 
+class OuterSettings(NamedTuple):
+    """The rest of them, which only the shield takes on."""
+
+    grace: float | None
+    reserve: float | None
+    verbosity: int
+    json: bool
+
+
+class OuterLeft(NamedTuple):
+    """A tfinit above us has died."""
+
+
 class ProblemFound(NamedTuple):
     text: str  # about the state directory

@@ -9,6 +9,10 @@ Policy = Literal["own", "safe", "never"]
 POLICIES: tuple[Policy, ...] = ("own", "safe", "never")  # each stricter than the last
 
 
+class BadInput(Exception):
+    """Its text is for the user."""
+
+
 def stricter(one: Policy, other: Policy) -> Policy:
     return max(one, other, key=POLICIES.index)
 
@@ -26,6 +30,7 @@ class Settings(NamedTuple):
     state_dir: str | None = None
     report: str | None = None
     engines: tuple[str, ...] = ()
+    shield: bool = False
     group: bool = False
     warn_reaped: bool = False
     successes: tuple[int, ...] = ()

@@ -190,6 +190,10 @@ class Stop:
         is_new = self._earlier is not None and engine.key not in self._earlier
         return is_new and world.command == "running"
 
+    def set_budget(self, grace: float, reserve: float | None) -> None:
+        self.settings = self.settings._replace(grace=grace, reserve=reserve)
+        self._plan()
+
     def limit(self, finish: float) -> None:
         """Releases have to end by then, whatever our own budget."""
         self._limit, self.wake = min(self._limit, finish), self._now

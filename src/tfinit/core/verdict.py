@@ -80,7 +80,7 @@ def why_kept(run: Run, policy: Policy) -> str | None:
         return "the engine keeps it on purpose after a failed upload"
     if policy == "never":
         return "it is the run's, but --unlock is never"
-    if policy == "safe" and state != "saved":
+    if policy == "safe" and run.in_doubt:
         return f"it is the run's, but --unlock is safe and the state is {state}"
     return None
 

@@ -32,6 +32,7 @@ class Client(ABC):
     takes_lock = False  # reading a free lock takes it for a moment
     peek_takes_lock = False
     to_take_lock = 1.0  # at least this must be left for a probe that could leave a lock if killed
+    most_output = jobs.MOST_OUTPUT
 
     def __init__(self, run: Run, access: Access) -> None:
         self.run, self.access = run, access
@@ -71,7 +72,8 @@ class Client(ABC):
 
         timeout = inf if takes_lock else ATTEMPT
         # An unlock that outlived us would outlive our claim; a probe has its lock to give back.
-        result = await jobs.run(Job(work, env, directory, timeout, None, admit, not takes_lock))
+        job = Job(work, env, directory, timeout, None, admit, not takes_lock, self.most_output)
+        result = await jobs.run(job)
         self.slowest = max(self.slowest, time.monotonic() - began)
         return result
 

@@ -21,12 +21,13 @@ from tfinit.system import jobs, tasks
 from tfinit.system.files import scratch_off_loop
 from tfinit.system.jobs import Job, Result
 from tfinit.system.threads import off_loop
-from tfinit.terraform import workdir
+from tfinit.terraform import statefile, workdir
 
 ENGINE_MEMORY = 90 << 20
 _FORCE_UNLOCK = ("force-unlock", "-no-color", "-force")
 _SHOW_HOLDER = (*_FORCE_UNLOCK, "1")  # no such ID; a number, since gcs rejects anything else unseen
 _STATE_RM = ("state", "rm", "-no-color", "-dry-run", "-lock-timeout=0s")
+_PULL = ("state", "pull")
 _LIST = ("workspace", "list", "-no-color")
 _GOT_THE_LOCK = "No state file|No matching objects|Would (have )?remove|Failed to refresh state"
 _WANTS_INIT = r"(?i)(terraform|tofu)\s+init|initialization required|decode current backend"
@@ -84,6 +85,17 @@ class EngineClient(Client):
 
     async def release(self, lock_id: str) -> None:
         await self._engine([*_FORCE_UNLOCK, lock_id])
+
+    async def pull(self) -> str | None:
+        """The state, amid any warnings. This takes no lock."""
+        if not self._exists and (instead := await self._look_for_state()):
+            return None if instead.problem else ""
+        self.most_output = statefile.LARGEST
+        result = await self._engine(_PULL, may_init=False)
+        if result.code and await self._directory_unchanged():
+            self._in_place = self.access.type != "consul" or self.run.workspace == "default"
+            result = await self._engine(_PULL, may_init=False)
+        return result.output if result.code == 0 else None
 
     async def _read(self) -> ProbeResult:
         if not self._exists and (instead := await self._look_for_state()):
@@ -159,6 +171,9 @@ class EngineClient(Client):
     def _target(self) -> tuple[Access, str]:
         """s3 creates a missing workspace, but not a missing default state of the same key."""
         access, workspace = self.access, self.run.workspace
+        if access.type == "consul" and workspace != "default":  # it would lock even to read
+            path = f"{access.get('path')}-env:{workspace}"
+            return access._replace(config={**access.config, "path": path}), "default"
         if access.type != "s3" or workspace == "default":
             return access, workspace
         prefix = access.config.get("workspace_key_prefix", "env:")

@@ -17,7 +17,8 @@ from tfinit.core.stop import Stop
 from tfinit.core.verdict import LockStatus, verdict_on
 from tfinit.locks.case import Case
 from tfinit.locks.settle import settle
-from tfinit.records.store import LifeWatch, Store, note_end, note_outlived, retire
+from tfinit.locks.stocktake import Stocktake
+from tfinit.records.store import LifeWatch, Store, journal_of, note_end, note_outlived, retire
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.threads import in_background, off_loop
 from tfinit.terraform import access
@@ -284,8 +285,13 @@ class RecordedRun(Case):
         self.policy = self._record.policy_with(settings.unlock)
         environ = self._recovery.environ
         self.access = await off_loop(access.for_record, self.run, environ, settings.engines)
+        journal = await off_loop(journal_of, self._store, self._name, record, self._signs)
+        stocktake = Stocktake(self, journal if life.condition == "dead" else None, self._store)
+        await stocktake.before_release()
+        await self.save()
         with tasks.patience(PATIENCE):
             lock = await settle(self)
+        await stocktake.after_release()
         if lock.why == NOT_YET.why and not lock.holder and accepted:
             lock = LockStatus("free", "the backend holds no lock, and the run is accepted as dead")
         if (life.assumed and lock.lock_id) or (life.condition == "unsure" and lock.remains):

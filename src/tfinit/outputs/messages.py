@@ -2,12 +2,14 @@
 
 import shlex
 
+from tfinit.core import advice
+from tfinit.core.invocation import has_journal
 from tfinit.core.ownership import NOT_YET
-from tfinit.core.run import State
+from tfinit.core.run import Run, State
 from tfinit.core.verdict import Verdict
 from tfinit.system import log
 
-STATES: dict[State, str] = {
+_STATES: dict[State, str] = {
     "saved": "",
     "uncertain": "the run was cut short, so resources may be untracked",
     "errored": "the upload failed",
@@ -37,8 +39,39 @@ def state_line(verdict: Verdict) -> str:
         if verdict.run.read_only:
             hidden = "a failed upload leaves none in a read-only directory"
         return f"state unknown: there is no sign of a loss, but {hidden}"
-    line = ": ".join(filter(None, (f"state {verdict.state}", STATES[verdict.state])))
+    line = ": ".join(filter(None, (f"state {verdict.state}", why(verdict.run, verdict.state))))
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
+
+
+def why(run: Run, state: State) -> str:
+    """What is wrong with a state."""
+    untracked = run.untracked
+    if state in ("saved", "errored") or not has_journal(run.operation):
+        return _STATES[state]
+    if untracked is None:
+        return (
+            f"{_STATES[state]}. There is no journal, so tfinit cannot say which: compare the "
+            "run's output with the state. With --shield and --state-dir, a run keeps one"
+        )
+    if untracked.all_clear:
+        return "the run was cut short, but its journal shows no resource at risk"
+    count = sum(map(len, untracked[:3])) + untracked.omitted
+    parts = [f"the run was cut short, with {count} resource{'s' * (count != 1)} at risk"]
+    parts += [] if untracked.compared else ["The state was not read, so it may have some of them"]
+    parts += [] if untracked.complete else ["The journal has gaps, so there may be more"]
+    return ". ".join(parts)
+
+
+def resource_lines(run: Run) -> list[str]:
+    """Where the import blocks are, and then each resource at risk."""
+    if not (untracked := run.untracked):
+        return []
+    lines = list(advice.lines(untracked, run.engine))
+    if path := untracked.imports:
+        lines.insert(0, f"import blocks are in {path}; copy that into the root module, and plan")
+    if untracked.omitted:
+        lines.append(f"and {untracked.omitted} more{', which that file names' if path else ''}")
+    return lines
 
 
 def say(verdict: Verdict) -> None:
@@ -46,3 +79,5 @@ def say(verdict: Verdict) -> None:
     log.emit("error" if alarming else "info", lock_line(verdict), **verdict.run.label)
     calm = verdict.state == "saved" or verdict.unremarkable
     log.emit("info" if calm else "error", state_line(verdict), **verdict.run.label)
+    for line in resource_lines(verdict.run):
+        log.emit("info" if calm else "error", line, **verdict.run.label)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from tfinit.core.journal import Untracked
 from tfinit.core.verdict import Verdict
 from tfinit.system.files import replacing
 from tfinit.system.portable import is_ready
@@ -28,6 +29,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "holder": holder and named | {"created": timestamp(holder.created)},
         "unsaved_state": run.unsaved,
         "restore_command": verdict.restore,
+        "untracked": untracked_as_json(run.untracked),
         "operation": run.operation,
         "directory": run.directory,
         "workspace": run.workspace,
@@ -39,6 +41,17 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "times": {name: timestamp(getattr(run, name)) for name in times}
         | {"settled": timestamp(verdict.settled)},
     }
+
+
+def untracked_as_json(untracked: Untracked | None) -> dict[str, Any] | None:
+    if untracked is None:
+        return None
+    lists = {
+        "created": [one._asdict() for one in untracked.created],
+        "in_flight": [one._asdict() for one in untracked.in_flight],
+        "replaced": [one._asdict() for one in untracked.replaced],
+    }
+    return untracked._asdict() | lists
 
 
 def write(path: str, document: bytes) -> None:

@@ -3,7 +3,7 @@
 import os
 
 from tfinit.core.verdict import Verdict
-from tfinit.outputs.messages import lock_line, state_line
+from tfinit.outputs.messages import lock_line, resource_lines, state_line
 from tfinit.system import log, tree
 
 PATH = "/dev/termination-log"
@@ -34,15 +34,25 @@ def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> byte
         message = _line("not finished; if this is the last word, the container was killed")
     else:
         message = _line(f"{reason}, exit code {exit_code}")
-    left_out = 0
+    parts, left_out, room = [], 0, LIMIT - 128 - len(message)
     for verdict in sorted(verdicts, key=lambda one: (not one.needs_attention, -one.run.started)):
         run = verdict.run
         lines = _line(f"{run.operation} in {run.directory}, workspace {run.workspace}")
         lines += _line("  " + lock_line(verdict)) + _line("  " + state_line(verdict))
-        if len(message + lines) < LIMIT - 64:
-            message += lines
+        if len(lines) < room:
+            parts.append((lines, run))
+            room -= len(lines)
         else:
             left_out += 1
+    unnamed = 0
+    for lines, run in parts:  # every run's lock comes before any run's resources
+        message += lines
+        for line in (_line("  " + text) for text in resource_lines(run)):
+            if len(line) < room:
+                message, room = message + line, room - len(line)
+            else:
+                unnamed += 1
+    message += _line(f"and {unnamed} more resources; see the log") if unnamed else b""
     return message + (_line(f"and {left_out} more runs; see the log") if left_out else b"")
 
 

@@ -1,10 +1,12 @@
 """The state directory. A record's name is its path.
 
 runs/TFINIT-RUN.json      a record
+runs/TFINIT-RUN.journal   what a shielded run did to its resources
 runs/TFINIT-RUN.claim     locked by whoever is settling that run
 runs/TFINIT-RUN.refused   as long in bytes as the number of starts that failed to settle it
 runs/TFINIT.alive         locked and touched for as long as that tfinit or its canary lives
-warnings/TFINIT-RUN.json  the record of a released run whose state is in doubt
+warnings/TFINIT-RUN.json  the record of a settled run whose state is in doubt
+imports/ID.tf             import blocks for what that state lacks
 rescued/TIME-RUN.tfstate  a state that could not be uploaded
 """
 
@@ -18,8 +20,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from tfinit.core.backlog import Entry
+from tfinit.core.journal import Journal
 from tfinit.core.liveness import LATELY, LifeFile
 from tfinit.core.run import Record, Run
+from tfinit.records import journal
 from tfinit.records.format import decode, encode
 from tfinit.system import host, log
 from tfinit.system.files import read_small, replacing
@@ -113,6 +117,7 @@ class Directory:
         with suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(name)
         attempt(os.unlink, _refusals_path(name))
+        attempt(os.unlink, journal_path(name))
 
     def claim(self, name: str) -> Callable[[], None] | None:
         # A file of its own, because each save of the record makes a new one. Whoever may not make
@@ -166,6 +171,14 @@ class Directory:
             shutil.copyfileobj(state, copy)
         return target
 
+    def journal(self, name: str) -> Journal | None:
+        return journal.load(journal_path(name))
+
+    def keep_imports(self, run: Run, text: str) -> str:
+        with replacing(path := os.path.join(self.path, "imports", f"{run.id}.tf")) as file:
+            file.write(text.encode())
+        return path
+
     def tidy(self) -> None:
         """Remove old warnings, and what dead supervisors with no record left behind."""
         with suppress(OSError):
@@ -176,8 +189,8 @@ class Directory:
             with suppress(OSError):
                 if give_up := self.claim(path.removesuffix(".claim")):
                     give_up()
-        marks, names = self._list("runs", ".refused"), self.names()
-        for path in set(marks) - set(map(_refusals_path, names)):
+        extras, names = self._list("runs", (".refused", ".journal")), self.names()
+        for path in set(extras) - {*map(_refusals_path, names), *map(journal_path, names)}:
             attempt(os.unlink, path)
         needed = set(map(_life_path, names))
         for path in self._list("runs", (".tmp", ".alive")):
@@ -202,6 +215,10 @@ class Directory:
 def _life_path(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, re.split("[-.]", name.lstrip("."))[0] + ".alive")
+
+
+def journal_path(name: str) -> str:
+    return name.removesuffix(".json") + ".journal"
 
 
 def _refusals_path(name: str) -> str:

@@ -8,8 +8,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from tfinit.core import backends, holder
+from tfinit.core import address, backends, holder
 from tfinit.core.holder import Holder
+from tfinit.core.journal import Action, Created, InFlight, Replaced, Untracked
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, IdProof, Record, Run
 from tfinit.core.settings import POLICIES
@@ -63,6 +64,20 @@ def _backend(given: Any) -> Backend:
     return address._replace(marks={name: _TEXT(mark) for name, mark in given["marks"].items()})
 
 
+def _row(kind: Callable[..., Any], *checks: Check) -> Check:
+    return lambda given: kind(*(check(one) for check, one in zip(checks, given, strict=True)))
+
+
+_ADDRESS, _ID = _check(address.is_address), _optional(_TEXT)
+_UNTRACKED: dict[str, Check] = {
+    "created": _each(_row(Created, _ADDRESS, _ID)),
+    "in_flight": _each(_row(InFlight, _ADDRESS, _check(get_args(Action).__contains__))),
+    "replaced": _each(_row(Replaced, _ADDRESS, _ID, _TEXT)),
+    "imports": _optional(_TEXT),
+    "compared": _SWITCH,
+    "complete": _SWITCH,
+    "omitted": _whole(0, 2**31),
+}
 _RUN: dict[str, Check] = {
     "pid": _PID,
     "born": _TICKS,
@@ -113,11 +128,16 @@ _RECORD: dict[str, Check] = {
 
 def run_to_json(run: Run) -> dict[str, Any]:
     backend = run.backend and run.backend._asdict()
-    return {name: getattr(run, name) for name in _RUN} | {"backend": backend}
+    fields = {name: getattr(run, name) for name in _RUN} | {"backend": backend}
+    if run.untracked:
+        fields["untracked"] = {name: getattr(run.untracked, name) for name in _UNTRACKED}
+    return fields
 
 
 def run_from_json(given: Any) -> Run:
-    return Run(**_fields(_RUN, given))
+    listed = given.get("untracked")  # only of a run with a journal; an older tfinit ignores it
+    untracked = Untracked(**_fields(_UNTRACKED, listed)) if listed else None
+    return Run(**_fields(_RUN, given), untracked=untracked)
 
 
 def verdict_to_json(verdict: Verdict) -> list[Any]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tfinit.core.backlog import Entry
-from tfinit.core.liveness import STILL, LifeFile, Signs
+from tfinit.core.journal import Journal
+from tfinit.core.liveness import STILL, LifeFile, Signs, source
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
 from tfinit.system import host
@@ -42,15 +43,31 @@ class Store(Protocol):
     def rescue(self, run: Run, source: str) -> str:
         """Copy a state that was not uploaded, and say where to."""
 
+    def journal(self, name: str) -> Journal | None:
+        """That of the record's run."""
+
+    def keep_imports(self, run: Run, text: str) -> str:
+        """Says where."""
+
     def tidy(self) -> None: ...
 
 
 def retire(store: Store, name: str, record: Record) -> None:
     """Remove a settled record."""
-    in_doubt = record.run.unlock_sent and record.run.state(unlocked=False) != "saved"
-    if in_doubt and not record.accepted:
+    run = record.run
+    is_named = run.untracked is not None and run.untracked.at_risk
+    if (run.unlock_sent or is_named) and run.in_doubt and not record.accepted:
         store.warn(name, record._replace(released=time.time()))
     store.remove(name)
+
+
+def journal_of(store: Store, name: str, record: Record, signs: Signs) -> Journal | None:
+    """A dead run's. One that was not closed is whole only if the engine died with its reader."""
+    journal = store.journal(name)
+    if not journal or "closed" in journal.marks:
+        return journal
+    together = record.held_by_init and not record.outlived and source(record, signs) == "record"
+    return journal if together else journal.with_gap()
 
 
 def note_outlived(store: Store, name: str) -> None:

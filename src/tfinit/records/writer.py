@@ -40,6 +40,10 @@ class RecordWriter:
     def _behind(self) -> bool:
         return self._tried is not self._wanted
 
+    @property
+    def exists(self) -> bool:
+        return self._saved
+
     def write(self, run: Run, policy: Policy, held_by_init: bool = False) -> None:
         held_by_init = self._wanted.held_by_init or (held_by_init and self.store.fd is not None)
         self._wanted = self._wanted._replace(run=run, policy=policy, held_by_init=held_by_init)

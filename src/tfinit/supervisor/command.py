@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from tfinit.core.events import Signal
 from tfinit.system import host, log, tree
-from tfinit.system.portable import CATCHABLE, terminal_group
-from tfinit.system.spawn import exit_code, spawn, start_failure_code
+from tfinit.system.portable import terminal_group
+from tfinit.system.spawn import exit_code, ignored_signals, spawn, start_failure_code
 
 JOB_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
@@ -20,6 +20,8 @@ class Program(NamedTuple):
     blocked: frozenset[int]  # the signal mask that we were started with
     is_engine: bool
     locks: bool
+    file: str | None = None  # if not argv[0]
+    redirects: Mapping[int, int] = {}  # what it gets in place of these descriptors of ours
 
 
 class Command:
@@ -32,9 +34,7 @@ class Command:
         self.group = os.getpgrp()
         self.code: int | None = None
         self.signalled = False  # since the stop began
-        # Python ignores these two at start-up, and the original setting is lost.
-        self.ignored = {n for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
-        self.ignored -= {signal.SIGPIPE, signal.SIGXFSZ}
+        self.ignored = ignored_signals()
         # A closing terminal sends HUP straight to the engine, which dies of it unless it was
         # started with HUP ignored.
         exposed = program.is_engine or terminal_group() is not None
@@ -49,7 +49,7 @@ class Command:
         return "ended" if self.code is not None else "running" if self.pid else "waiting"
 
     def start(self) -> None:
-        argv, env, blocked, *_ = self.program
+        argv, env, blocked, _, _, file, redirects = self.program
         foreground = self.own_group and terminal_group() == self.group
 
         def prepare() -> None:
@@ -57,11 +57,13 @@ class Command:
                 os.setpgid(0, 0)
             if foreground:
                 _give_terminal(os.getpid())
+            for fd, ours in redirects.items():
+                os.dup2(ours, fd)
 
         ignored = self.ignored | ({signal.SIGHUP} if self._deafened else set())
         try:
             # An image blocks TERM for us with `env --block-signal`; that is not for the command.
-            self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored)
+            self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored, file)
         except OSError as error:
             log.error(f"cannot run {argv[0]!r}: {error.strerror}")
             self.code = start_failure_code(error)
@@ -107,14 +109,20 @@ class Command:
             if self.own_group and terminal_group() == self.group:
                 _give_terminal(os.getpgrp())
         elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:
-            # The shell watches us, not the command. With nobody to continue us (as PID 1, or in
-            # an orphaned group) the kernel discards this signal.
-            handler = signal.signal(number, signal.SIG_DFL)
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-            os.kill(0 if self.own_group else os.getpid(), number)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            signal.signal(number, handler)
+            stop_ourselves(number, 0 if self.own_group else os.getpid())
+
+
+def stop_ourselves(number: int, target: int) -> None:
+    """The shell watches us, not our child.
+
+    With nobody to continue us (as PID 1, or in an orphaned group) the kernel discards the signal.
+    """
+    handler = signal.signal(number, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    os.kill(target, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    signal.signal(number, handler)
 
 
 def _give_terminal(group: int) -> None:

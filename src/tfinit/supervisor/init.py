@@ -3,7 +3,7 @@
 import os
 import signal
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from tfinit.core.events import Reaped, Signal, StopRequested
 from tfinit.core.process import Process
 from tfinit.core.settings import Settings
 from tfinit.core.stop import PRE_STOP, STOP_SIGNALS, Action, Do, Stop, World
-from tfinit.supervisor.command import Command, Program
+from tfinit.supervisor.command import Command
 from tfinit.supervisor.driver import EngineDriver
 from tfinit.supervisor.fallback import as_tini
 from tfinit.system import host, log, sockets, tasks, tree
@@ -22,11 +22,16 @@ if TYPE_CHECKING:
     from tfinit.system.relay import Relay
 
 
-def supervise(settings: Settings, environ: Mapping[str, str], program: Program) -> int:
-    command, init = Command(program, settings.group), None
+def supervise(
+    settings: Settings,
+    environ: Mapping[str, str],
+    command: Command,
+    kind: "Callable[[Mapping[str, str], Stop, Command], Init] | None" = None,
+) -> int:
+    init = None
     stop = Stop(settings, under_nohup=signal.SIGHUP in command.ignored)
     try:
-        init = Init(environ, stop, command)
+        init = (kind or Init)(environ, stop, command)
         return init.run()
     except Exception as fault:
         log.fault("supervise the command", fault)
@@ -39,6 +44,8 @@ def supervise(settings: Settings, environ: Mapping[str, str], program: Program) 
 
 
 class Init(EngineDriver):
+    relays_sockets = True
+
     def __init__(self, environ: Mapping[str, str], stop: Stop, command: Command) -> None:
         self.command, settings = command, stop.settings
         super().__init__(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
@@ -72,7 +79,7 @@ class Init(EngineDriver):
             # If the parent died before the kernel was told, the poll notices.
             if not host.signal_on_parent_death(number) or os.getppid() != parent:
                 tasks.start(_poll_parent(parent, number), "service")
-        outputs = (1, 2) if host.descriptor_path(os.getpid(), 1) else ()
+        outputs = (1, 2) if self.relays_sockets and host.descriptor_path(os.getpid(), 1) else ()
         if on_sockets := [fd for fd in outputs if stat.S_ISSOCK(os.fstat(fd).st_mode)]:
             with log.contained("put a pipe in front of the output's socket"):
                 from tfinit.system import relay
@@ -109,7 +116,8 @@ class Init(EngineDriver):
                 if pid != command.pid and not os.WIFSTOPPED(status):
                     log.warning("reaped an orphan", pid=pid)
         if command.alive and command.pid in event.statuses:
-            if any(process.pid == command.pid for process in self.tracker.engines):
+            is_front = self.settings.shield and command.program.is_engine
+            if is_front or any(process.pid == command.pid for process in self.tracker.engines):
                 self.stop.on_command_answers()
             command.on_status(event.statuses[command.pid])
         super().on_reaped(event)

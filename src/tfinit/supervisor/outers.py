@@ -5,17 +5,18 @@ from typing import Any
 
 from tfinit.core.events import DeadlineGiven
 from tfinit.core.run import Run
-from tfinit.core.run_events import OuterJoined
+from tfinit.core.run_events import OuterJoined, OuterLeft, OuterSettings
 from tfinit.core.settings import Policy
 from tfinit.core.stop import Do
 from tfinit.core.verdict import Verdict
 from tfinit.records.directory import Directory
 from tfinit.records.format import run_to_json, verdict_to_json
-from tfinit.system import log, sockets, tasks
+from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.watch.tracker import Tracker
 
 REMEMBERED = 100  # verdicts, for one that asks late
+TO_DIE = 0.2  # after its descriptors are closed
 
 
 class Outers:
@@ -40,12 +41,18 @@ class Outers:
     async def serve(self, fd: int) -> None:
         outer = Channel(fd)
         self.pids[outer] = sockets.peer(outer.end)[0]
+        info = host.look(self.pids[outer])
         await outer.listen(lambda *message: self._on_message(outer, *message))
         del self.pids[outer]
+        await tasks.pause(TO_DIE)
+        if info and not tree.may_live(info.process):  # one that has failed hangs up too
+            tasks.post(OuterLeft())
 
     def _on_message(self, outer: Channel, kind: str, *details: Any) -> None:
         if kind == "settings":
             tasks.post(OuterJoined(*details))
+        elif kind == "more settings":
+            tasks.post(OuterSettings(*details[:4]))
         elif kind == "deadline":
             tasks.post(DeadlineGiven(time.monotonic() + details[0]))
         elif kind == "step" and self._tracker.follows(details[0]):

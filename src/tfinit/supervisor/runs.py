@@ -4,8 +4,10 @@ import os
 import time
 from contextlib import suppress
 from math import inf
+from typing import TYPE_CHECKING
 
 from tfinit.core import backends, invocation, ownership
+from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, Sighting
 from tfinit.core.process import Process
 from tfinit.core.run_events import OuterJoined, RunEnded, RunSeen, VerdictReached
@@ -15,13 +17,18 @@ from tfinit.core.verdict import UNFOLLOWED, LockStatus, Verdict, verdict_on, why
 from tfinit.locks.early_read import LiveCase, read_early
 from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.locks.settle import pending, settle, wait_for_quiet
-from tfinit.records.directory import Directory
+from tfinit.locks.stocktake import Stocktake
+from tfinit.records.directory import Directory, journal_path
+from tfinit.records.journal import note_gap
 from tfinit.records.writer import RecordWriter, open_writers
 from tfinit.supervisor.outers import Outers
 from tfinit.system import host, log, tasks, tree
-from tfinit.system.threads import off_loop
+from tfinit.system.threads import in_background, off_loop
 from tfinit.terraform import workdir
 from tfinit.watch.tracker import Tracker
+
+if TYPE_CHECKING:
+    from tfinit.supervisor.scribe import Scribe
 
 PATIENCE_AFTER_DEATH, PATIENCE = 30.0, 10.0  # with a backend that fails, if there is no deadline
 FOR_DISK, FOR_LAST_WRITES, FOR_RESCUE = 1.0, 5.0, 30.0  # then we go on without it
@@ -35,6 +42,8 @@ class Runs:
         self.engines, self.outers = tracker.following, Outers(tracker)
         self.store = Directory(self.settings.state_dir) if self.settings.state_dir else None
         self.unsettled: dict[str, WatchedRun] = {}
+        self.scribe: Scribe | None = None  # in the shield
+        self.command_pid = 0
 
     def handle(self, event: object) -> None:
         if isinstance(event, RunSeen):
@@ -70,6 +79,8 @@ class WatchedRun(LiveCase):
         self._told = True  # the tfinits above us have the latest news
         self._reading: tasks.Task | None = None
         self._ended_at = 0.0
+        scribe = runs.scribe if seen.owned and invocation.has_journal(seen.run.operation) else None
+        self._scribe = scribe if scribe and scribe.follows(seen.run, runs.command_pid) else None
         self._while_alive = [tasks.start(self._follow(), "service")]
 
     @property
@@ -126,11 +137,21 @@ class WatchedRun(LiveCase):
     async def _complete_record(self, writer: RecordWriter) -> None:
         await tasks.until(lambda: writer.life_file)
         self.publish()  # now with the life file
+        if self._seen.inherited:
+            in_background(note_gap, journal_path(writer.name))
+        elif self._scribe:
+            self._while_alive.append(
+                tasks.start(self._save_journal(writer, self._scribe), "service")
+            )
         # Whoever recovers it may have another version.
         if self.access and not self.run.version and host.spare_memory() > ENGINE_MEMORY:
             with tasks.patience(PATIENCE):
                 self.learn(version=await version_of(self.access) or self.run.version)
             self.publish()
+
+    async def _save_journal(self, writer: RecordWriter, scribe: "Scribe") -> None:
+        await tasks.until(lambda: writer.exists)  # or it would be tidied away
+        scribe.save_to(journal_path(writer.name))
 
     async def save(self, seconds: float = FOR_DISK) -> bool:
         self.publish()
@@ -171,6 +192,8 @@ class WatchedRun(LiveCase):
         if event.was_shim:  # at once, since the real engine can have the same key
             del self._runs.unsettled[event.key]
             tasks.post(VerdictReached(event.key, None))
+            if self._scribe:
+                self._scribe.forget_run()
         tasks.start(self._close(keep=False) if event.was_shim else self._conclude(event), "settle")
 
     async def _conclude(self, event: RunEnded) -> None:
@@ -210,6 +233,15 @@ class WatchedRun(LiveCase):
                 self.learn(read_only=await off_loop(workdir.is_read_only, run))
         self._runs.engines.let_go(run.key)
 
+    async def _journal(self) -> Journal | None:
+        if self._scribe:
+            return await self._scribe.close()
+        if self.writer and self._seen.inherited:
+            with suppress(TimeoutError), tasks.patience(FOR_DISK):
+                journal = await off_loop(self.writer.store.journal, self.writer.name)
+                return journal and journal.with_gap()
+        return None
+
     async def _settle(self, was_command: bool) -> tuple[Verdict, bool]:
         """The verdict, and whether anybody needs to hear it."""
         await tasks.until(lambda: not self._reading or self._reading.done)
@@ -220,12 +252,18 @@ class WatchedRun(LiveCase):
         self.children = run.members if troubled or run.status is None else ()
         self.retry = troubled or bool(run.seen_holding and run.status)
         await tree.end_all(self.children if troubled else ())
+        store = self.writer.store if self.writer else self._runs.store
+        stocktake = Stocktake(self, await self._journal(), store)
+        await stocktake.before_release()
+        self.publish()
+        is_named = self.run.untracked is not None and self.run.untracked.at_risk
         why = why_unchecked(run, troubled)
         if not (why or troubled or was_command or run.probe_id):
             why = await wait_for_quiet(self, stop)
         if why:
             matters = run.operation in (*invocation.LOCKS_AS, "test")
-            speak = bool(run.unsaved) or (troubled and matters)
+            await stocktake.after_release()
+            run, speak = self.run, bool(run.unsaved) or is_named or (troubled and matters)
             return verdict_on(run, LockStatus("unchecked", why), True), speak or why == UNFOLLOWED
 
         if run.died and run.seen_holding and not run.lock_id and self.access:
@@ -233,7 +271,9 @@ class WatchedRun(LiveCase):
         patience = (PATIENCE_AFTER_DEATH if run.died else PATIENCE) + len(self._runs.unsettled) - 1
         with tasks.patience(patience if tasks.time_left() == inf else inf):
             lock = await settle(self)
+        await stocktake.after_release()
         run, verdict = self.run, verdict_on(self.run, lock, watched=True)
+        troubled |= is_named
         if lock.word == "unknown" and not (troubled or lock.holder or run.probe_id or run.unsaved):
             if not run.seen_holding:  # and it has said why, if it failed
                 line = f"could not check whether the run left a lock: {lock.why}"

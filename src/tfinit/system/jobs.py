@@ -28,6 +28,7 @@ class Job(NamedTuple):
     output: int | None = None  # a descriptor to write to, in place of `Result.output`
     admit: Callable[[], bool] = lambda: True  # asked just before it starts
     dies_with_us: bool = False
+    most_output: int = MOST_OUTPUT  # the end of it is kept
 
 
 class Result(NamedTuple):
@@ -52,7 +53,7 @@ async def run(job: Job) -> Result:
         tasks.helpers()[pid], _started[pid] = status, time.monotonic()
         cleanup.callback(_end, pid)
         with tasks.patience(job.timeout):
-            output = await _collect(reader, status)
+            output = await _collect(reader, status, job.most_output)
         return Result(exit_code(status[0]) if status else None, output.decode(errors="replace"))
 
 
@@ -68,13 +69,15 @@ def _has_room() -> bool:
     return len(_started) < MOST_JOBS and fresh < FRESH_JOBS
 
 
-async def _collect(fd: int, status: list[int]) -> bytes:
-    output = b""
+async def _collect(fd: int, status: list[int], most: int) -> bytearray:
+    output = bytearray()
     os.set_blocking(fd, False)
     while not status and tasks.time_left() > 0:
         await tasks.until(lambda: status, fd=fd)
         if (data := attempt(os.read, fd, MOST_OUTPUT)) is not None:
-            output, fd = (output + data)[-MOST_OUTPUT:], fd if data else -1
+            output += data
+            del output[:-most]
+            fd = fd if data else -1
     return output
 
 

@@ -19,6 +19,7 @@ class _Stderr:
 
     verbosity = 1
     json = False
+    chosen = False, False  # whether the user has set each of those
     fd = 2
     logger: Any = None
 
@@ -34,8 +35,21 @@ _stderr = _Stderr()
 _faults: set[tuple[str, str]] = set()
 
 
-def configure(verbosity: int, json: bool) -> None:
-    _stderr.verbosity, _stderr.json = verbosity, json
+def configure(verbosity: int | None, json: bool | None) -> None:
+    _stderr.chosen = verbosity is not None, json is not None
+    _stderr.verbosity, _stderr.json = 1 if verbosity is None else verbosity, bool(json)
+
+
+def style() -> tuple[int, bool]:
+    return _stderr.verbosity, _stderr.json
+
+
+def inherit(verbosity: int, json: bool) -> None:
+    """Another tfinit's ``style``, where the user has not set ours."""
+    _stderr.verbosity = _stderr.verbosity if _stderr.chosen[0] else verbosity
+    if not _stderr.chosen[1] and json != _stderr.json:
+        _stderr.json = json
+        reopen()
 
 
 def reopen() -> None:

@@ -10,9 +10,15 @@ from typing import Any
 from tfinit.system import host, tasks
 
 STOPPING, NESTING = "stop", "nest"
+Serve = Callable[[int], Coroutine[Any, Any, None]]
 
 
-def listen(purpose: str, serve: Callable[[int], Coroutine[Any, Any, None]]) -> None:
+def listen(purpose: str, serve: Serve) -> None:
+    if address := host.address(f"{purpose}-{os.getpid()}"):
+        listen_at(address, serve)
+
+
+def listen_at(address: str, serve: Serve) -> None:
     async def accept() -> None:
         while True:
             await tasks.until(fd=listener.fileno())
@@ -23,12 +29,11 @@ def listen(purpose: str, serve: Callable[[int], Coroutine[Any, Any, None]]) -> N
                     tasks.start(serve(caller.detach()), "service")
                 caller.close()
 
-    if address := host.address(f"{purpose}-{os.getpid()}"):
-        listener = _socket.socket(_socket.AF_UNIX)
-        listener.setblocking(False)
-        listener.bind(address)
-        listener.listen()
-        tasks.start(accept(), "service")
+    listener = _socket.socket(_socket.AF_UNIX)
+    listener.setblocking(False)
+    listener.bind(address)
+    listener.listen()
+    tasks.start(accept(), "service")
 
 
 def call(pid: int, purpose: str) -> _socket.socket | None:

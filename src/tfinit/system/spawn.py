@@ -36,6 +36,7 @@ def spawn(
     prepare: Callable[[], object] = lambda: None,
     blocked: Collection[int] = (),
     ignored: Collection[int] = (),
+    file: str | None = None,
 ) -> int:
     """Start a program, and return once it runs. Raises OSError if it could not start."""
     reader, writer = os.pipe()
@@ -43,7 +44,7 @@ def spawn(
     def child() -> None:
         try:
             prepare()
-            execute(argv, env, blocked, ignored)
+            execute(argv, env, blocked, ignored, file)
         except (OSError, ValueError) as error:
             os.write(writer, b"%d" % (getattr(error, "errno", None) or errno.ENOENT))
 
@@ -61,6 +62,7 @@ def execute(
     env: Mapping[str, str],
     blocked: Collection[int] = (),
     ignored: Collection[int] = (),
+    file: str | None = None,  # if not argv[0]
 ) -> NoReturn:
     """In a fork. Searches and falls back as the C library's execvp does."""
     # exec resets handlers, but too late for a signal that is let in just before it.
@@ -68,10 +70,11 @@ def execute(
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     restore_limit()
-    folders = [""] if "/" in argv[0] else env.get("PATH", os.defpath).split(":")
+    file = file or argv[0]
+    folders = [""] if "/" in file else env.get("PATH", os.defpath).split(":")
     failure = errno.ENOENT
     for folder in folders:
-        path = os.path.join(folder, argv[0])
+        path = os.path.join(folder, file)
         try:
             os.execve(path, list(argv), env)
         except OSError as error:
@@ -80,6 +83,12 @@ def execute(
             if error.errno and error.errno not in (errno.ENOENT, errno.ENOTDIR):
                 failure = error.errno
     raise OSError(failure, os.strerror(failure))
+
+
+def ignored_signals() -> set[int]:
+    """Those that we were started with. Python ignores two by itself, and their setting is lost."""
+    ignored = {int(n) for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
+    return ignored - {signal.SIGPIPE, signal.SIGXFSZ}
 
 
 def start_failure_code(error: OSError) -> int:

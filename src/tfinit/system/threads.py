@@ -19,6 +19,20 @@ _alarm: list[int] = []  # the pipe by which a thread wakes the loop
 os.register_at_fork(after_in_child=_alarm.clear)
 
 
+def prepare_alarm() -> None:
+    if not _alarm:
+        _alarm.extend(os.pipe())
+        for fd in _alarm:
+            os.set_blocking(fd, False)
+        tasks.start(tasks.discard(_alarm[0]), "service")
+
+
+def wake_loop() -> None:
+    """From a thread, to have the tasks' conditions tested."""
+    for fd in _alarm[1:]:
+        attempt(os.write, fd, b".")
+
+
 async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -> T:
     """Raises TimeoutError at the task's deadline, though the call itself may still go through."""
     values: list[T] = []
@@ -29,13 +43,9 @@ async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -
             values.append(work(*arguments, **more))
         except Exception as error:
             errors.append(error)
-        attempt(os.write, _alarm[1], b".")
+        wake_loop()
 
-    if not _alarm:
-        _alarm.extend(os.pipe())
-        for fd in _alarm:
-            os.set_blocking(fd, False)
-        tasks.start(tasks.discard(_alarm[0]), "service")
+    prepare_alarm()
     _start(call)
     if not await tasks.until(lambda: values or errors):
         raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
+from functools import cache
 
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.system import descriptors, host, tasks
@@ -83,6 +84,7 @@ def is_tfinit(argv: list[str]) -> bool:
     return names[:1] == ["tfinit"]
 
 
+@cache
 def enclosing_tfinit() -> dict[str, str] | None:
     """The environment of the nearest tfinit above us."""
     pid = os.getppid()

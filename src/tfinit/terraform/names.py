@@ -29,6 +29,12 @@ def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
     return any(fnmatchcase(name, glob) for name in names if name for glob in globs)
 
 
+def is_link_name(name: str, globs: Sequence[str]) -> bool:
+    """Whether tfinit, called by this name, is the shield."""
+    is_ours = name.startswith(("tfinit", "-", "__main__", _PROVIDER)) or name.endswith(".real")
+    return not is_ours and is_engine(name, globs)
+
+
 def family_of(info: ProcessInfo) -> str | None:
     """By its file's name, or by what it was called: the file may be linked to, or renamed."""
     if found := family(info.executable):

@@ -17,7 +17,7 @@ from tfinit.core.settings import Policy, stricter
 from tfinit.core.stop import Do, Phase, Stop
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.records.format import run_from_json, verdict_from_json
-from tfinit.system import host, sockets, tasks, tree
+from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.system.portable import attempt
 from tfinit.watch.engine import Engine
@@ -192,6 +192,7 @@ class Inners:
             settings = self._stop.settings
             state_dir = settings.state_dir if host.shares_our_mounts(process.pid) else None
             inner.send("settings", state_dir, settings.unlock, settings.no_early_probe)
+            inner.send("more settings", settings.grace, settings.reserve, *log.style())
         return inner
 
 

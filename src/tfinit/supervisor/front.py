@@ -1,0 +1,138 @@
+"""The shield's front: the pid that the caller knows, and may signal or kill.
+
+It passes signals to the keeper, and ends as the engine ended. It holds the reading end of the
+engine's output too, so that the engine survives the keeper.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from tfinit.core.events import Signal
+from tfinit.core.stop import STOP_SIGNALS
+from tfinit.supervisor.command import JOB_STOPS, stop_ourselves
+from tfinit.system import host, log, tree
+from tfinit.system.portable import attempt, terminal_group
+from tfinit.system.spawn import exit_code, fork
+from tfinit.system.taps import Tap
+
+# What the keeper says on the line between the two: a word and a number.
+STARTED, ENDED, DONE = b"started", b"ended", b"done"
+
+
+def shield(taps: list[Tap], keep: Callable[[int], int]) -> int:
+    """``keep`` is the keeper's work, given its end of the line. Returns the exit code."""
+    if os.getpid() == 1:  # nothing could outlive us
+        return keep(-1)
+    foreground = terminal_group()
+    at_terminal = foreground is not None and (foreground == os.getpgrp() or os.isatty(0))
+    ours, theirs = (end.detach() for end in socket.socketpair())
+
+    def keeper() -> int:
+        os.close(ours)
+        if not at_terminal:
+            os.setsid()
+        return keep(theirs)
+
+    host.adopt_orphans()
+    # If it is ignored, exit codes are lost. The keeper already knows what the engine is to get.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    pid = fork(keeper)
+    for fd in (theirs, *(tap.inlet for tap in taps)):
+        os.close(fd)
+    return Front(pid, ours, taps).run()
+
+
+class Front:
+    def __init__(self, keeper: int, line: int, taps: list[Tap]) -> None:
+        self._keeper, self._line, self._taps = keeper, line, taps
+        self._keeper_status: int | None = None
+        self._news: dict[bytes, int] = {}
+        self._copying = False
+
+    def run(self) -> int:
+        signals, childless = host.open_signals(), False
+        while self._line >= 0 or not (childless or self._is_over()):
+            ready = select.select([signals, *([self._line] if self._line >= 0 else [])], [], [])[0]
+            if self._line in ready:
+                self._listen()
+            for received in host.read_signals(signals):
+                if received.number != signal.SIGCHLD:
+                    self._pass_on(received)
+            # Not before its last words, which say whose status to look for.
+            childless = self._reap(-1 if self._line < 0 else self._keeper)
+        for tap in self._taps if self._copying else ():
+            tap.catch_up()
+            tap.spool.wait_until_below(1)
+        return self._end()
+
+    def _is_over(self) -> bool:
+        if self._keeper_status is None:
+            return False
+        has_engine = STARTED in self._news and ENDED not in self._news
+        return os.WIFEXITED(self._keeper_status) or not has_engine
+
+    def _listen(self) -> None:
+        words = (attempt(os.read, self._line, 4096) or b"").split()
+        self._news |= zip(words[::2], map(int, words[1::2]), strict=True)
+        if not words:
+            self._line = -1
+            self._copying = DONE not in self._news
+            for tap in self._taps if self._copying else ():
+                tap.start()
+
+    def _pass_on(self, received: Signal) -> None:
+        if self._keeper_status is None:
+            if not (received.keyboard and tree.group_of(self._keeper) == os.getpgrp()):
+                attempt(os.kill, self._keeper, received.number)
+        elif received.number in STOP_SIGNALS and not self._is_over():
+            engine = host.look(self._news[STARTED])
+            if engine and host.count_interrupt(engine.process, 1) and not received.keyboard:
+                tree.send(engine.process, signal.SIGINT)
+
+    def _reap(self, which: int) -> bool:
+        """True if no such child is left."""
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(which, os.WNOHANG | os.WUNTRACED))[0]:
+                self._on_status(*child)
+            return False
+        return True
+
+    def _on_status(self, pid: int, status: int) -> None:
+        if pid not in (self._keeper, self._news.get(STARTED)):
+            return
+        if os.WIFSTOPPED(status):
+            if os.WSTOPSIG(status) in JOB_STOPS:
+                stop_ourselves(os.WSTOPSIG(status), os.getpid())
+        elif pid == self._keeper:
+            self._keeper_status = status
+        else:
+            self._news[ENDED] = status
+
+    def _end(self) -> int:
+        keeper = self._keeper_status or 0
+        status = self._news.get(ENDED, keeper)
+        if os.WIFSIGNALED(keeper):
+            log.warning(
+                "the shield's keeper was killed, and the engine has ended. Unless a tfinit above "
+                "it reports on this run, check the lock and the state"
+            )
+        elif exit_code(status) != exit_code(keeper):
+            status = keeper
+        if os.WIFSIGNALED(status):
+            _die_of(os.WTERMSIG(status))
+        return exit_code(status)
+
+
+def _die_of(number: int) -> NoReturn:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # SIGKILL has no handler
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    os.kill(os.getpid(), number)
+    os._exit(128 + number)

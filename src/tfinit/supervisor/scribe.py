@@ -1,0 +1,100 @@
+"""Keeping the journal of a shielded run as its output goes by: in memory, and beside its record."""
+
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+
+from tfinit.core.journal import Journal, Mark, Step
+from tfinit.core.run import Run
+from tfinit.records import journal as on_disk
+from tfinit.system import host, log, tasks
+from tfinit.system.portable import attempt
+from tfinit.system.taps import Spool, Tap
+from tfinit.system.threads import off_loop
+from tfinit.terraform.progress import Progress
+
+SYNC_EVERY, TO_WRITE = 1.0, 0.2
+
+
+class Scribe:
+    """The taps' threads call it too."""
+
+    def __init__(self, taps: list[Tap], concise: bool) -> None:
+        self._taps, self._run_key = taps, ""
+        self._entries: list[Step | Mark] = ["gap"] if concise else []
+        self._file: Spool | None = None
+        self._saving: tasks.Task | None = None
+        self._turn = threading.Lock()
+        for tap in taps:
+            tap.observe = partial(self._observe, Progress(operations=1 in tap.fds))
+        self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
+
+    def follows(self, run: Run, command_pid: int) -> bool:
+        """Whether it is this run's journal, which the first run to ask makes it."""
+        if not self._run_key:
+            self._run_key = run.key
+            output = attempt(os.readlink, host.descriptor_path(run.pid, 1) or "")
+            # A wrapper that copies the output may change it, or be killed with some in hand.
+            if output != self._output if output else run.pid != command_pid:
+                self._add(["gap"])
+        return self._run_key == run.key
+
+    def forget_run(self) -> None:
+        """It was only a version manager that goes by the engine's name."""
+        self._run_key = ""
+        if self._saving:
+            self._saving.cancel()
+        self._saving = self._file = None
+
+    def save_to(self, path: str) -> None:
+        self._saving = self._saving or tasks.start(self._save(path), "service")
+
+    async def close(self) -> Journal:
+        """Once the engine has ended."""
+        for tap in self._taps:
+            tap.catch_up()
+        self._add(["closed"])
+        if self._saving:
+            self._saving.cancel()
+        if file := self._file:
+            file.is_awaited = True
+            await tasks.until(lambda: not file.size, TO_WRITE)
+        with self._turn:
+            return Journal.of(self._entries)
+
+    def _observe(self, progress: Progress, data: bytes) -> None:
+        try:
+            news = progress.feed(data) if data else []
+        except Exception:  # the output has to go on
+            news = ["gap"]
+        if news or not data:  # with no data, the tap has fallen behind
+            self._add(news if data else ["gap"])
+
+    def _add(self, news: list[Step | Mark]) -> None:
+        with self._turn:
+            if news != ["gap"] or "gap" not in self._entries:
+                self._entries += news
+                if self._file:
+                    self._file.put(on_disk.encode(news))
+
+    async def _save(self, path: str) -> None:
+        with log.contained("keep the journal"):
+            fd = await off_loop(self._create, path)
+            synced = 0
+            while self._file and not self._file.error:
+                if synced != (synced := len(self._entries)):
+                    with suppress(OSError):
+                        await off_loop(os.fsync, fd)
+                await tasks.until(lambda: not self._file or self._file.error, SYNC_EVERY)
+            await off_loop(on_disk.note_gap, path)
+
+    def _create(self, path: str) -> int:
+        with self._turn:
+            earlier = list(self._entries)
+        fd = on_disk.create(path, on_disk.encode(earlier))
+        file = Spool(fd)
+        with self._turn:
+            file.put(on_disk.encode(self._entries[len(earlier) :]))
+            self._file = file
+        return fd

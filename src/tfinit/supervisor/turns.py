@@ -1,0 +1,74 @@
+"""A shielded run waits for an earlier one on the same state that is only finishing.
+
+A caller that kills its engine starts the next at once, while the keeper of the first still saves
+and unlocks. So each keeper listens on a socket that is named after its state. To a caller it says
+"wait" and stays on the line until it exits, or else it hangs up.
+"""
+
+import json
+import os
+import socket
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+
+from tfinit.core import backends
+from tfinit.core.invocation import Invocation
+from tfinit.core.process import Launch
+from tfinit.core.run import Run
+from tfinit.core.stop import Stop
+from tfinit.supervisor.command import Program
+from tfinit.system import host, log, sockets, tasks
+from tfinit.system.portable import attempt
+from tfinit.system.threads import off_loop
+from tfinit.terraform import access
+
+SEATS = 8  # keepers on one state that can be found; all but one would be queueing for its lock
+FOR_DISK, TO_ANSWER, TO_NOTICE = 2.0, 2.0, 0.02
+
+
+async def take(
+    asked: Invocation, program: Program, stop: Stop, is_finishing: Callable[[], bool]
+) -> None:
+    async def answer(fd: int) -> None:
+        await tasks.pause(TO_NOTICE)  # the news of our front's death may be just behind the call
+        if not is_finishing() or not attempt(os.write, fd, b"."):
+            os.close(fd)
+
+    with log.contained("look for an earlier run on this state"), suppress(TimeoutError):
+        with tasks.patience(FOR_DISK):
+            state = await off_loop(_state_name, asked, program)
+        seats = list(filter(None, (host.address(f"state-{state}-{n}") for n in range(SEATS))))
+        for seat in seats:
+            await _wait_for(seat, stop)
+        for seat in seats:
+            with suppress(OSError):
+                return sockets.listen_at(seat, answer)
+
+
+async def _wait_for(seat: str, stop: Stop) -> None:
+    def is_stopping() -> bool:
+        return stop.began is not None
+
+    with socket.socket(socket.AF_UNIX) as line:
+        line.setblocking(False)
+        if line.connect_ex(seat) or sockets.peer(line)[1] not in (0, os.getuid()):
+            return
+        await tasks.until(is_stopping, TO_ANSWER, line.fileno())
+        if attempt(line.recv, 1):
+            pid = sockets.peer(line)[0]
+            log.info(
+                f"waiting for an earlier run on this state to finish (its tfinit is pid {pid})"
+            )
+            await tasks.until(is_stopping, fd=line.fileno())
+
+
+def _state_name(asked: Invocation, program: Program) -> str:
+    """Two states that share a name only wait for each other."""
+    run = Run(0, 0, program.argv[0], asked.operation, 0, directory=attempt(os.getcwd))
+    launch = Launch(list(program.argv), dict(program.env), os.getuid())
+    run, _ = access.for_engine(run, launch, asked)
+    kind, settings, _ = run.backend or ("", {}, {})
+    names = backends.TRAITS[kind].identity.split() if kind in backends.TRAITS else []
+    place = run.directory if kind == "local" else [settings.get(name) for name in names]
+    return f"{zlib.crc32(json.dumps([kind, place, run.workspace], sort_keys=True).encode()):08x}"

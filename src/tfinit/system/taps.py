@@ -1,0 +1,142 @@
+"""A pipe or pseudo-terminal of our own in front of a child's output, and the copying from it.
+
+The copying is done by threads. A write to the real output can block, and making that descriptor
+non-blocking would change it for everyone who shares it.
+"""
+
+import errno
+import fcntl
+import os
+import select
+import stat
+import termios
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from tfinit.system.portable import attempt, is_ready
+from tfinit.system.threads import wake_loop
+
+CAPACITY = 256 << 10  # of the pipe
+AHEAD = 1 << 20  # how far we read ahead of a slow reader
+# In a flood of short lines, waking for each would cost more than the copying does.
+FLOOD, REST = 50, 0.01
+
+
+class Spool:
+    """Writes in order, from a thread. After a failure it discards."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self.size, self.error = fd, 0, 0
+        self.is_awaited = False  # so wake the loop when all is written
+        self._chunks: deque[bytes] = deque()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write_all, daemon=True).start()
+
+    def put(self, data: bytes) -> None:
+        with self._changed:
+            self._chunks.append(data)
+            self.size += len(data)
+            self._changed.notify_all()
+
+    def wait_until_below(self, size: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.size < size)
+
+    def _write_all(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._chunks)
+                data = self._chunks.popleft()
+            self._write(memoryview(data))
+            with self._changed:
+                self.size -= len(data)
+                self._changed.notify_all()
+            if self.is_awaited and not self.size:
+                wake_loop()
+
+    def _write(self, data: memoryview) -> None:
+        while data and self.error not in (errno.EPIPE, errno.ECONNRESET):
+            try:
+                data = data[os.write(self.fd, data) :]
+            except BlockingIOError:
+                is_ready(self.fd, select.POLLOUT, 3600)
+            except OSError as error:  # a full disk may have room again for the next
+                self.error = error.errno or errno.EIO
+                return wake_loop()
+
+
+class Tap:
+    spool: Spool
+
+    def __init__(self, fds: list[int]) -> None:
+        """``fds`` all lead to one file. The child is to get ``inlet`` in their place."""
+        self.fds, self._is_terminal = fds, os.isatty(fds[0])
+        self.observe: Callable[[bytes], object] = bool  # gets b"" when we have to stop reading
+        self._reading = threading.Lock()
+        self.source, self.inlet = os.openpty() if self._is_terminal else os.pipe()
+        os.set_blocking(self.source, False)
+        if self._is_terminal:
+            modes = termios.tcgetattr(self.inlet)
+            modes[1] &= ~termios.OPOST  # the real terminal does that
+            termios.tcsetattr(self.inlet, termios.TCSANOW, modes)
+            self.resize()
+        elif hasattr(fcntl, "F_SETPIPE_SZ"):
+            attempt(fcntl.fcntl, self.source, fcntl.F_SETPIPE_SZ, CAPACITY)
+
+    @property
+    def has_lost_reader(self) -> bool:
+        return self.spool.error in (errno.EPIPE, errno.ECONNRESET)
+
+    def resize(self) -> None:
+        with suppress(termios.error):
+            termios.tcsetwinsize(self.source, termios.tcgetwinsize(self.fds[0]))
+
+    def start(self) -> None:
+        """Raises RuntimeError if there are no threads to be had."""
+        self.spool = Spool(self.fds[0])
+        threading.Thread(target=self._copy, daemon=True).start()
+
+    def catch_up(self) -> None:
+        """Take in all that has been written so far, however slow the reader."""
+        room = CAPACITY
+        while room > 0 and (count := self._take()):
+            room -= count
+
+    def _take(self) -> int | None:
+        """How many bytes there were. None at the end."""
+        with self._reading:
+            try:
+                data = os.read(self.source, CAPACITY)
+            except OSError as error:
+                return 0 if isinstance(error, BlockingIOError) else None
+            if data:
+                self.observe(data)
+                self.spool.put(data)
+            return len(data) or None
+
+    def _copy(self) -> None:
+        streak = 0
+        while True:
+            if self.spool.size >= AHEAD:
+                self.observe(b"")
+                self.spool.wait_until_below(AHEAD)
+            streak = streak + 1 if is_ready(self.source, select.POLLIN, REST) else 0
+            if not streak:
+                is_ready(self.source, select.POLLIN, 3600)
+            if (count := self._take()) is None:
+                return
+            if streak > FLOOD and count < CAPACITY // 8 and not self._is_terminal:
+                time.sleep(REST)
+
+
+def in_front_of_output(always: bool) -> list[Tap]:
+    """Of stdout and stderr. Unless ``always``, only where a reader could go away."""
+    by_file: dict[tuple[int, int], list[int]] = {}
+    for fd in (1, 2):
+        file = os.fstat(fd)
+        if always or stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode):
+            by_file.setdefault((file.st_dev, file.st_ino), []).append(fd)
+    return [Tap(same) for same in by_file.values()]
