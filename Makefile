@@ -6,7 +6,7 @@ TIED := exec setpriv --pdeathsig KILL
 RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
 PYTEST := $(TIED) $(BIN)/pytest -n 3
 
-.PHONY: demo test test-fast test-end-to-end test-slow lint chaos bench install
+.PHONY: demo test test-fast test-end-to-end test-slow lint chaos kills bench install
 
 demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-chaos bench: install
+chaos kills bench: install
 	$(RUN) tools.$@ $(ARGS)
 
 install: $(VENV)/.dev $(VENV)/.installed

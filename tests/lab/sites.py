@@ -59,21 +59,24 @@ class Site:
         self.name, self.engine, self.backend = engine, str(tool(engine)), backend
         self.started = []
         self.kernel = "current"
-        (self.root / "rc").write_text(
-            f'provider_installation {{\n filesystem_mirror {{ path = "{tool("providers")}" }}\n}}'
-        )
+        self.mirror("providers")
         self.env = base_env(self.root) | {"TF_CLI_CONFIG_FILE": str(self.root / "rc")}
         self.env |= {"ENGINE": self.engine, "TMPDIR": "/tmp"} | backend.env()
         self.config = backend.config(engine)
         self.terraform = {}
         self.resources = resources(seconds)
+        self.blocks = {}  # any others
+
+    def mirror(self, *tools):
+        mirrors = "".join(f' filesystem_mirror {{ path = "{tool(one)}" }}\n' for one in tools)
+        (self.root / "rc").write_text(f"provider_installation {{\n{mirrors}}}")
 
     def write(self):
         provider = {"time": {"source": "registry.terraform.io/hashicorp/time"}}
         uses_provider = any(kind.startswith("time_") for kind in self.resources)
         block = {"required_providers": provider} if uses_provider else {}
         block |= self.backend.block(self.config) | self.terraform
-        main = {"terraform": block, "resource": self.resources}
+        main = {"terraform": block, "resource": self.resources} | self.blocks
         (self.folder / "main.tf.json").write_text(json.dumps(main))
 
     def init(self, *arguments):
@@ -135,6 +138,17 @@ class Site:
         ).returncode:
             subprocess.run(["cp", self.engine, path], check=True)
         return str(path)
+
+    def shield(self, name=None, real=None):
+        """A link to tfinit under the engine's name, with the engine beside it."""
+        link = self.root / "shield" / (name or self.name)
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(TFINIT)
+        Path(f"{link}.real").symlink_to(real or self.engine)
+        return str(link)
+
+    def put_on_path(self, program=None):
+        self.env["PATH"] = f"{Path(program or self.engine).parent}:{self.env['PATH']}"
 
     def close(self):
         for running in self.started:

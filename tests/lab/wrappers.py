@@ -43,3 +43,18 @@ child.on("close", code => process.exitCode = code === 0 || code === 2 ? 0 : 1);
 
 
 WITNESS = [sys.executable, "-I", "-S", Path(__file__).with_name("witness.py")]
+
+
+def caller(manner, engine, *arguments):
+    parent = Path(__file__).with_name("caller.py")
+    return [sys.executable, "-I", "-S", parent, manner, engine, *(arguments or APPLY)]
+
+
+def version_manager(site):
+    """In tfenv's manner: a script by the engine's name picks a version, and executes it."""
+    script = site.root / "tfenv" / site.name
+    script.parent.mkdir()
+    script.with_name("version").write_text(site.link_engine(site.name))
+    script.write_text('#!/usr/bin/env bash\nexec "$(cat "${0%/*}/version")" "$@"\n')
+    script.chmod(0o755)
+    return str(script)
