@@ -1,4 +1,5 @@
-# One apply. If the pod is killed outright, its replacement releases the lock before it starts.
+# One apply. If the pod is killed, its replacement goes on only if no resource is at risk.
+# Otherwise it names them and fails; check them, run `tfinit recover --accept RUN`, and start again.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -31,12 +32,16 @@ spec:
             - sh
             - -ec
             - |
+              # A graceful stop can cut off a create too. That leaves a warning, and no lock.
+              tfinit status --json | grep -qF '"warnings": []' || { tfinit status; exit 1; }
               terraform init -input=false -from-module="$MODULE"
               terraform apply -input=false -auto-approve
           env:
             - {name: MODULE, value: "git::https://git.example.com/infra.git//network"}
             - {name: TFINIT_GRACE, value: 300s}
             - {name: TFINIT_STATE_DIR, value: /var/lib/tfinit}
+            - {name: TFINIT_SHIELD, value: "true"}
+            - {name: TFINIT_UNLOCK, value: safe}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
           securityContext:

@@ -17,5 +17,6 @@ spec:
       image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.alpine
       env:
         - {name: TFINIT_GRACE, value: 120s}
+        - {name: TFINIT_SHIELD, value: "true"} # the runner kills or interrupts its engine by pid
       resources:
         requests: {cpu: 500m, memory: 1Gi}
