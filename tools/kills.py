@@ -60,7 +60,7 @@ def _play(trial, site, cloud, proxy):
     options = ["--shield", "--state-dir", site.state_dir]
     running = site.supervise(*command, options=options).wait_for("read the lock's ID")
     engine = running.engine
-    running.wait_for(": Destroying..." if trial.replaces else ": Creating...", timeout=300)
+    running.wait_for("]: Destroying..." if trial.replaces else "]: Creating...", timeout=300)
     running.wait_for(": Creation complete", trial.after, timeout=300)
     time.sleep(trial.delay)
     (engine if trial.victim == "engine" else running.main).kill()

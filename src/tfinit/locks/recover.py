@@ -225,12 +225,15 @@ class RecordedRun(Case):
         while True:
             await self._look()
             life, orphaned = self._life, self._life.condition == "orphaned"
-            worth = life.proof_due or (on_demand and (life.provisional or orphaned))
+            # A keeper goes on with its stop after the step that started it has been killed.
+            stopping = life.condition == "live" and self.run.interrupts > 0 and not self.dry_run
+            worth = life.proof_due or (on_demand and (life.provisional or orphaned or stopping))
             in_time = self._may_wait(0 if on_demand else FOR_PROBE)
             if not worth or not in_time or (orphaned and self.dry_run):
                 return
             if not said:
                 said, what = True, "an engine that outlived its tfinit" if orphaned else LAST_SIGN
+                what = "a run that is stopping" if stopping else what
                 log.info(f"waiting for {what}", **self.run.label)
             if orphaned and self._signs.engine == "alive" and not life.proof_due:
                 await self._see_it_end(Process(self.run.pid, self.run.born))
