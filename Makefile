@@ -6,7 +6,7 @@ TIED := exec setpriv --pdeathsig KILL
 RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
 PYTEST := $(TIED) $(BIN)/pytest -n 3
 
-.PHONY: demo test test-fast test-end-to-end test-slow lint chaos kills bench install
+.PHONY: demo test test-fast test-end-to-end test-slow test-binary lint chaos kills bench binary install
 
 demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
@@ -14,6 +14,13 @@ demo: $(VENV)/.demo $(VENV)/.installed
 test: install
 	$(RUN) lab.tools
 	$(PYTEST) $(ARGS)
+
+# The tests that need no Python beside the program, and no imitation of an older kernel.
+test-binary: binary
+	LAB_TFINIT=$(CURDIR)/dist/tfinit $(PYTEST) -k 'not (6.1 or pidfd or portable or a_fault_in)' $(ARGS) \
+	    $(patsubst %,tests/fast/test_%.py,check hook shield_link) \
+	    $(patsubst %,tests/end_to_end/test_%.py,stop failures recovery backends prestop) \
+	    $(patsubst %,tests/end_to_end/test_%.py,shield shield_invisible journal plugin_cache)
 
 test-fast test-end-to-end test-slow: test-%: install
 	$(PYTEST) -o testpaths=tests/$(subst -,_,$*) $(ARGS)
@@ -25,6 +32,9 @@ lint: install
 
 chaos kills bench: install
 	$(RUN) tools.$@ $(ARGS)
+
+binary: install
+	$(BIN)/python -m binary.build $(ARGS)
 
 install: $(VENV)/.dev $(VENV)/.installed
 

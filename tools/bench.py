@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,8 @@ from tools import stop_kinds
 
 INITS = {"tini": tool("tini"), "dumb-init": shutil.which("dumb-init"), "tfinit": TFINIT}
 INITS = {name: path for name, path in INITS.items() if path}
+FORMS = {"venv": TFINIT, "file": Path(__file__).parents[1] / "dist/tfinit"}  # after `make binary`
+FORMS = {name: path for name, path in FORMS.items() if os.path.exists(path)}
 PARTS = {}
 
 
@@ -79,8 +82,85 @@ def table(minio):
 @part
 def launch(minio):
     """INIT -- true, whole process"""
-    python = {"import click": lambda: timed(sys.executable, "-c", "import click")}
-    medians(101, "ms", 1e3, **each_init(lambda init: timed(init, "--", "true")), **python)
+    others = {name: path for name, path in INITS.items() if name != "tfinit"}
+    medians(
+        *(201, "ms", 1e3),
+        bare_python=lambda: timed(sys.executable, "-c", "pass"),
+        **{name: partial(timed, init, "--", "true") for name, init in others.items()},
+        **{
+            name: partial(timed, form, "--grace", "30s", "--", "true")
+            for name, form in FORMS.items()
+        },
+    )
+
+
+@contextlib.contextmanager
+def shields(engine):
+    """For each form of tfinit, a link to it in front of this engine."""
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        links = {name: Path(folder, name, "terraform") for name in FORMS}
+        for name, link in links.items():
+            link.parent.mkdir()
+            link.symlink_to(FORMS[name])
+            Path(f"{link}.real").symlink_to(engine)
+        yield links
+
+
+@part
+def shield(minio):
+    """`terraform version` through the shield; the keeper's CPU time for 50 MB of output"""
+    with shields(tool("terraform")) as links:
+        medians(
+            *(201, "ms", 1e3),
+            bare_python=lambda: timed(sys.executable, "-c", "pass"),
+            directly=partial(timed, tool("terraform"), "version"),
+            **{name: partial(timed, link, "version") for name, link in links.items()},
+        )
+
+    def relay(link):
+        with sites(backends.Backend) as (site,):
+            flood = f"yes {'x' * 70} | head -n 500000; echo over; sleep 600"  # 100 bytes a line
+            site.resources = {
+                "terraform_data": {"x": {"provisioner": {"local-exec": {"command": flood}}}}
+            }
+            running = site.init().start(link, *APPLY, stdout=subprocess.PIPE)
+            tail, size = b"", 0
+            while not tail.endswith(b": over\n"):
+                size += len(data := running.popen.stdout.read1(1 << 20))
+                tail = (tail + data)[-20:]
+            assert size > 50e6
+            return sum(running.engine.parent().cpu_times()[:2])
+
+    with shields(tool("terraform")) as links:
+        medians(3, "CPU s", 1, **{name: partial(relay, link) for name, link in links.items()})
+
+
+@part
+def memory(minio):
+    """Resident with a plain command; proportional for a shielded apply's front and keeper"""
+
+    def plain(form):
+        with sites(backends.Backend) as (site,):
+            running = site.start(form, *wrappers.WITNESS).wait_for("ready")
+            time.sleep(0.3)
+            return running.main.memory_info().rss
+
+    def shielded(link):
+        with sites(lambda: backends.S3(minio)) as (site,):
+            running = site.init().start(link, *APPLY).wait_for(MID_APPLY)
+            time.sleep(2)
+            return sum(
+                one.memory_full_info().pss for one in (running.main, running.engine.parent())
+            )
+
+    medians(5, "MiB", 2**-20, **{name: partial(plain, form) for name, form in FORMS.items()})
+    with shields(tool("terraform")) as links:
+        medians(
+            5,
+            "MiB",
+            2**-20,
+            **{f"shield, {name}": partial(shielded, link) for name, link in links.items()},
+        )
 
 
 @part

@@ -3,18 +3,26 @@
 # The C module behind `signal`, which would first spend milliseconds on enums.
 import _signal  # type: ignore[import-not-found]
 import gc
+import sys
 
 
 def main() -> None:
     # The kernel drops a signal to PID 1 that is neither handled nor blocked.
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    _start(frozenset(_signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())))
 
+
+def _start(blocked: frozenset[int]) -> None:
+    """The single file's launcher comes in here, having blocked them itself."""
     gc.disable()  # imports make no garbage, and looking for it is a twentieth of a launch
+    # The single file is no script, so its first word need not be a path.
+    called = sys.executable if hasattr(sys, "frozen") else sys.argv[0]
+    if called.endswith(("/terraform", "/tofu")):
+        from tfinit.cli import shortcut
+
+        shortcut.execute(called, sys.argv[1:], blocked)
     from tfinit.cli import main as cli
 
-    gc.freeze()
-    gc.enable()
-    cli.main(frozenset(mask))
+    cli.main(called, blocked)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """Options, variables, help and completion."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lab.sites import TFINIT, base_env
 from tfinit.cli import commands as cli
-from tfinit.cli import options
+from tfinit.cli import launch, options, quick
 
 ROOT = Path(__file__).parents[2]
 
@@ -121,3 +125,50 @@ def test_the_reference_has_every_option_and_variable_and_no_other():
     assert variables <= set(re.findall(r"[A-Z_]+", reference))
     for name in cli.cli.commands:
         assert f"tfinit {name}" in reference
+
+
+VALUES = ["30s", "0", "143", "TERM", "TERM:INT", "safe", "json", "x y", "", "-v", "--", "a=b", "."]
+SPELLINGS = [spelling for option in options.ALL for spelling in option.spellings]
+ODD = [
+    "--",
+    "-",
+    "-vv",
+    "-gv",
+    "-e1",
+    "--gr",
+    "-h",
+    "--version",
+    "status",
+    "terraform",
+    "--install",
+]
+PAIRS = st.tuples(st.sampled_from(SPELLINGS), st.sampled_from(VALUES))
+PHRASES = PAIRS | PAIRS.map(lambda pair: ["=".join(pair)])
+PHRASES |= st.tuples(st.sampled_from(SPELLINGS) | st.sampled_from(ODD))
+
+
+@settings(max_examples=2000)
+@given(st.lists(PHRASES, max_size=4), st.lists(st.sampled_from(ODD), max_size=3))
+def test_whatever_the_quick_parser_accepts_click_reads_alike(phrases, command):
+    words = [word for phrase in phrases for word in phrase] + command
+    if found := quick.parse(words):
+        with mock.patch.object(launch, "supervise") as by_click:
+            cli.cli.main(words, standalone_mode=False)
+        typed, argv = found
+        by_click.call_args.args[0].pop("argv")
+        by_click.assert_called_once_with(
+            options.from_variables(dict(os.environ), typed), argv, None
+        )
+
+
+def test_the_quick_parser_takes_every_option_and_leaves_the_subcommands():
+    assert set(quick.SUBCOMMANDS) == set(cli.cli.commands)
+    for option in options.ALL:
+        values = [[value] for value in VALUES] if isinstance(option.kind, options.Value) else [[]]
+        for spelling in option.spellings:
+            assert any(quick.parse([spelling, *value, "true"]) for value in values), spelling
+
+
+def test_only_the_single_file_can_install_itself(tfinit, tmp_path):
+    done = tfinit("--install", "tools")
+    assert (done.returncode, "make binary" in done.stderr) == (125, True)

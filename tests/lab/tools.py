@@ -29,6 +29,7 @@ TOOLS = {
     "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
     "postgres": ("postgresql=17.10", "bin/postgres"),
     "tini": ("tini=0.19.0", "bin/tini"),  # built without -s
+    "glibc-2.17": ("sysroot_linux-64=2.17", "x86_64-conda-linux-gnu/sysroot/lib64"),
     "actionlint": ("actionlint=1.7.12", "bin/actionlint"),
     "node": ("nodejs=22.22.3", "bin/node"),
     "azurite": ("azurite@3.37.0", "node_modules/azurite/dist/src/blob/main.js"),  # from npm

@@ -6,99 +6,46 @@ import shutil
 import ssl
 import subprocess
 import sys
-import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from lab import janitor, tools
+from lab.podman import private_podman
 from lab.sites import APPLY, MID_APPLY
 from lab.tools import tool
 from lab.waiting import until
 
 ROOT = Path(__file__).parents[2]
-LOCKED_DOWN = ["--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--user=4321:0"]
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("image")]
 
 
-class Podman:
-    """With storage and mounts of its own, so that it leaves nothing on the machine."""
-
-    def __init__(self, folder):
-        hybrid = "/sys/fs/cgroup/unified"  # crun refuses hybrid cgroups
-        script = f"if mountpoint -q {hybrid}; then umount {hybrid}; fi; echo; exec cat"
-        self.holder = subprocess.Popen(
-            ["unshare", "--mount", "sh", "-c", script], stdin=-1, stdout=-1
-        )
-        self.holder.stdout.readline()
-        self.argv = [
-            "nsenter",
-            f"--target={self.holder.pid}",
-            "--mount",
-            "podman",
-            "--runtime=crun",
-        ]
-        self.argv += [f"--{name}={folder}/{name}" for name in ("root", "runroot", "tmpdir")]
-        self.argv += ["--cgroup-manager=cgroupfs", "--events-backend=none"]
-
-    def __call__(self, *arguments, check=True):
-        done = subprocess.run([*self.argv, *map(str, arguments)], stdout=-1, stderr=-2, text=True)
-        assert done.returncode == 0 or not check, done.stdout
-        return done.stdout.strip()
-
-    def load(self, name, archive, files, *changes):
-        with tarfile.open(archive, "a", dereference=True) as tar:
-            for inside, source in files.items():
-                tar.add(source, inside)
-        self("import", *(f"--change={change}" for change in changes), archive, name)
-        os.unlink(archive)
-
-    def close(self):
-        self("rm", "--all", "--force", "--time=0", check=False)
-        self.holder.communicate()
-
-
 @pytest.fixture(scope="module")
-def podman(system_tool):
-    for name in ("podman", "crun", "mmdebstrap"):
-        system_tool(name)
-    if os.geteuid():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the image is built as root")
-    base = tools.HOME / "python-base.tar"
-    if not base.exists():
-        draft = base.with_name("draft.tar")
-        packages = "--include=python3,python3-pip,python3-venv"
-        subprocess.run(
-            ["mmdebstrap", "-q", "--variant=apt", packages, "bookworm", draft], check=True
+def podman(system_tool, tmp_path_factory):
+    with private_podman(system_tool) as podman:
+        base, archive = (
+            tools.HOME / "python-base.tar",
+            tmp_path_factory.mktemp("image") / "image.tar",
         )
-        draft.rename(base)
-    with tempfile.TemporaryDirectory(prefix="lab-") as folder:
-        podman, archive = Podman(folder), f"{folder}/image.tar"
-        try:
-            shutil.copy(base, archive)
-            trusted = {"trusted.pem": os.environ.get("PIP_CERT") or _system_certificates()}
-            path = "ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin"
-            podman.load("python:lab", archive, trusted, "ENV PIP_CERT=/trusted.pem", path)
-            podman.load("terraform:lab", archive, {"bin/terraform": tool("terraform")})
-            podman.load("tofu:lab", archive, {"usr/local/bin/tofu": tool("tofu")})
-            for tag, more in (("terraform", []), ("tofu", ["ENGINE_PATH=/usr/local/bin/tofu"])):
-                bases = ["PYTHON_IMAGE=localhost/python:lab", f"ENGINE_IMAGE=localhost/{tag}:lab"]
-                podman(
-                    *(
-                        "build",
-                        "--isolation=chroot",
-                        "--pull=never",
-                        "--layers",
-                        f"--tag=runner:{tag}",
-                    ),
-                    *(f"--build-arg={argument}" for argument in bases + more),
-                    *("--file", ROOT / "Dockerfile.runner", ROOT),
-                )
-            yield podman
-        finally:
-            podman.close()
+        if not base.exists():
+            draft, packages = (
+                base.with_name("draft.tar"),
+                "--include=python3,python3-pip,python3-venv",
+            )
+            argv = [system_tool("mmdebstrap"), "-q", "--variant=apt", packages, "bookworm", draft]
+            subprocess.run(argv, check=True)
+            draft.rename(base)
+        shutil.copy(base, archive)
+        trusted = {"trusted.pem": os.environ.get("PIP_CERT") or _system_certificates()}
+        path = "ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin"
+        podman.load("python:lab", archive, trusted, "ENV PIP_CERT=/trusted.pem", path)
+        podman.load("terraform:lab", archive, {"bin/terraform": tool("terraform")})
+        podman.load("tofu:lab", archive, {"usr/local/bin/tofu": tool("tofu")})
+        for tag, more in (("terraform", []), ("tofu", ["ENGINE_PATH=/usr/local/bin/tofu"])):
+            bases = ["PYTHON_IMAGE=localhost/python:lab", f"ENGINE_IMAGE=localhost/{tag}:lab"]
+            podman.build(f"runner:{tag}", ROOT / "Dockerfile.runner", ROOT, *bases, *more)
+        yield podman
 
 
 def _system_certificates():
@@ -115,13 +62,12 @@ def launch(podman, site, *command):
     env |= {"PYTHONPATH": "/workspace"} | janitor.marks()
     volumes = {site.folder: "/workspace", site.state_dir: "/var/lib/tfinit"}
     volumes |= {site.root / "message": "/dev/termination-log"}
-    return podman(
-        *("run", "--detach", "--cgroups=disabled", "--network=host", *LOCKED_DOWN),
-        *("--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096", "--log-driver=k8s-file"),
+    return podman.run(
+        "--detach",
         *(f"--env={name}={value}" for name, value in env.items()),
         *(f"--volume={outside}:{inside}" for outside, inside in volumes.items()),
         *(f"runner:{site.name}", *command),
-    ).splitlines()[-1]
+    )
 
 
 @pytest.fixture
@@ -178,7 +124,11 @@ def test_what_the_image_holds(podman, make_site):
     assert podman("inspect", "--format={{.Config.User}}", "runner:terraform") == "65532"
 
 
-@pytest.mark.parametrize("file", ["Dockerfile.runner", "examples/images/Dockerfile.alpine"])
+@pytest.mark.parametrize(
+    "file",
+    [ROOT / "Dockerfile.runner", ROOT / "binary/Dockerfile", *ROOT.glob("examples/images/*")],
+    ids=lambda path: path.name,
+)
 def test_hadolint_finds_nothing(file):
-    done = subprocess.run([Path(sys.executable).with_name("hadolint"), ROOT / file], stdout=-1)
+    done = subprocess.run([Path(sys.executable).with_name("hadolint"), file], stdout=-1)
     assert (done.returncode, done.stdout) == (0, b"")

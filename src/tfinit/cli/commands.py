@@ -1,5 +1,6 @@
 """The command line as click reads it. Each subcommand imports its own code."""
 
+import os
 import signal
 from itertools import groupby
 from typing import Any
@@ -16,7 +17,6 @@ SHARED = [*options.STOPPING, *options.RESULTS]
 
 EXAMPLES = """
 Options above the last group have variables: --state-dir is TFINIT_STATE_DIR.
-
 Example:
   tfinit --grace 30s --shield --state-dir /var/lib/tfinit -- ./deploy.sh
 """
@@ -39,7 +39,8 @@ class Main(click.Group):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(
             "Usage: tfinit [OPTIONS] [--] COMMAND [ARG...]\n"
-            "       tfinit prestop | recover | status | check   (each has --help)\n\n"
+            "       tfinit prestop | recover | status | check   (each has --help)\n"
+            "       tfinit --install DIR                        (copy the single file there)\n\n"
             "Run COMMAND, and stop any Terraform or OpenTofu below it without losing state\n"
             "or leaving its lock. -h shows this help, --version the version.\n"
         )
@@ -58,10 +59,17 @@ class Main(click.Group):
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.option("--install", envvar="TFINIT_INSTALL", type=click.Path())
 @click.version_option(__version__, message="tfinit %(version)s")
 @click.pass_context
-def cli(ctx: click.Context, /, **_: Any) -> None:
-    if ctx.invoked_subcommand is None:
+def cli(ctx: click.Context, /, install: str | None, **_: Any) -> None:
+    if ctx.invoked_subcommand and "install" in parameters.typed(ctx):
+        raise click.UsageError("--install runs no command; write it like: tfinit --install /tools")
+    if install and not ctx.invoked_subcommand:
+        from tfinit.cli.install import into
+
+        into(os.path.expanduser(install))
+    elif not ctx.invoked_subcommand:
         raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
 
 

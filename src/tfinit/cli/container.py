@@ -20,7 +20,7 @@ _PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{", "exec", "c
 _TAKES_VALUE = {
     word for row in options.ALL if isinstance(row.kind, options.Value) for word in row.spellings
 }
-_TAKES_VALUE.add("--pid")
+_TAKES_VALUE |= {"--pid", "--install"}
 
 
 class Call(NamedTuple):
@@ -48,7 +48,11 @@ class Call(NamedTuple):
 
     def has_subcommand(self) -> bool:
         flags, rest = self.split()
-        return "prestop" in flags or rest[:1] in (["recover"], ["status"], ["check"])
+        return (
+            "prestop" in flags
+            or "--install" in flags
+            or rest[:1] in (["recover"], ["status"], ["check"])
+        )
 
 
 def calls(argv: list[str], behind_shell: bool = False, depth: int = 0) -> list[Call]:

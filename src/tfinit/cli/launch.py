@@ -1,5 +1,6 @@
 """``tfinit [OPTIONS] COMMAND``, once its words are understood."""
 
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from tfinit.cli import options
 from tfinit.supervisor import init
 from tfinit.supervisor.command import Command, Program
-from tfinit.system import host
+from tfinit.system import host, is_single_file
 from tfinit.terraform import names
 
 
@@ -21,14 +22,18 @@ def supervise(given: Mapping[str, Any], argv: tuple[str, ...], blocked: frozense
         asked = invocation.parse(argv[1:], environ)
         program = program._replace(locks=asked.locking)
         if asked.operation == "init" and (cache := given.get("plugin_cache")):
-            isolation = "-I" if sys.flags.isolated else "-P"
-            argv = (sys.executable, isolation, "-m", "tfinit.terraform.plugin_cache", cache, *argv)
-            return init.supervise(
-                settings, environ, Command(program._replace(argv=argv), settings.group)
-            )
+            program, settings = _with_cache(program, cache), settings._replace(shield=False)
     if not settings.shield:
         return init.supervise(settings, environ, Command(program, settings.group))
     from tfinit.supervisor import shims
 
     with shims.in_front_of(program, settings.engines) as shielded:
         return init.supervise(settings, environ, Command(shielded, settings.group))
+
+
+def _with_cache(program: Program, cache: str) -> Program:
+    argv = (names.PLUGIN_CACHE, cache, *program.argv)
+    if is_single_file:
+        return program._replace(argv=argv, file=os.path.abspath(sys.executable))
+    isolation = "-I" if sys.flags.isolated else "-P"
+    return program._replace(argv=(sys.executable, isolation, "-m", *argv))

@@ -1,23 +1,24 @@
 """From the command line to the exit code."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
 from tfinit.core.settings import BadInput
-from tfinit.system import log
+from tfinit.system import host, log
 from tfinit.system.spawn import fill_standard_descriptors
 from tfinit.terraform import names
 
 USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 
 
-def main(blocked: frozenset[int]) -> NoReturn:
-    """``blocked`` is the signal mask that we were started with."""
+def main(called: str, blocked: frozenset[int]) -> NoReturn:
+    """With the path and the signal mask that we were started with."""
     fill_standard_descriptors()
     try:
-        code = _dispatch(sys.argv[0], sys.argv[1:], blocked)
+        code = _dispatch(called, sys.argv[1:], blocked)
     except (BadInput, OSError) as error:
         code = USAGE_ERROR
         with suppress(OSError):
@@ -31,10 +32,21 @@ def main(blocked: frozenset[int]) -> NoReturn:
 
 def _dispatch(called: str, arguments: list[str], blocked: frozenset[int]) -> int:
     globs = os.environ.get("TFINIT_ENGINE", "").replace(",", " ").split()
+    if sys.argv[0] == names.PLUGIN_CACHE:
+        from tfinit.terraform import plugin_cache
+
+        return plugin_cache.main(arguments, blocked)
     if names.is_link_name(os.path.basename(called), globs):
         from tfinit.cli import shield
 
         return shield.main(called, arguments, blocked)
+    from tfinit.cli import launch, options, quick
+
+    if "_TFINIT_COMPLETE" not in os.environ and (found := quick.parse(arguments)):
+        return launch.supervise(
+            options.from_variables(host.own_environ(), found[0]), found[1], blocked
+        )
     from tfinit.cli import commands
 
+    gc.enable()
     return commands.main(blocked)

@@ -19,7 +19,7 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
         )
         return 127
     path, env = found
-    argv = (link if path.endswith(".real") else path, *arguments)
+    argv = (lookup.first_word(link, path), *arguments)
     asked = invocation.parse(arguments, env)
     if asked.locking or invocation.changes_resources(asked.operation):
         return _shield(path, argv, env, asked, blocked)

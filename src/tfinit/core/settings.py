@@ -49,6 +49,8 @@ _UNITS |= dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600)
 def parse_duration(text: str) -> float:
     """Seconds in ``90``, ``90s``, ``1.5m``, ``1h30m`` or ``500ms``."""
     rest = text.strip().lower()
+    if (whole := rest.removesuffix("s")).isascii() and whole.isdecimal() and len(whole) < 8:
+        return float(whole)  # compiling the pattern would be felt in a launch
     parts = []
     while part := re.match(_PART, rest):
         parts.append((float(part[1]), part[2]))

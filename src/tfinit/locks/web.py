@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 NOT_SENT, NO_ANSWER = 0, 1  # in place of a status
 MOST_REDIRECTS = 10
 PATIENCE = 10.0
+# Where the engines look. The single file's OpenSSL knows only Debian's place.
+AUTHORITIES = (
+    *("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
+    *("/etc/ssl/ca-bundle.pem", "/etc/pki/tls/cacert.pem"),
+    *("/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/cert.pem"),
+)
 
 
 class Trust(NamedTuple):
@@ -103,6 +109,9 @@ def _context(trust: Trust) -> "ssl.SSLContext":
     import ssl
 
     context = ssl.create_default_context(cadata=trust.authority or None)
+    if not trust.authority and not os.environ.get("SSL_CERT_FILE") and not context.get_ca_certs():
+        for path in [path for path in AUTHORITIES if os.path.isfile(path)][:1]:
+            context.load_verify_locations(path)
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the engines accept such certificates
     if trust.skip_verification:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -4,6 +4,7 @@
 the init.
 """
 
+import gc
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -40,6 +41,8 @@ class Driver:
             _ = self.results
 
     def run(self) -> int:
+        gc.freeze()  # what the launch has imported stays, so no collection need look at it
+        gc.enable()
         while self.stop.phase is not Phase.EXIT:
             for event in self.loop.events(self.stop.wake):
                 if isinstance(event, Failed):

@@ -48,8 +48,12 @@ def _engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
 
 
 def _own_program() -> str:
-    """`python -m tfinit` has no file to link to, but its installation does."""
-    for path in (sys.argv[0], os.path.join(os.path.dirname(sys.executable), "tfinit")):
+    """The single file, or our script, or for `python -m tfinit` that installation's script."""
+    for path in (
+        sys.executable,
+        sys.argv[0],
+        os.path.join(os.path.dirname(sys.executable), "tfinit"),
+    ):
         if not path.endswith(".py") and lookup.is_tfinit(path):
             return os.path.realpath(path)
     raise OSError("--shield cannot find the tfinit program to link to; run it as `tfinit`")

@@ -5,8 +5,10 @@ import sys
 
 from tfinit.system.portable import Portable
 
+is_single_file = getattr(sys, "frozen", False)  # which is for Linux only, and has no psutil
+
 host: Portable
-if sys.platform == "linux" and not os.environ.get("TFINIT_PORTABLE"):
+if is_single_file or (sys.platform == "linux" and not os.environ.get("TFINIT_PORTABLE")):
     from tfinit.system.linux import Linux, is_gvisor
 
     if is_gvisor():

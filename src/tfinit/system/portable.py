@@ -4,6 +4,7 @@
 used, so that a launch on Linux does not pay for it.
 """
 
+import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import select
@@ -17,7 +18,7 @@ from typing import TypeVar
 from tfinit.core.events import Signal
 from tfinit.core.process import Launch, Place, Presence, Process, ProcessInfo
 
-CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+CATCHABLE: set[int] = _signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 FROM_TERMINAL = {signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH}
 FROM_TERMINAL |= {signal.SIGTTIN, signal.SIGTTOU}
 

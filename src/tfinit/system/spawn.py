@@ -4,9 +4,10 @@ Not ``subprocess``: beside an init's ``waitpid(-1)`` it loses exit codes, and it
 blocked signals and close the descriptors that the command should inherit.
 """
 
+# The C module behind `signal`, which spends milliseconds of a launch on turning sets into enums.
+import _signal as signal  # type: ignore[import-not-found]
 import errno
 import os
-import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NoReturn
 
@@ -67,7 +68,10 @@ def execute(
     """In a fork. Searches and falls back as the C library's execvp does."""
     # exec resets handlers, but too late for a signal that is let in just before it.
     for number in CATCHABLE:
-        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+        if signal.getsignal(number) != (
+            wanted := signal.SIG_IGN if number in ignored else signal.SIG_DFL
+        ):
+            signal.signal(number, wanted)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     restore_limit()
     file = file or argv[0]
@@ -87,7 +91,7 @@ def execute(
 
 def ignored_signals() -> set[int]:
     """Those that we were started with. Python ignores two by itself, and their setting is lost."""
-    ignored = {int(n) for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
+    ignored = {n for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
     return ignored - {signal.SIGPIPE, signal.SIGXFSZ}
 
 

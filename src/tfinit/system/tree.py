@@ -81,7 +81,7 @@ def is_tfinit(argv: list[str]) -> bool:
     names = [os.path.basename(word) for word in argv[:4] if not word.startswith("-")]
     if names and names[0].lower().startswith("python"):
         del names[0]
-    return names[:1] == ["tfinit"]
+    return names[:1] in (["tfinit"], ["tfinit-linux-amd64"], ["tfinit-linux-arm64"])
 
 
 @cache

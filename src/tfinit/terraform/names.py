@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.system import host
 
+PLUGIN_CACHE = "tfinit.terraform.plugin_cache"  # the single file is that helper if so called
 _PROVIDER = "terraform-provider-"
-_ENGINE = re.compile(r"(terraform|(?:open)?tofu)(?:[-_.]?v?[0-9][\w.+-]*)?(?:[-.](?:bin|real))?")
+_ENGINE = r"(terraform|(?:open)?tofu)(?:[-_.]?v?[0-9][\w.+-]*)?(?:[-.](?:bin|real))?"
+_NAMES = {"terraform": "terraform", "tofu": "tofu", "opentofu": "tofu"}
 
 
 def family(executable: str) -> str | None:
     """``terraform`` or ``tofu``, also with a version, or as a wrapper has renamed it."""
-    match = _ENGINE.fullmatch(os.path.basename(executable))
-    return match[1].removeprefix("open") if match else None
+    name = os.path.basename(executable)
+    if name in _NAMES or not name.startswith(tuple(_NAMES)):  # most launches need no pattern
+        return _NAMES.get(name)
+    match = re.fullmatch(_ENGINE, name)
+    return _NAMES[match[1]] if match else None
 
 
 def is_engine(executable: str, globs: Sequence[str], script: str = "") -> bool:
@@ -40,12 +45,14 @@ def family_of(info: ProcessInfo) -> str | None:
     if found := family(info.executable):
         return found
     # A script has that name too, but its first word is its interpreter.
-    called = info.executable and info.name.startswith(("terraform", "tofu", "opentofu"))
+    called = info.executable and info.name.startswith(tuple(_NAMES))
     launch = host.launch(info.process.pid) if called else None
     return family(launch.argv[0]) if launch else None
 
 
 def runs_engine(info: ProcessInfo, globs: Sequence[str]) -> bool:
+    if info.name == "tfinit":  # the single file, which may have been copied to an engine's name
+        return False
     return is_engine(info.executable, globs, info.name) or bool(family_of(info))
 
 

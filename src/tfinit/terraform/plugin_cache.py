@@ -28,8 +28,12 @@ WHOLE = ".whole.json"
 FICLONE = 0x40049409
 
 
-def main(cache: Path, argv: list[str]) -> int:
+def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
+    """``blocked``: the signal mask to go back to, if all are blocked now."""
+    cache, argv = Path(arguments[0]), arguments[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if blocked is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     env = host.own_environ()
     directory = invocation.parse(argv[1:], env).chdir or "."
     providers = Path(workdir.data_path(directory, env.get("TF_DATA_DIR"), "providers"))
@@ -117,4 +121,4 @@ def _clone(source: str, target: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(main(sys.argv[1:]))

@@ -51,7 +51,7 @@ class Finder:
         if known := engines.get(info.process):
             # One that is exiting no longer shows its executable.
             same = info.executable in (known.run.executable, "", *known.launch.argv[:1])
-            if same or known.runs_same_file():
+            if (same or known.runs_same_file()) and info.name != "tfinit":
                 return known
             del engines[info.process]  # a shim, which has executed the real thing
         wanted = names.runs_engine(info, self._globs)
