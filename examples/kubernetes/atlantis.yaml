@@ -1,3 +1,4 @@
+# A stock Atlantis, which gets tfinit from an init container.
 # Atlantis drains by itself but never interrupts an engine. With --forward-first an apply that can
 # finish does, and one that cannot is interrupted in time.
 apiVersion: apps/v1
@@ -16,11 +17,19 @@ spec:
       securityContext:
         fsGroup: 1000
         fsGroupChangePolicy: OnRootMismatch
+      initContainers:
+        - name: tfinit
+          image: registry.example.com/tfinit:0.1.0 # built from binary/Dockerfile
+          command: [/tfinit, --install, /tools]
+          volumeMounts:
+            - {name: tools, mountPath: /tools}
       containers:
         - name: atlantis
-          image: registry.example.com/atlantis-tfinit:0.1.0 # see ../images/Dockerfile.alpine
-          command: [tfinit, --forward-first, --grace, 900s, --state-dir, /atlantis/tfinit, --]
-          args: [atlantis, server, --data-dir, /atlantis]
+          image: registry.example.com/runatlantis/atlantis # the stock image, at your version
+          command: [/tools/tfinit, --shield, --forward-first, --grace, 900s, --state-dir, /atlantis/tfinit, --, docker-entrypoint.sh]
+          args: [server, --data-dir, /atlantis]
+          env:
+            - {name: ATLANTIS_PORT, value: "4141"} # or a Service named atlantis would set it to a URL
           envFrom:
             - secretRef: {name: atlantis}
           ports:
@@ -29,6 +38,9 @@ spec:
             requests: {cpu: "1", memory: 2Gi}
           volumeMounts:
             - {name: data, mountPath: /atlantis}
+            - {name: tools, mountPath: /tools, readOnly: true}
+      volumes:
+        - {name: tools, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:
         name: data

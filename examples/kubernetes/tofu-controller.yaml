@@ -14,9 +14,8 @@ spec:
   runnerTerminationGracePeriodSeconds: 120
   runnerPodTemplate:
     spec:
-      image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.alpine
+      image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.tofu-controller
       env:
         - {name: TFINIT_GRACE, value: 120s}
-        - {name: TFINIT_SHIELD, value: "true"} # the runner kills or interrupts its engine by pid
       resources:
         requests: {cpu: 500m, memory: 1Gi}

@@ -37,8 +37,9 @@ def test_a_real_api_server_accepts_the_built_in_kinds(server):
         assert not servers.fetch(target, "POST", json.dumps(item).encode())
 
 
-def test_actionlint_accepts_the_workflow():
-    done = subprocess.run([tool("actionlint"), EXAMPLES / "github-actions.yml"], stdout=-1)
+@pytest.mark.parametrize("path", ["github-actions.yml", "../.github/workflows/release.yml"])
+def test_actionlint_accepts_the_workflow(path):
+    done = subprocess.run([tool("actionlint"), EXAMPLES / path], stdout=-1)
     assert (done.returncode, done.stdout) == (0, b"")
 
 
@@ -58,9 +59,10 @@ def commands():
 
 def test_every_tfinit_command_in_the_ci_recipes_runs(make_site):
     site = make_site(seconds=0).init()
+    (site.state_dir / "runs").mkdir(parents=True)
     folder = Path(site.link_engine("terraform")).parent
     env = {"PATH": f"{folder}:{site.env['PATH']}", "TFINIT_STATE_DIR": str(site.state_dir)}
-    assert [site.start(TFINIT, *words, env=env).wait() for words in commands()] == [0] * 6
+    assert [site.start(TFINIT, *words, env=env).wait() for words in commands()] == [0] * 5
 
 
 def test_systemd_accepts_the_unit(system_tool, tmp_path):
