@@ -16,7 +16,8 @@ test: install
 	$(PYTEST) $(ARGS)
 
 # The tests that need no Python beside the program, and no imitation of an older kernel.
-test-binary: binary
+test-binary: install
+	$(BIN)/python -m binary.build
 	LAB_TFINIT=$(CURDIR)/dist/tfinit $(PYTEST) -k 'not (6.1 or pidfd or portable or a_fault_in)' $(ARGS) \
 	    $(patsubst %,tests/fast/test_%.py,check hook shield_link) \
 	    $(patsubst %,tests/end_to_end/test_%.py,stop failures recovery backends prestop) \

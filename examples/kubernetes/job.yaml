@@ -33,7 +33,7 @@ spec:
             - -ec
             - |
               # A graceful stop can cut off a create too. That leaves a warning, and no lock.
-              tfinit status --json | grep -qF '"warnings": []' || { tfinit status; exit 1; }
+              [ "$(tfinit status)" = "No recorded runs." ] || { tfinit status; exit 1; }
               terraform init -input=false -from-module="$MODULE"
               terraform apply -input=false -auto-approve
           env:

@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import os
 import re
 import stat
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -11,11 +14,12 @@ import yaml
 
 from lab import recovering
 from lab.pod import with_termination_log
-from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
+from lab.sites import APPLY, ENCRYPTION, FORCING, MID_APPLY, TFINIT
 from lab.waiting import until
 
 SLOW = {"address": "time_sleep.slow", "action": "create"}
 BACKENDS = ["s3", "s3+dynamodb", "kubernetes", "consul", "pg", "local", "gcs", "azurerm"]
+READ_ONLY = ["sh", "-ec", 'mount --bind -o ro "$PWD" "$PWD"; cd "$PWD"; exec "$@"', "-"]
 STATES = [*itertools.product(BACKENDS, ["default", "blue"]), ("http-strict", "default")]
 
 
@@ -227,31 +231,151 @@ def test_a_state_that_cannot_be_read_is_said_to_be_so(proxied, proxy):
     assert (untracked["compared"], addresses(untracked["created"])) == (False, ["time_static.done"])
 
 
-@pytest.mark.parametrize("end", ["killed", "stopped"])
-def test_the_job_example_does_not_duplicate(make_site, end):
+def job_pod(site, number):
     path = Path(__file__).parents[2] / "examples/kubernetes/job.yaml"
-    (container,) = list(yaml.safe_load_all(path.read_text()))[1]["spec"]["template"]["spec"][
-        "containers"
-    ]
-    site = make_site()
-    site.put_on_path()
-    site.write()
+    job = list(yaml.safe_load_all(path.read_text()))[1]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
     env = {one["name"]: one["value"] for one in container["env"]}
     env |= {"MODULE": str(site.folder), "TFINIT_STATE_DIR": str(site.state_dir)}
+    (workspace := site.root / f"pod{number}").mkdir()
+    argv = TFINIT, "-v", "--", *container["args"]
+    return site.start(*argv, env=env, cwd=workspace, namespace=True)
 
-    def pod(number):
-        (workspace := site.root / f"pod{number}").mkdir()
-        argv = TFINIT, "-v", "--", *container["args"]
-        return site.start(*argv, env=env, cwd=workspace, namespace=True)
 
-    first = pod(1).identified()
+def on_another_node(site, silent_for):
+    recovering.edit_record(site, lambda record: record["place"].update(boot="b", machine="b"))
+    for path in site.state_dir.glob("runs/*.alive"):
+        os.utime(path, (time.time() - silent_for,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("end", "backend"),
+    [("killed", "s3"), ("stopped", "s3"), ("no room for a warning", "s3"), ("node lost", "pg")],
+)
+def test_the_job_example_does_not_duplicate(make_site, end, backend):
+    site = make_site(backend=backend)
+    site.put_on_path()
+    site.write()
+    first = job_pod(site, 1).holding() if backend == "pg" else job_pod(site, 1).identified()
     journalled(site, "time_sleep.slow")
-    recovering.kill_container(first) if end == "killed" else first.signal().wait()
-    retry = pod(2)
+    if end == "no room for a warning":
+        (site.state_dir / "warnings").symlink_to("nowhere")
+    recovering.kill_container(first) if end in ("killed", "node lost") else first.signal().wait()
+    if end == "node lost":
+        on_another_node(site, silent_for=600)
+    site.resources["time_sleep"]["slow"]["create_duration"] = "0s"
+    site.write()
+    retry = job_pod(site, 2)
     assert (retry.wait(), "Creating..." in retry.output()) == (1, False)
     assert "the create of time_sleep.slow was cut off" in retry.output()
     assert recovering.recover(site, "--accept=all")[0] == 0
-    site.resources["time_sleep"]["slow"]["create_duration"] = "0s"
-    site.write()
-    assert pod(3).wait() == 0
+    assert job_pod(site, 3).wait() == 0
     assert len(json.loads(site.backend.state())["resources"]) == 2
+
+
+def named(site):
+    untracked = site.verdict()["untracked"]
+    return [
+        one["address"] for key in ("created", "replaced", "in_flight") for one in untracked[key]
+    ]
+
+
+def test_a_journal_from_another_node_is_not_deleted_unread(site):
+    running = shielded(site).identified()
+    journalled(site, "time_sleep.slow")
+    recovering.kill_container(running)
+    on_another_node(site, silent_for=600)
+    output = recovering.recover(site)[1]
+    site.run("force-unlock", "-force", site.backend.lock())  # as it advises
+    output += recovering.recover(site, "--accept=all")[1]
+    assert ("time_static.done" in output, "There is no journal" in output) == (True, False)
+
+
+def test_a_graceful_stop_with_a_gap_in_the_journal_is_not_called_saved(make_site):
+    site = make_site("tofu").init()
+    running = shielded(site, *APPLY, "-concise", options=["--unlock=safe"])
+    running.wait_for("read the lock's ID").wait_for("Plan: 2 to add")
+    running.signal().wait()
+    assert site.verdict()["state"] != "saved" and recovering.listed(site)["warnings"]
+
+
+def test_a_lost_replacement_of_a_moved_resource_is_not_called_a_plain_create(each_site):
+    site, slow = each_site, each_site.resources["time_sleep"]["slow"]
+    site.resources["terraform_data"] = {"old": {"triggers_replace": 1}}
+    site.write()
+    site.run(*APPLY, "-target=terraform_data.old", "-target=time_static.done")
+    site.resources["terraform_data"] = {"new": {"triggers_replace": 2}}
+    site.blocks["moved"] = [{"from": "terraform_data.old", "to": "terraform_data.new"}]
+    slow["depends_on"] += ["terraform_data.new"]
+    site.write()
+    crash(shielded(site).identified())
+    untracked = site.verdict()["untracked"]
+    assert (untracked["created"], len(untracked["replaced"])) == ([], 1)
+
+
+def test_a_command_that_edits_the_state_names_the_runs_workspace(site):
+    site.run(*APPLY, "-target=time_static.done")
+    site.run("workspace", "new", "blue")
+    site.run(*APPLY, "-target=time_static.done")
+    site.run("workspace", "select", "default")
+    site.backend.workspace = "blue"
+    running = shielded(site, *APPLY, "-replace=time_static.done", env={"TF_WORKSPACE": "blue"})
+    command = crash(running.identified()).split("drop it from the state: `")[1].split("`")[0]
+    site.put_on_path()
+    subprocess.run(command, shell=True, cwd=site.folder, env=site.env, check=True)
+    site.backend.workspace = "default"
+    assert site.saved() == {"time_static"}
+
+
+def test_a_create_that_fails_by_itself_in_a_read_only_directory_is_no_alarm(make_site):
+    site = make_site()
+    site.resources["time_sleep"]["slow"] = {"create_duration": "999999999999999999999h"}
+    running = shielded(site.init(), before=READ_ONLY)
+    assert running.wait() == 1
+    assert ("cut off" in running.output(), recovering.listed(site)["warnings"]) == (False, [])
+
+
+def test_a_warning_that_quotes_an_error_does_not_end_the_journal(make_site, engine):
+    site = make_site(engine)
+    site.blocks["variable"] = {"up": {"default": False}}
+    failing = {"condition": "${var.up}", "error_message": "Error: the site is down"}
+    site.blocks["check"] = {"health": {"assert": failing}}
+    running = shielded(site.init(), "apply", "-no-color", stdin=-1).wait_for("Enter a value")
+    running.popen.stdin.write(b"yes\n")
+    running.popen.stdin.flush()
+    crash(running.identified())
+    assert named(site) == ["time_static.done", "time_sleep.slow"]
+
+
+def test_a_run_that_takes_no_lock_leaves_its_warning_too(site):
+    crash(shielded(site, *APPLY, "-lock=false").wait_for("time_sleep.slow: Creating..."))
+    assert recovering.listed(site)["warnings"]
+
+
+def test_a_local_state_is_looked_for_where_the_run_kept_it(make_site):
+    site = make_site(backend="local").init()
+    running = shielded(site, *APPLY, "-state=other.tfstate").holding()
+    until(lambda: "time_static" in (site.folder / "other.tfstate").read_text())
+    crash(running)
+    untracked = site.verdict()["untracked"]
+    assert not (untracked["compared"] and untracked["created"])
+
+
+def test_a_name_with_a_combining_mark_is_named(site):
+    site.resources["terraform_data"] = {"नाम": {}}
+    site.resources["time_sleep"]["slow"]["depends_on"] += ["terraform_data.नाम"]
+    site.write()
+    crash(shielded(site).identified())
+    assert "terraform_data.नाम" in named(site)
+
+
+def test_an_encrypted_state_is_compared_too(make_site):
+    site = make_site("tofu")
+    site.terraform["encryption"] = ENCRYPTION
+    site.init().run(*APPLY, "-target=time_static.done")
+    site.resources["terraform_data"] = {"new": {}}
+    site.resources["time_sleep"]["slow"]["depends_on"] += ["terraform_data.new"]
+    site.write()
+    site.run("plan", "-out=p")
+    crash(shielded(site, "apply", "-no-color", "p").identified())
+    assert site.verdict()["untracked"]["compared"] and len(named(site)) == 2

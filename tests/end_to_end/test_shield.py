@@ -1,6 +1,7 @@
 """The shield keeps the state and frees the lock, whatever the engine's parent does."""
 
 import signal
+import subprocess
 
 import pytest
 
@@ -192,3 +193,66 @@ def test_an_engine_in_a_provisioner_has_a_shield_of_its_own(make_site):
 def test_without_the_option_the_command_stays_in_our_group(start):
     running = start(TFINIT, "sh", "-c", "cut -d' ' -f5 /proc/$$/stat")
     assert (running.wait(), int(running.output())) == (0, running.popen.pid)
+
+
+@pytest.mark.parametrize("portable", [None, "1"])
+def test_the_policy_of_the_tfinit_above_holds(site, portable):
+    options, env = ["--shield", "--unlock=never"], {"TFINIT_PORTABLE": portable}
+    running = site.supervise(options=options, env=env | {"TFINIT_VERBOSE": "1"}).identified()
+    running.engine.kill()
+    running.wait()
+    assert site.backend.lock() is not None
+
+
+def test_forward_first_to_a_group_leaves_the_engine_its_drain(make_site):
+    site = make_site(seconds=4).init()
+    site.put_on_path()
+    line = f"trap : TERM; {site.name} {' '.join(APPLY)}"
+    options = ["--shield", "-g", "--forward-first", "--grace=60s"]
+    running = site.supervise("sh", "-c", line, options=options).holding()
+    running.signal().wait()
+    assert running.interrupts() == 0
+
+
+@pytest.mark.parametrize("options", [[], ["--state-dir=state"]])
+def test_the_state_directory_is_that_of_the_tfinit_above(site, options):
+    line = f"cd work && {site.shield()} {' '.join(APPLY)}"
+    env = {"TFINIT_STATE_DIR": "overridden" if options else "state"}
+    site.supervise("sh", "-c", line, options=options, env=env, cwd=site.root).identified()
+    assert list(site.root.glob("**/runs/*.json")) == site.records() != []
+
+
+@pytest.mark.parametrize(
+    ("trap", "env"), [("", {}), ("trap : TERM;", {}), ("", {"TFINIT_PORTABLE": "1"})]
+)
+def test_a_run_that_waits_its_turn_is_stopped_with_the_rest(site, trap, env):
+    site.put_on_path()
+    how = {"options": ["--shield", "--grace=120s"], "namespace": False}
+    first = site.supervise(**how).holding()
+    providers = first.freeze_providers()
+    first.signal().wait_for("Interrupt received")
+    line = f"{trap} TFINIT_PORTABLE= {site.name} {' '.join(APPLY)}; echo next"
+    second = site.supervise("sh", "-c", line, env=env, **how)
+    second.wait_for("waiting for an earlier run").signal().wait(30)
+    for provider in providers:
+        provider.resume()
+    first.wait()
+    until(lambda: not second.survivors(), timeout=30)
+    assert "Creating..." not in second.output()
+
+
+def test_a_run_does_not_wait_for_a_pager_once_the_lock_is_free(make_site):
+    site = make_site()
+    site.resources = {"terraform_data": {"x": {"input": "x" * 200_000}}}
+    link = site.init().shield()
+    first = site.start(link, "plan", stdout=subprocess.PIPE)
+    until(first.engines)
+    until(lambda: not first.engines())
+    assert site.start(link, "plan").wait(30) == 0
+
+
+def test_a_standalone_prestop_keeps_to_its_budget(site):
+    running = site.start(site.shield(), *APPLY, env={"TFINIT_VERBOSE": "1"}).identified()
+    running.freeze_providers()
+    hook = site.start(TFINIT, "prestop", "--pid", str(running.popen.pid), *FORCING)
+    assert (hook.wait(30), site.backend.lock()) == (0, None)

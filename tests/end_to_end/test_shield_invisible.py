@@ -1,16 +1,20 @@
 """With the shield, a real engine looks and behaves as it does without."""
 
 import re
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from lab import wrappers
-from lab.sites import APPLY, MID_APPLY
+from lab.running import attempt
+from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.terminal import Terminal
 from lab.waiting import until
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
+LINE = "$SHIELD apply -auto-approve -no-color"
 
 
 @pytest.fixture
@@ -126,3 +130,122 @@ def test_a_crash_behind_a_wrapper_has_a_journal(site, kind):
     assert [one["address"] for one in untracked["created"]] == ["time_static.done"]
     # That wrapper copies the output, so it could have lost some.
     assert (site.backend.lock(), untracked["complete"]) == (None, kind != "setup")
+
+
+def blocks_sigint(process):
+    status = attempt(Path(f"/proc/{process.pid}/status").read_text, "SigBlk:\t0\n")
+    return int(status.partition("SigBlk:")[2].split()[0], 16) & 2
+
+
+def test_a_ctrl_c_while_the_front_starts_is_not_lost(make_site, open_terminal):
+    site = make_site(seconds=1).init()
+    terminal = open_terminal(site)
+    running = terminal.enter(LINE)
+    until(lambda: any(map(blocks_sigint, running.below("python"))))
+    terminal.press(CTRL_C)
+    until(lambda: not running.main.children())
+    assert "Apply complete" not in running.output()
+
+
+def test_a_controller_that_relays_the_output_is_not_paused(site):
+    site.put_on_path()
+    relay = f"""import os, signal, subprocess
+signal.signal(signal.SIGTERM, lambda *_: None)
+engine = subprocess.Popen({[site.name, *APPLY]}, stdout=-1, stderr=-2)
+while data := os.read(engine.stdout.fileno(), 9999):
+    os.write(1, data)
+engine.wait()"""
+    python = Path(TFINIT).with_name("python")
+    running = site.supervise(
+        python, "-c", relay, options=["--shield", "--grace=60s", "--drain=20s"]
+    )
+    running.holding().signal().wait_for("waiting for the engine")
+    controller = min(running.main.children(), key=lambda one: one.pid)
+    assert controller.status() != "stopped"
+
+
+@pytest.mark.parametrize("behind", ["engine", "wrapper"])
+def test_a_hook_can_call_the_engine_on_the_same_state(make_site, behind):
+    site = make_site(seconds=0).init()
+    real = wrappers.version_manager(site) if behind == "wrapper" else None
+    link = site.shield(real=real)
+    words = "version" if real else "plan -no-color"
+    hook = f"{link} {words}; echo hook-ended-$?"
+    running = site.start(link, *APPLY, env={"TFINIT_HOOK": hook})
+    running.wait()
+    assert "hook-ended-0" in running.output()
+
+
+def test_output_that_a_wrapper_filters_is_not_cut_off(make_site):
+    site = make_site(seconds=0).init()
+    stamp = 'while read -r line; do sleep 0.05; echo "$(date +%T) $line"; done'
+    site.put_on_path(wrappers.script(site, f'exec "$ENGINE" "$@" > >({stamp})'))
+    line = f"{site.name} {' '.join(APPLY)} | cat"
+    running = site.supervise("sh", "-c", line, options=["--shield"])
+    assert (running.wait(), "Apply complete" in running.output()) == (0, True)
+
+
+def test_a_wrapper_may_call_itself_by_name(make_site):
+    site = make_site(seconds=0).init()
+    text = '[ "$1" != apply ] || terraform validate || exit\nexec "$ENGINE" "$@"'
+    site.put_on_path(wrappers.script(site, text))
+    assert site.supervise("env", site.name, *APPLY, options=["--shield"]).wait() == 0
+
+
+def test_a_provisioner_may_call_an_engine_of_another_name(make_site):
+    site = make_site()
+    site.put_on_path(site.link_engine("mytf"))
+    provisioner = {"local-exec": {"command": "mytf version"}}
+    site.resources = {"terraform_data": {"x": {"provisioner": provisioner}}}
+    running = site.init().supervise("mytf", *APPLY, options=["--shield", "--engine=mytf"])
+    assert running.wait() == 0
+
+
+def test_a_caller_may_leave_many_descriptors_open(make_site):
+    site = make_site(seconds=0).init()
+    many = 'ulimit -n 2048; for fd in $(seq 3 1100); do eval "exec $fd</dev/null"; done; exec "$@"'
+    assert site.start("bash", "-c", many, "-", site.shield(), *APPLY).wait() == 0
+
+
+def test_an_engine_of_another_name_is_one_run(make_site):
+    site = make_site(seconds=1).init()
+    site.put_on_path(site.link_engine("mytf"))
+    assert site.supervise("mytf", *APPLY, options=["--shield", "--engine=mytf"]).wait() == 0
+    assert len(site.report()["runs"]) == 1, site.report()["runs"]
+
+
+def test_a_sigint_to_the_group_ends_a_wrapper_that_is_getting_ready(site):
+    wrapper = wrappers.script(site, 'sh -c "echo installing; exec sleep 99"\nexec "$ENGINE" "$@"')
+    running = site.start(site.shield(real=wrapper), *APPLY)
+    running.wait_for("installing").signal_group(signal.SIGINT)
+    assert (running.wait(30), site.saved()) == (-signal.SIGINT, set())
+
+
+def test_terragrunt_shows_the_engines_last_words(site):
+    command = wrappers.terragrunt(site)
+    site.env["TG_TF_PATH"] = site.name
+    site.put_on_path()
+    running = site.supervise(*command, options=["--shield", "--grace=120s"]).holding()
+    running.freeze_providers()
+    assert running.signal().wait_for("Interrupt received", timeout=30).interrupts() == 1
+
+
+@pytest.mark.parametrize("line", [LINE, f"{LINE} </dev/null & wait_for_lock; fg"])
+def test_a_second_ctrl_c_forces(site, open_terminal, line):
+    terminal = open_terminal(site, TFINIT_VERBOSE="1")
+    line = line.replace("wait_for_lock", "until [ -e go ]; do sleep 0.05; done")
+    running = terminal.enter(f"{line}; echo code=$?").identified()
+    running.freeze_providers()
+    (site.folder / "go").touch()
+    front = min(running.main.children(), key=lambda one: one.pid)
+    until(lambda: Path(f"/proc/{running.main.pid}/stat").read_text().split()[7] == str(front.pid))
+    terminal.press(CTRL_C).wait_for("waiting for the engine")
+    assert running.interrupts() == 1
+    terminal.press(CTRL_C).wait_for("code=1", timeout=30)
+    assert site.backend.lock() is None
+
+
+def test_a_sigint_by_pid_at_a_terminal_is_not_lost_in_portable_mode(site, open_terminal):
+    running = open_terminal(site, TFINIT_PORTABLE="1").enter(LINE).wait_for(MID_APPLY)
+    running.main.children()[0].send_signal(signal.SIGINT)
+    assert running.wait_for("execution halted", timeout=30).interrupts() == 1

@@ -22,8 +22,9 @@ def bin_of(tmp_path):
         (path := tmp_path / folder / name).parent.mkdir(exist_ok=True)
         if what == "link":
             path.symlink_to(TFINIT)
-        elif what == "engine":
+        elif what in ("engine", "compiled wrapper"):
             shutil.copy("/bin/sh", path)
+            os.truncate(path, path.stat().st_size + (64 << 20) * (what == "engine"))
         else:
             path.write_text(f"#!/bin/sh\n{what}\n")
             path.chmod(0o755)
@@ -169,3 +170,10 @@ def test_the_option_shields_the_command_and_what_is_on_its_path(bin_of, call, tm
     (run,) = json.loads((tmp_path / "report").read_text())["runs"]
     assert run["untracked"]["in_flight"] == [{"address": "x.y", "action": "create"}]
     assert (code, os.path.exists(shims)) == (137, False)
+
+
+@pytest.mark.parametrize("how", ["exec", ""])
+def test_a_compiled_wrapper_that_looks_on_path_is_no_loop(bin_of, call, how):
+    bin_of("a", "link"), bin_of("b", "compiled wrapper"), bin_of("c", "echo real")
+    script = f"[ $N ] && exit 9; export N=1; {how} terraform version; exit"
+    assert result(call("a b c", script, "terraform", "version")) == (b"real\n", b"", 0)

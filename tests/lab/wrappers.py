@@ -58,3 +58,11 @@ def version_manager(site):
     script.write_text('#!/usr/bin/env bash\nexec "$(cat "${0%/*}/version")" "$@"\n')
     script.chmod(0o755)
     return str(script)
+
+
+def script(site, text):
+    """A bash script under the engine's name."""
+    (path := site.root / "wrapper" / site.name).parent.mkdir()
+    path.write_text(f"#!/usr/bin/env bash\n{text}\n")
+    path.chmod(0o755)
+    return str(path)

@@ -175,6 +175,8 @@ def test_an_https_probe_finds_the_images_certificates(podman, make_site, bundle)
     with standins.HttpState("gitlab") as server:
         site = make_site(backend=backends.Http(server))
         server.certificate.chmod(0o644)
+        del site.config["client_ca_certificate_pem"]
+        site.env["SSL_CERT_FILE"] = str(server.certificate)  # for `init`, outside the image
         image, volume = image_from(podman, "terraform", "no libc"), f"{server.certificate}:{bundle}"
         container = applying(podman, site, f"--volume={volume}", image, *APPLY)
         podman("stop", "--time=30", container)

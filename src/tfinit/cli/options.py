@@ -188,6 +188,7 @@ def _platform_grace(environ: Mapping[str, str]) -> float | None:
 def _is_for_outer_tfinit(variable: str, value: str | None, environ: Mapping[str, str]) -> bool:
     """Whether the value comes from a variable that makes it an enclosing tfinit's job."""
     text = environ.get(variable)
-    if not text or (tree.enclosing_tfinit() or {}).get(variable) != text:
+    above = tree.tfinits_above() if text else []
+    if not text or not above or (above[0][1].environ or {}).get(variable) != text:
         return False
     return value in (text, os.path.abspath(os.path.expanduser(text)))

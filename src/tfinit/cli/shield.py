@@ -12,7 +12,7 @@ from tfinit.terraform import lookup
 
 def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     name = os.path.basename(link)
-    if not (found := lookup.find(link, host.own_environ())):
+    if not (found := lookup.find(link, arguments, host.own_environ())):
         log.error(
             f"this {name} is a link to tfinit, and no real one is to be found. "
             f"Put it on PATH, or at {link}.real"
@@ -22,7 +22,7 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     argv = (lookup.first_word(link, path), *arguments)
     asked = invocation.parse(arguments, env)
     if asked.locking or invocation.changes_resources(asked.operation):
-        return _shield(path, argv, env, asked, blocked)
+        return _shield(link, path, argv, env, asked, blocked)
     try:
         execute(argv, env, blocked, ignored_signals(), path)
     except OSError as error:
@@ -31,22 +31,24 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
 
 
 def _shield(
+    link: str,
     path: str,
     argv: tuple[str, ...],
     env: dict[str, str],
     asked: invocation.Invocation,
     blocked: frozenset[int],
 ) -> int:
-    from tfinit.cli import options
+    from tfinit.cli import inherit, options
     from tfinit.supervisor import front, init
     from tfinit.supervisor.command import Command, Program
     from tfinit.supervisor.keeper import Keeper
     from tfinit.system import taps, tree
 
-    tree.enclosing_tfinit()  # while that is not yet our own front
-    settings = options.configure(options.from_variables(env), env)
-    # A signal to an engine's pid asks for its interrupt now.
-    settings = settings._replace(drain=None, forward_first=False, group=False)
+    above, inherited = tree.tfinits_above(), inherit.from_above(env)
+    settings = options.configure(options.from_variables(env, inherited), env)
+    # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
+    drain = settings.drain if os.getpid() == 1 else None
+    settings = settings._replace(drain=drain, forward_first=False, group=False)
     outputs: list[taps.Tap] = []
     with log.contained("put a pipe in front of the engine's output"):
         outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))
@@ -55,7 +57,13 @@ def _shield(
     # So that neither a tfinit above nor `pkill terraform` takes us for the engine.
     host.retitle("\0".join(["tfinit", os.path.basename(sys.argv[0]), *argv[1:]]))
 
+    def is_left_behind() -> bool:
+        """`--shield` removes its links as it exits, perhaps before we could see it."""
+        return not os.path.lexists(link) or any(not tree.may_live(one) for one, _ in above[:1])
+
     def keep(line: int) -> int:
-        return init.supervise(settings, env, command, partial(Keeper, asked, outputs, line))
+        keeper = partial(Keeper, asked, outputs, line, is_left_behind, "state_dir" not in inherited)
+        ours = {name: value for name, value in env.items() if name != lookup.TRIED}
+        return init.supervise(settings, ours, command, keeper)
 
     return front.shield(outputs, keep)

@@ -17,7 +17,7 @@ def execute(link: str, arguments: list[str], blocked: frozenset[int]) -> None:
     if not words or words[0] not in PLAIN or lookup.TRIED in os.environ:
         return
     try:
-        found = lookup.find(link, _environ())
+        found = lookup.find(link, arguments, _environ())
         if not found or lookup.TRIED in found[1]:
             return
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT):  # Python has set these

@@ -33,14 +33,14 @@ def rows(store: Store, settings: Settings) -> list[dict[str, Any]]:
             found.append(row | {"status": "unreadable", "recover": f"keep {path}: {cause}"})
             continue
         life = liveness.judge(record, signs, settings.assume_dead_after)
-        run, is_dead = record.run, life.condition == "dead"
-        if is_dead and not run.untracked and (journal := journal_of(store, path, record, signs)):
+        run, is_over = record.run, life.condition in ("dead", "unsure")
+        if is_over and not run.untracked and (journal := journal_of(store, path, record, signs)):
             record = record._replace(
                 run=run._replace(untracked=at_a_glance(run, journal).bounded())
             )
         row |= {"status": life.condition, "why": life.why}
         found.append(
-            row | _about(record, is_dead) | {"recover": _plan(record, signs, life, settings)}
+            row | _about(record, is_over) | {"recover": _plan(record, signs, life, settings)}
         )
     return sorted(found, key=lambda row: row["started"] or "")
 
@@ -98,7 +98,7 @@ def _plan(record: Record, signs: Signs, life: Liveness, settings: Settings) -> s
         return "leave it alone"
     if not run.backend or run.backend.type not in backends.TRAITS:
         return "report it: the backend is not known"
-    if not backends.keeps_locks(run.backend):
+    if not (run.locking and backends.keeps_locks(run.backend)):
         return "remove the record"
     scene = ownership.Circumstances(life.condition == "dead", liveness.source(record, signs))
     policy = record.policy_with(settings.unlock)

@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-_NAME, _QUOTED = r"[\w-]+", r'"(?:[^"\\]|\\.)*"'
+# Letters, digits, `_`, `-`, and nearly all beyond ASCII: `\w` leaves out combining marks.
+_NAME = r"[^\s\x00-,./:-@\[-^`{-\xa0\udc80-\udcff]+"
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
 _KEY = rf"\[(?:[0-9]{{1,18}}|{_QUOTED})\]"
 PATTERN = rf"(?:module\.{_NAME}(?:{_KEY})?\.)*{_NAME}\.{_NAME}(?:{_KEY})?"
 _PARTS = rf"((?:module\.{_NAME}(?:{_KEY})?\.)*)({_NAME})\.({_NAME})({_KEY})?"

@@ -18,7 +18,7 @@ _OTHER_ID = r"""(?x)aws_(
     |lb_target_group_attachment|dynamodb_table_item)"""
 _HEAD = """\
 # Written by tfinit for run {run}. These objects exist, but the state lacks them.
-# Copy this file into the root module, run the commands that its comments name, and plan.
+# Copy this file into the root module, run the commands that its comments name, and `{engine} plan`.
 # If the plan rejects a block, that type is imported by another ID: see its provider's manual.
 """
 
@@ -31,7 +31,7 @@ def can_import(entry: Created | Replaced, untracked: Untracked) -> bool:
 
 
 def lines(untracked: Untracked, engine: str) -> Iterator[str]:
-    """One for each resource: what happened to it, and the next step."""
+    """One for each resource: what happened to it, and the next step. ``engine`` is for a shell."""
     for step in untracked.in_flight:
         yield _in_flight(step)
     for lost in untracked.replaced:
@@ -52,7 +52,7 @@ def imports_file(untracked: Untracked, run_id: str, engine: str) -> str | None:
     if not blocks and not untracked.bounded().omitted:
         return None
     notes = [f"# {_one_line(line)}\n" for line in lines(untracked, engine)]
-    return "".join([_HEAD.format(run=run_id), "\n", *notes, *blocks])
+    return "".join([_HEAD.format(run=run_id, engine=_one_line(engine)), "\n", *notes, *blocks])
 
 
 def _in_flight(step: InFlight) -> str:
@@ -74,14 +74,15 @@ def _created(made: Created, untracked: Untracked) -> str:
 def _replaced(lost: Replaced, untracked: Untracked, engine: str) -> str:
     line = f"replacement not in the state: {_named(lost)}"
     if lost.old == "unknown":
-        return f"{line}, or a duplicate. Compare it with the state's object at that address"
+        step = "Compare it with the state's object at that address, or at the one it was moved from"
+        return f"{line}, or a duplicate. {step}"
     if lost.old == "destroyed":
         old, words = "is destroyed, so drop it from the state", ["rm", lost.address]
     else:
         _, kind, name, _ = address.split(lost.address)
         aside = f"{kind}.{name}_old_{re.sub('[^A-Za-z0-9]', '', lost.id or '')[-8:]}"
         old, words = "still exists, so set it aside to be destroyed", ["mv", lost.address, aside]
-    command = shlex.join([engine, "state", *words])
+    command = f"{engine} state {shlex.join(words)}"
     return f"{line}. The old object {old}: `{command}`. {_import_step(lost, untracked)}"
 
 

@@ -39,6 +39,7 @@ class Invocation(NamedTuple):
     detailed_exit_code: bool = False
     plan_file: str | None = None
     concise: bool = False  # it prints no progress
+    names_state: bool = False  # a local state's file
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
@@ -74,6 +75,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         detailed_exit_code=flags.get("detailed-exitcode", "false") not in _FALSE,
         plan_file=operand if operation == "apply" else None,
         concise=flags.get("concise", "false") not in _FALSE,
+        names_state=bool(flags.keys() & {"state", "state-out"}),
     )
 
 

@@ -10,7 +10,8 @@ Action = Literal["create", "update", "delete"]
 # closed     the output was read to its end
 # finished   the engine said that it was done
 # disturbed  it spoke of an interrupt, or of a provider that died
-Mark = Literal["gap", "closed", "finished", "disturbed"]
+# elsewhere  it was given a file for its state
+Mark = Literal["gap", "closed", "finished", "disturbed", "elsewhere"]
 Objects = Mapping[Instance, str | None]  # a state: the ID at each address
 
 MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
@@ -113,11 +114,16 @@ def compare(journal: Journal, state: Objects | None) -> Untracked:
     """``state`` is None if it could not be read."""
     made = [step for step in journal.steps if step.action == "create" and step.done]
     deletes = {step.address: step for step in journal.steps if step.action == "delete"}
+    known = {(instance.type, saved) for instance, saved in (state or {}).items()}
     created, replaced = [], []
     for step in made:
-        if state is None or (instance := split(step.address)) not in state:
+        instance, delete = split(step.address), deletes.get(step.address)
+        old_id = step.old_id or (delete and delete.old_id)
+        if instance not in (state or {}) and old_id and (instance.type, old_id) in known:
+            replaced.append(Replaced(step.address, step.id, "unknown"))  # and it was moved here
+        elif state is None or instance not in state:
             created.append(Created(step.address, step.id))
-        elif lost := _lost_replacement(step, deletes.get(step.address), state[instance]):
+        elif lost := _lost_replacement(step, delete, state[instance]):
             replaced.append(lost)
     in_flight = [InFlight(step.address, step.action) for step in journal.steps if not step.done]
     facts = state is not None or not made, "gap" not in journal.marks

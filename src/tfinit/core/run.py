@@ -1,6 +1,7 @@
 """All that was observed of one engine's life. Pure, and free of secrets: a record holds this."""
 
 import os
+import shlex
 import signal
 import zlib
 from typing import Any, Literal, NamedTuple
@@ -77,8 +78,11 @@ class Run(NamedTuple):
 
     @property
     def engine(self) -> str:
-        """What a person calls its program."""
-        return "tofu" if "tofu" in os.path.basename(self.executable) else "terraform"
+        """What a person types to run its program in its workspace."""
+        name = "tofu" if "tofu" in os.path.basename(self.executable) else "terraform"
+        if self.workspace == "default":
+            return name
+        return f"TF_WORKSPACE={shlex.quote(self.workspace)} {name}"
 
     @property
     def label(self) -> dict[str, object]:
@@ -130,8 +134,10 @@ class Run(NamedTuple):
             return "unknown"
         if self.died or self.lost_providers or self.interrupts > 1:
             return "uncertain"
-        if self.untracked and self.untracked.cut_off:
-            return "uncertain"
+        if known := self.untracked:
+            may_hide_one = self.operation == "apply" and self.interrupts and not known.complete
+            if known.cut_off or may_hide_one:
+                return "uncertain"
         if self.read_only and (self.status is not None or unlocked):
             return "unknown"
         if self.status is not None:

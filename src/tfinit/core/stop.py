@@ -85,6 +85,7 @@ class Stop:
         self.wake = 0.0  # ask again at this time, or when anything changes
         self.times = Budget()
         self.exit_code: int | None = None  # until it is decided
+        self.stands_for_engine = False  # the command does, so no engine is its answer to a signal
         self._under_nohup = under_nohup
         self._later: list[Signal] = []  # other signals that were held back
         self._earlier: set[str] | None = None  # the engines from before the command had its signal
@@ -141,21 +142,22 @@ class Stop:
             self._term_seen, self._term_due = True, False
         begun, actions = self.began is not None, []
         is_ctrl_c = received.number == SIGINT and received.keyboard
-        if not begun and (world.engines or world.command != "running" or is_term):
+        is_for_us = world.engines or world.command != "running" or self.stands_for_engine
+        if not begun and (is_for_us or is_term):
             self.request(signal_name(received.number), world, now, received)
         elif begun and not self._is_through:
             known = {held.number for held in (self.first, *self._later)}
             self._later += [] if received.number in known or received.keyboard else [received]
         elif not after_prestop and (not world.engines or self.lets_finish(world)):
             actions.append(forward)
-        return actions + (self._on_ctrl_c(world, now) if is_ctrl_c else [])
+        return actions + (self.on_ctrl_c(world, now) if is_ctrl_c else [])
 
     def on_heard(self, received: Signal, world: World, now: float) -> list[Action]:
         """A signal reached the engines, and perhaps not us."""
         self.request(signal_name(received.number), world, now, received)
         if received.number == self.first.number and self._earlier is None:
             self.heard, self._earlier = received.number, {one.key for one in world.engines}
-        return self._on_ctrl_c(world, now) if received.keyboard and self.settings.group else []
+        return self.on_ctrl_c(world, now) if received.keyboard and self.settings.group else []
 
     def on_request(self, cause: str, world: World, now: float) -> None:
         self.request(cause, world, now)
@@ -188,7 +190,7 @@ class Stop:
 
     def _is_answer(self, engine: EngineSummary, world: World) -> bool:
         is_new = self._earlier is not None and engine.key not in self._earlier
-        return is_new and world.command == "running"
+        return is_new and world.command == "running" and not self.stands_for_engine
 
     def set_budget(self, grace: float, reserve: float | None) -> None:
         self.settings = self.settings._replace(grace=grace, reserve=reserve)
@@ -199,7 +201,7 @@ class Stop:
         self._limit, self.wake = min(self._limit, finish), self._now
         self.times = self.times._replace(finish=min(self.times.finish, finish))
 
-    def _on_ctrl_c(self, world: World, now: float) -> list[Action]:
+    def on_ctrl_c(self, world: World, now: float) -> list[Action]:
         if self._earlier is not None:
             self._earlier |= {engine.key for engine in world.engines}
         if world.engines and self._first_press < inf:

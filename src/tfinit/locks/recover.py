@@ -16,7 +16,7 @@ from tfinit.core.run_events import ProblemFound, VerdictReached
 from tfinit.core.stop import Stop
 from tfinit.core.verdict import LockStatus, verdict_on
 from tfinit.locks.case import Case
-from tfinit.locks.settle import settle
+from tfinit.locks.settle import pending, settle
 from tfinit.locks.stocktake import Stocktake
 from tfinit.records.store import LifeWatch, Store, journal_of, note_end, note_outlived, retire
 from tfinit.system import host, log, tasks, tree
@@ -289,11 +289,11 @@ class RecordedRun(Case):
         environ = self._recovery.environ
         self.access = await off_loop(access.for_record, self.run, environ, settings.engines)
         journal = await off_loop(journal_of, self._store, self._name, record, self._signs)
-        stocktake = Stocktake(self, journal if life.condition == "dead" else None, self._store)
+        stocktake = Stocktake(self, journal, self._store)
         await stocktake.before_release()
         await self.save()
         with tasks.patience(PATIENCE):
-            lock = await settle(self)
+            lock = await settle(self) if self.run.locking else pending(self.run, "").lock
         await stocktake.after_release()
         if lock.why == NOT_YET.why and not lock.holder and accepted:
             lock = LockStatus("free", "the backend holds no lock, and the run is accepted as dead")
@@ -304,7 +304,7 @@ class RecordedRun(Case):
         tasks.post(VerdictReached(self.run.id, verdict, speak=True))
         if not self.dry_run and not lock.remains:
             await off_loop(retire, self._store, self._name, self._record._replace(run=self.run))
-        return not lock.remains and lock.word != "unchecked"
+        return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
 
     async def save(self) -> bool:
         record = self._record._replace(run=self.run)

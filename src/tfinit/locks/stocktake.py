@@ -26,7 +26,15 @@ def at_a_glance(run: Run, journal: Journal) -> Untracked:
         return Untracked()
     if finished or has_saved:
         return after_saving(journal, bool(run.interrupts))
-    return compare(journal, None)
+    return _compared(run, journal, None)
+
+
+def _compared(run: Run, journal: Journal, state: Objects | None) -> Untracked:
+    untracked = compare(journal, state)
+    if run.status is None or run.died or run.lost_providers or run.interrupts > 1:
+        return untracked
+    # Only its upload is in doubt.
+    return untracked._replace(in_flight=after_saving(journal, bool(run.interrupts)).in_flight)
 
 
 class Stocktake:
@@ -50,16 +58,17 @@ class Stocktake:
         if journal and known and not known.compared:
             self._journal = state = None  # one attempt is all
             with log.contained("read the state"), suppress(OSError), tasks.patience(seconds):
-                state = await self._read_state()
+                state = await self._read_state(journal)
             if state is not None:
-                await self._note(compare(journal, state))
+                await self._note(_compared(self._case.run, journal, state))
 
-    async def _read_state(self) -> Objects | None:
+    async def _read_state(self, journal: Journal) -> Objects | None:
         run, access = self._case.run, await off_loop(self._case.way_to_lock)
         if not access or access.doubt or run.backend_guessed or access.type not in backends.TRAITS:
             return None
         if access.type == "local":
-            return await off_loop(statefile.local_objects, run, access)
+            is_known = "elsewhere" not in journal.marks
+            return await off_loop(statefile.local_objects, run, access) if is_known else None
         text = await EngineClient(run, access).pull()
         return None if text is None else await off_loop(statefile.objects_in, text)
 

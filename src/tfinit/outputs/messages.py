@@ -56,7 +56,8 @@ def why(run: Run, state: State) -> str:
     if untracked.all_clear:
         return "the run was cut short, but its journal shows no resource at risk"
     count = sum(map(len, untracked[:3])) + untracked.omitted
-    parts = [f"the run was cut short, with {count} resource{'s' * (count != 1)} at risk"]
+    at_risk = f"{count} resource{'s' * (count != 1)}" if count else "no resource known to be"
+    parts = [f"the run was cut short, with {at_risk} at risk"]
     parts += [] if untracked.compared else ["The state was not read, so it may have some of them"]
     parts += [] if untracked.complete else ["The journal has gaps, so there may be more"]
     return ". ".join(parts)

@@ -12,7 +12,7 @@ PREFIX = "tfinit: "
 
 
 def wanted() -> bool:
-    return os.access(PATH, os.W_OK) and tree.enclosing_tfinit() is None
+    return os.access(PATH, os.W_OK) and not tree.tfinits_above()
 
 
 def write(ours: bytes) -> None:

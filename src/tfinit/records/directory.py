@@ -152,8 +152,7 @@ class Directory:
             os.close(fd)
 
     def warn(self, name: str, record: Record) -> None:
-        with log.contained("keep a warning"):
-            self.save(os.path.join(self.path, "warnings", os.path.basename(name)), record)
+        self.save(os.path.join(self.path, "warnings", os.path.basename(name)), record)
 
     def warnings(self) -> dict[str, Record]:
         found = {}

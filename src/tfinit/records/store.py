@@ -53,9 +53,10 @@ class Store(Protocol):
 
 
 def retire(store: Store, name: str, record: Record) -> None:
-    """Remove a settled record."""
+    """Remove a settled record, unless its warning cannot be kept."""
     run = record.run
-    is_named = run.untracked is not None and run.untracked.at_risk
+    was_cut_short = run.interrupts or run.died or run.ended is None
+    is_named = run.untracked and (run.untracked.at_risk or was_cut_short)
     if (run.unlock_sent or is_named) and run.in_doubt and not record.accepted:
         store.warn(name, record._replace(released=time.time()))
     store.remove(name)

@@ -79,7 +79,11 @@ class RecordWriter:
             if self._keep and self.life_file:
                 await off_loop(self.store.save, self.name, record)
             elif self.life_file:
-                await off_loop(retire, self.store, self.name, record)
+                try:
+                    await off_loop(retire, self.store, self.name, record)
+                except OSError:
+                    await off_loop(self.store.save, self.name, record)
+                    raise
         if _writing[self.name] is self._task:
             del _writing[self.name]
 

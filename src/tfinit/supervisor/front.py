@@ -6,7 +6,6 @@ engine's output too, so that the engine survives the keeper.
 
 import os
 import resource
-import select
 import signal
 import socket
 from collections.abc import Callable
@@ -17,11 +16,13 @@ from tfinit.core.events import Signal
 from tfinit.core.stop import STOP_SIGNALS
 from tfinit.supervisor.command import JOB_STOPS, stop_ourselves
 from tfinit.system import host, log, tree
-from tfinit.system.portable import attempt, terminal_group
+from tfinit.system.portable import attempt, readable, terminal_group
 from tfinit.system.spawn import exit_code, fork
 from tfinit.system.taps import Tap
+from tfinit.terraform import names
 
-# What the keeper says on the line between the two: a word and a number.
+# What the keeper says on the line between the two: a word and a number. The front says only
+# which stop signals came from the keyboard, a byte for each.
 STARTED, ENDED, DONE = b"started", b"ended", b"done"
 
 
@@ -58,8 +59,7 @@ class Front:
     def run(self) -> int:
         signals, childless = host.open_signals(), False
         while self._line >= 0 or not (childless or self._is_over()):
-            ready = select.select([signals, *([self._line] if self._line >= 0 else [])], [], [])[0]
-            if self._line in ready:
+            if self._line in readable([signals, self._line]):
                 self._listen()
             for received in host.read_signals(signals):
                 if received.number != signal.SIGCHLD:
@@ -67,8 +67,13 @@ class Front:
             # Not before its last words, which say whose status to look for.
             childless = self._reap(-1 if self._line < 0 else self._keeper)
         for tap in self._taps if self._copying else ():
-            tap.catch_up()
+            tap.finish()
             tap.spool.wait_until_below(1)
+        for tap in self._taps:
+            if not tap.is_at_end:  # a filter that a wrapper has started is still writing
+                from tfinit.system import relay
+
+                attempt(relay.leave_behind, tap.source, tap.fds[0])
         return self._end()
 
     def _is_over(self) -> bool:
@@ -88,12 +93,17 @@ class Front:
 
     def _pass_on(self, received: Signal) -> None:
         if self._keeper_status is None:
-            if not (received.keyboard and tree.group_of(self._keeper) == os.getpgrp()):
+            if received.keyboard and received.number in STOP_SIGNALS:
+                attempt(os.write, self._line, bytes([received.number]))  # it may have its own
+            elif not (received.keyboard and tree.group_of(self._keeper) == os.getpgrp()):
                 attempt(os.kill, self._keeper, received.number)
         elif received.number in STOP_SIGNALS and not self._is_over():
-            engine = host.look(self._news[STARTED])
-            if engine and host.count_interrupt(engine.process, 1) and not received.keyboard:
-                tree.send(engine.process, signal.SIGINT)
+            started = host.look(self._news[STARTED])
+            # An engine below a wrapper has had its interrupt from the keeper's canary.
+            if not started or names.engines_among(tree.below(started.process.pid), ()):
+                return
+            if host.count_interrupt(started.process, 1) and not received.keyboard:
+                tree.send(started.process, signal.SIGINT)
 
     def _reap(self, which: int) -> bool:
         """True if no such child is left."""

@@ -8,7 +8,7 @@ from math import inf
 from typing import TYPE_CHECKING
 
 from tfinit.core.events import Reaped, Signal, StopRequested
-from tfinit.core.process import Process
+from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.settings import Settings
 from tfinit.core.stop import PRE_STOP, STOP_SIGNALS, Action, Do, Stop, World
 from tfinit.supervisor.command import Command
@@ -16,6 +16,7 @@ from tfinit.supervisor.driver import EngineDriver
 from tfinit.supervisor.fallback import as_tini
 from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.portable import attempt
+from tfinit.system.sockets import KEEPER
 
 if TYPE_CHECKING:
     from tfinit.locks.recover import Recovery
@@ -44,7 +45,7 @@ def supervise(
 
 
 class Init(EngineDriver):
-    relays_sockets = True
+    relays_sockets = recovers = True
 
     def __init__(self, environ: Mapping[str, str], stop: Stop, command: Command) -> None:
         self.command, settings = command, stop.settings
@@ -65,7 +66,7 @@ class Init(EngineDriver):
         self._become_init()
         if command.program.locks:  # it could be over before these imports are
             _ = self.runs
-        if settings.state_dir:
+        if settings.state_dir and self.recovers:
             from tfinit.supervisor.recover import before_command
 
             self._recovery = before_command(self, settings.state_dir)
@@ -143,6 +144,7 @@ class Init(EngineDriver):
     def _let_through(self, action: Action) -> None:
         """Give the command the signal that began the stop, unless it is only a zombie."""
         command = self.command
+        self._tell_keepers("stop if waiting")  # theirs would be an engine that we did not stop
         if not command.alive or (self.stop.held and not host.look(command.pid)):
             return
         for engine in self.tracker.engines.values():
@@ -174,9 +176,16 @@ class Init(EngineDriver):
         if self.tracker.engines and action.signal.number in STOP_SIGNALS:
             runs = [engine.run for engine in self.tracker.engines.values()]
             spared = {run.pid for run in runs} | {one.pid for run in runs for one in run.members}
+            for keeper in self._tell_keepers("") if command.own_group else ():
+                spared |= {keeper.process.pid, keeper.parent} - {command.pid}
             members = {info.process.pid for info in self.tracker.processes} - spared
         command.send(command.as_heard(action.signal.number), members)
         command.signalled |= self.stop.began is not None
+
+    def _tell_keepers(self, message: str) -> list[ProcessInfo]:
+        """Returns the shield's keepers that are below us."""
+        ours = [info for info in self.tracker.processes if info.name == "tfinit"]
+        return [one for one in ours if attempt(sockets.tell, one.process.pid, KEEPER, message)]
 
     def _kill_command(self, _: Action) -> None:
         self.command.send(signal.SIGKILL)

@@ -2,21 +2,25 @@
 
 import os
 import signal
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from tfinit.core.events import Reaped, Signal, StopRequested
 from tfinit.core.invocation import Invocation, has_journal
 from tfinit.core.run_events import OuterLeft, OuterSettings
-from tfinit.core.stop import Action, Stop
+from tfinit.core.stop import STOP_SIGNALS, Action, Stop
 from tfinit.supervisor import turns
 from tfinit.supervisor.command import Command
 from tfinit.supervisor.front import DONE, ENDED, STARTED
 from tfinit.supervisor.init import Init
 from tfinit.supervisor.scribe import Scribe
-from tfinit.system import log, tasks
+from tfinit.system import log, sockets, tasks, tree
+from tfinit.system.channel import Channel
 from tfinit.system.portable import attempt
 from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm
+from tfinit.terraform import names
 from tfinit.watch.tracker import NO_READER
 
 # The budget when nobody is left to give up on the engine. Without us it would be dead already.
@@ -31,22 +35,28 @@ class Keeper(Init):
         asked: Invocation,
         taps: list[Tap],
         line: int,
+        is_left_behind: Callable[[], bool],
+        recovers: bool,
         environ: Mapping[str, str],
         stop: Stop,
         command: Command,
     ) -> None:
+        self.recovers, stop.stands_for_engine = recovers, True
         super().__init__(environ, stop, command)
-        self._taps, self._line = taps, line
+        self._taps, self._line, self._is_left_behind = taps, line, is_left_behind
         self._has_own_budget = stop.settings.grace is not None
         self.handlers |= {OuterSettings: self._adopt, OuterLeft: self._on_outer_gone}
         prepare_alarm()
         if taps and has_journal(asked.operation):
-            self.runs.scribe = Scribe(taps, asked.concise)
+            self.runs.scribe = Scribe(taps, asked)
         for tap in taps:
             tap.start()
         tasks.start(self._watch_front(), "service")
         tasks.start(self._watch_readers(), "service")
-        tasks.start(turns.take(asked, command.program, stop, self._is_finishing), "settle")
+        turn = turns.take(asked, command.program, stop, self._is_finishing, self._is_finished)
+        tasks.start(turn, "settle")
+        with log.contained("listen for a stop"):
+            sockets.listen(sockets.KEEPER, lambda fd: Channel(fd).listen(self._on_message))
 
     def run(self) -> int:
         code = super().run()
@@ -63,13 +73,29 @@ class Keeper(Init):
         has_ended = self.command.state == "ended" or any(run.interrupts for run in runs)
         return has_ended or self.stop.began is not None
 
+    def _is_finished(self) -> bool:
+        return self.command.state == "ended" and not self.tracker.following.by_key
+
     # The command
 
     def _start_command(self, action: Action) -> None:
+        if self._is_left_behind():
+            return self._stop_if_waiting("the tfinit above has ended")
         super()._start_command(action)
         self.runs.command_pid = self.command.pid
+        for tap in self._taps:
+            os.close(tap.inlet)
         if self.command.pid:
             self._tell(STARTED, self.command.pid)
+
+    def _forward(self, action: Action) -> None:
+        """A wrapper that is getting ready may wait for a child, and forget the signal."""
+        command, is_early = self.command, not (self.stop.had_engines or self.tracker.engines)
+        reaches_all = is_early and action.signal.number in STOP_SIGNALS
+        super()._forward(action)
+        for info in tree.below(command.pid) if reaches_all and command.alive else ():
+            if not command.already_got(action.signal) and not names.runs_engine(info, ()):
+                tree.send(info.process, action.signal.number)
 
     def _on_signal(self, received: Signal) -> None:
         for tap in self._taps if received.number in (signal.SIGWINCH, signal.SIGCONT) else ():
@@ -81,19 +107,40 @@ class Keeper(Init):
         super().on_reaped(event)
         if was_alive and not self.command.alive:
             self._tell(ENDED, event.statuses[self.command.pid])
-            tasks.start(self._flush(), "settle")
+            tasks.start(self._empty_taps(Tap.catch_up), "settle")
 
-    async def _flush(self) -> None:
+    async def flush(self) -> None:
+        await self._empty_taps(Tap.finish)
+
+    async def _empty_taps(self, take: Callable[[Tap], None]) -> None:
         for tap in self._taps:
             tap.spool.is_awaited = True
-            tap.catch_up()
+            take(tap)
         await tasks.until(lambda: not any(tap.spool.size for tap in self._taps))
 
     # What stops the run
 
     async def _watch_front(self) -> None:
-        await tasks.until(fd=self._line)
+        while not await tasks.until(fd=self._line) and (key := attempt(os.read, self._line, 1)):
+            self._on_key(key[0])
         self._abandon("the engine's caller has killed it, or died")
+
+    def _on_key(self, number: int) -> None:
+        """We miss it if it came before our start, or if we have a session of our own."""
+        if self.stop.began is None:
+            self._on_signal(Signal(number, nearby=True))
+        if number == signal.SIGINT and os.getsid(0) == os.getpid():
+            self.stop.on_ctrl_c(self.world(), time.monotonic())
+
+    def _on_message(self, kind: str, *details: Any) -> None:
+        if kind == "stop if waiting":
+            self._stop_if_waiting("the tfinit above is stopping")
+        elif kind == "budget":
+            self._adopt(OuterSettings(details[0], details[1], *log.style()))
+
+    def _stop_if_waiting(self, cause: str) -> None:
+        if self.command.state == "waiting":
+            self.stop.request(cause, self.world(), time.monotonic())
 
     async def _watch_readers(self) -> None:
         await tasks.until(lambda: any(tap.has_lost_reader for tap in self._taps))

@@ -1,7 +1,6 @@
 """``tfinit prestop``: have the container's supervisor stop, or do its job if there is none."""
 
 import os
-import select
 import signal
 import time
 from collections.abc import Collection, Mapping
@@ -14,6 +13,7 @@ from tfinit.core.settings import Settings
 from tfinit.core.stop import PRE_STOP, Stop, World
 from tfinit.supervisor.driver import EngineDriver
 from tfinit.system import host, log, sockets, tasks, tree
+from tfinit.system.portable import readable
 from tfinit.terraform import names
 from tfinit.watch.tracker import Find
 
@@ -35,6 +35,8 @@ def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int
     find = _below(pid) if pid else _this_container
     processes = find(())
     lines, covered = [], set()
+    for info in processes if settings.grace else ():  # a shield may have none of its own
+        sockets.tell(info.process.pid, sockets.KEEPER, "budget", settings.grace, settings.reserve)
     for info in processes:  # parents first, so only the outermost supervisors are called
         if info.parent in covered:
             covered.add(info.process.pid)
@@ -50,7 +52,7 @@ def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int
         _stop_them(settings, environ, unsupervised, log_of=None if pid else processes[0])
     _be_ordinary()
     for line in lines:
-        select.select([line], [], [])
+        readable([line.fileno()])
     return 0
 
 

@@ -112,7 +112,7 @@ class WatchedRun(LiveCase):
         if not self._seen.owned:
             return
         store = Directory(*inherited) if inherited else runs.store
-        if store and run.locking and not self.writer:
+        if store and (run.locking or self._scribe or inherited) and not self.writer:
             self.writer = RecordWriter(store, run, bool(inherited))
             self._while_alive.append(tasks.start(self._complete_record(self.writer), "service"))
         told = runs.outers.tell(run, self.policy, self.writer.store if self.writer else None)

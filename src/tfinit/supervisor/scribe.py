@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 
+from tfinit.core.invocation import Invocation
 from tfinit.core.journal import Journal, Mark, Step
 from tfinit.core.run import Run
 from tfinit.records import journal as on_disk
@@ -20,9 +21,10 @@ SYNC_EVERY, TO_WRITE = 1.0, 0.2
 class Scribe:
     """The taps' threads call it too."""
 
-    def __init__(self, taps: list[Tap], concise: bool) -> None:
+    def __init__(self, taps: list[Tap], asked: Invocation) -> None:
         self._taps, self._run_key = taps, ""
-        self._entries: list[Step | Mark] = ["gap"] if concise else []
+        self._entries: list[Step | Mark] = ["gap"] if asked.concise else []
+        self._entries += ["elsewhere"] if asked.names_state else []
         self._file: Spool | None = None
         self._saving: tasks.Task | None = None
         self._turn = threading.Lock()

@@ -2,7 +2,7 @@
 
 A caller that kills its engine starts the next at once, while the keeper of the first still saves
 and unlocks. So each keeper listens on a socket that is named after its state. To a caller it says
-"wait" and stays on the line until it exits, or else it hangs up.
+"wait" and stays on the line until its lock is settled, or else it hangs up.
 """
 
 import json
@@ -28,12 +28,18 @@ FOR_DISK, TO_ANSWER, TO_NOTICE = 2.0, 2.0, 0.02
 
 
 async def take(
-    asked: Invocation, program: Program, stop: Stop, is_finishing: Callable[[], bool]
+    asked: Invocation,
+    program: Program,
+    stop: Stop,
+    is_finishing: Callable[[], bool],
+    is_finished: Callable[[], bool],
 ) -> None:
     async def answer(fd: int) -> None:
         await tasks.pause(TO_NOTICE)  # the news of our front's death may be just behind the call
-        if not is_finishing() or not attempt(os.write, fd, b"."):
-            os.close(fd)
+        if is_finishing() and not is_finished():
+            attempt(os.write, fd, b".")
+            await tasks.until(is_finished)
+        os.close(fd)
 
     with log.contained("look for an earlier run on this state"), suppress(TimeoutError):
         with tasks.patience(FOR_DISK):

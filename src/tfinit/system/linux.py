@@ -107,7 +107,7 @@ def _has_ended(pid: int) -> bool:
 
 
 class Linux(Portable):
-    knows_keyboard = True
+    knows_keyboard = knows_mounts = True
     _signals_at_once = 16
 
     def __init__(self) -> None:

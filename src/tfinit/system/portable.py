@@ -39,6 +39,14 @@ def is_ready(fd: int, event: int, seconds: float = 0) -> bool:
     return any(events & event for _, events in poll.poll(seconds * 1000))
 
 
+def readable(fds: Collection[int]) -> set[int]:
+    """Waits for one. Unlike ``select``, it takes any number, and passes over -1."""
+    poll = select.poll()
+    for fd in (fd for fd in fds if fd >= 0):
+        poll.register(fd, select.POLLIN)
+    return {fd for fd, _ in poll.poll()}
+
+
 def terminal_group() -> int | None:
     """The foreground group of our controlling terminal, if we have one."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
@@ -48,6 +56,7 @@ def terminal_group() -> int | None:
 
 class Portable:
     knows_keyboard = False  # whether `Signal.keyboard` is a fact rather than a guess
+    knows_mounts = False  # whether `shares_our_mounts` can tell
     sees_processes = True
 
     # This process

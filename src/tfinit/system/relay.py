@@ -52,13 +52,19 @@ def start(fds: list[int]) -> list[Relay]:
     return [Relay(same) for same in by_socket.values()]
 
 
-def _copy(source: int, target: int, line: int) -> None:
+def leave_behind(source: int, target: int) -> None:
+    """A helper that goes on copying after our exit."""
+    fork(lambda: _copy(source, os.dup(target)))
+
+
+def _copy(source: int, target: int, line: int = -1) -> None:
     """Ends with the last writer or the reader, whom the pipe's writers then find gone."""
     close_all_but([source, target, line])
     host.retitle("relay")
     poll = select.poll()
     for fd, event in ((source, select.POLLIN), (line, select.POLLIN), (target, 0)):
-        poll.register(fd, event)
+        if fd >= 0:
+            poll.register(fd, event)
     while target not in (ready := dict(poll.poll())):
         if source in ready:
             if not (data := os.read(source, 1 << 20)):

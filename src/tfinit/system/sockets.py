@@ -9,7 +9,7 @@ from typing import Any
 
 from tfinit.system import host, tasks
 
-STOPPING, NESTING = "stop", "nest"
+STOPPING, NESTING, KEEPER = "stop", "nest", "keep"
 Serve = Callable[[int], Coroutine[Any, Any, None]]
 
 
@@ -45,6 +45,17 @@ def call(pid: int, purpose: str) -> _socket.socket | None:
             return line
         line.close()
     return None
+
+
+def tell(pid: int, purpose: str, *message: object) -> bool:
+    """One message, as a ``Channel`` reads it. False if that process does not listen."""
+    if line := call(pid, purpose):
+        import json
+
+        with suppress(OSError):
+            line.send(json.dumps(message).encode() + b"\n")
+        line.close()
+    return line is not None
 
 
 def peer(line: _socket.socket) -> tuple[int, int]:

@@ -75,7 +75,7 @@ class Tap:
         """``fds`` all lead to one file. The child is to get ``inlet`` in their place."""
         self.fds, self._is_terminal = fds, os.isatty(fds[0])
         self.observe: Callable[[bytes], object] = bool  # gets b"" when we have to stop reading
-        self._reading = threading.Lock()
+        self._reading, self._is_finished = threading.Lock(), False
         self.source, self.inlet = os.openpty() if self._is_terminal else os.pipe()
         os.set_blocking(self.source, False)
         if self._is_terminal:
@@ -89,6 +89,15 @@ class Tap:
     @property
     def has_lost_reader(self) -> bool:
         return self.spool.error in (errno.EPIPE, errno.ECONNRESET)
+
+    @property
+    def is_at_end(self) -> bool:
+        """No writer is left, and nothing unread."""
+        if not is_ready(self.source, select.POLLHUP):
+            return False
+        with suppress(OSError):
+            return not any(fcntl.ioctl(self.source, termios.FIONREAD, bytes(4)))
+        return True
 
     def resize(self) -> None:
         with suppress(termios.error):
@@ -105,11 +114,17 @@ class Tap:
         while room > 0 and (count := self._take()):
             room -= count
 
+    def finish(self) -> None:
+        """What is written after this stays in the pipe."""
+        self.catch_up()
+        with self._reading:
+            self._is_finished = True
+
     def _take(self) -> int | None:
         """How many bytes there were. None at the end."""
         with self._reading:
             try:
-                data = os.read(self.source, CAPACITY)
+                data = b"" if self._is_finished else os.read(self.source, CAPACITY)
             except OSError as error:
                 return 0 if isinstance(error, BlockingIOError) else None
             if data:

@@ -6,13 +6,14 @@ from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 from functools import cache
 
-from tfinit.core.process import Process, ProcessInfo
+from tfinit.core.process import Launch, Process, ProcessInfo
 from tfinit.system import descriptors, host, tasks
 from tfinit.system.portable import attempt
 
 TO_DIE = 2.0
 # These stop themselves, and sudo its whole group with us in it, when they find their child stopped.
 FOLLOWERS = {"sudo", "su", "runuser", "doas", "script"}
+_OUR_NAMES = ("tfinit", "tfinit-linux-amd64", "tfinit-linux-arm64")
 
 
 def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
@@ -77,20 +78,23 @@ def group_of(pid: int) -> int | None:
 
 
 def is_tfinit(argv: list[str]) -> bool:
-    """Whether a command line is ``tfinit ...`` or ``python [-I] [-m] tfinit ...``."""
-    names = [os.path.basename(word) for word in argv[:4] if not word.startswith("-")]
-    if names and names[0].lower().startswith("python"):
-        del names[0]
-    return names[:1] in (["tfinit"], ["tfinit-linux-amd64"], ["tfinit-linux-arm64"])
+    return arguments_of_tfinit(argv) is not None
+
+
+def arguments_of_tfinit(argv: list[str]) -> list[str] | None:
+    """If a command line is ``tfinit ...`` or ``python [-I] [-m] tfinit ...``."""
+    words = [(at, os.path.basename(word)) for at, word in enumerate(argv[:4]) if word[:1] != "-"]
+    if words and words[0][1].lower().startswith("python"):
+        del words[0]
+    return argv[words[0][0] + 1 :] if words and words[0][1] in _OUR_NAMES else None
 
 
 @cache
-def enclosing_tfinit() -> dict[str, str] | None:
-    """The environment of the nearest tfinit above us."""
-    pid = os.getppid()
+def tfinits_above() -> list[tuple[Process, Launch]]:
+    """The nearest first."""
+    found, pid = [], os.getppid()
     while pid and (info := host.look(pid)):
-        launch = host.launch(pid)
-        if launch and is_tfinit(launch.argv):
-            return launch.environ or {}
+        if (launch := host.launch(pid)) and is_tfinit(launch.argv):
+            found.append((info.process, launch))
         pid = info.parent
-    return None
+    return found

@@ -5,24 +5,33 @@ Its imports are late, for the sake of ``cli/shortcut.py``.
 
 import os
 
-# For a wrapper that looks for its engine on PATH, and so finds us again: the pid that ran it, and
-# the files that have been tried. A real engine that we start ourselves does not get it.
+# For a wrapper that looks for its engine on PATH, and so finds us again: the pid that ran it, a
+# digest of that call, and the files that have been tried. A real engine does not get it.
 TRIED = "TFINIT_TRIED"
+MOST_TRIES = 8
+SMALLEST_ENGINE = 30 << 20  # a smaller program of that name may be a wrapper
 _SIGN = b"tfinit.__main__"  # near the start of every program that is tfinit
 
 
-def find(link: str, environ: dict[str, str]) -> tuple[str, dict[str, str]] | None:
+def find(
+    link: str, arguments: list[str], environ: dict[str, str]
+) -> tuple[str, dict[str, str]] | None:
     """The file to run, and its environment."""
-    env, tried = dict(environ), _tried(environ[TRIED]) if TRIED in environ else []
-    env.pop(TRIED, None)
-    for path in _candidates(link, environ):
-        if not is_program(path) or (real := os.path.realpath(path)) in tried:
-            continue
-        if _SIGN not in (head := _head(path)):
-            if not (_has_engines_name(real) and head.startswith((b"\x7fELF", b"\xcf\xfa\xed\xfe"))):
-                env[TRIED] = "\n".join([str(os.getpid()), *tried, real])
-            return path, env
-    return None
+    env = dict(environ)
+    last_call, *tried = _tried(env.pop(TRIED)) if TRIED in env else [""]
+    programs = (path for path in _candidates(link, environ) if is_program(path))
+    fallback = None
+    for path in (path for path in programs if _SIGN not in _head(path)):
+        if os.path.realpath(path) not in tried:
+            break
+        fallback = fallback or path
+    else:  # a wrapper may call itself for something else, such as `validate` before an apply
+        if not fallback or last_call == _digest(arguments) or len(tried) >= MOST_TRIES:
+            return None
+        path = fallback
+    if not _is_real_engine(real := os.path.realpath(path)):
+        env[TRIED] = "\n".join([str(os.getpid()), _digest(arguments), *tried, real])
+    return path, env
 
 
 def first_word(link: str, path: str) -> str:
@@ -61,7 +70,9 @@ def _head(path: str) -> bytes:
         return b""
 
 
-def _has_engines_name(path: str) -> bool:
+def _is_real_engine(path: str) -> bool:
+    if os.path.getsize(path) < SMALLEST_ENGINE:
+        return False
     if os.path.basename(path).removesuffix(".real") in ("terraform", "tofu"):
         return True
     from tfinit.terraform import names
@@ -69,17 +80,23 @@ def _has_engines_name(path: str) -> bool:
     return bool(names.family(path))
 
 
+def _digest(arguments: list[str]) -> str:
+    import zlib
+
+    return str(zlib.crc32(ascii([os.stat(".").st_ino, arguments]).encode()))
+
+
 def _tried(variable: str) -> list[str]:
-    """Nothing if an engine has run since: this is a call from its provisioner, and no loop."""
+    """The digest and the files. None count if an engine has run since: its provisioner calls."""
     from tfinit.system import host
     from tfinit.terraform import names
 
-    caller, *paths = variable.split("\n")
+    caller, digest, *paths = variable.split("\n") + [""] * ("\n" not in variable)
     pid = os.getpid()
     while paths and (info := host.look(pid)):
-        if pid != os.getpid() and names.runs_engine(info, ()):
-            return []
+        if pid != os.getpid() and info.executable not in paths and names.runs_engine(info, ()):
+            return [""]
         if str(pid) == caller:
-            return paths
+            return [digest, *paths]
         pid = info.parent
-    return [] if host.sees_processes else paths
+    return [""] if host.sees_processes else [digest, *paths]

@@ -90,7 +90,8 @@ class Progress:
         elif line.startswith(("Apply complete! ", "Destroy complete! ", "Error: ")):
             if not self._over and not line.startswith("Error"):
                 yield "finished"
-            self._over = True
+            # Before any operation, it may be a line of a warning.
+            self._over |= bool(self._steps) or not line.startswith("Error")
         elif not _is_quoted(line) and _CUES.search(line.encode(errors="surrogateescape")):
             yield "gap"
 

@@ -22,6 +22,7 @@ from tfinit.watch.scripts import (
     is_tfinit,
     may_pause,
     may_read,
+    outputs_of,
     signals_for,
     subshells,
     without,
@@ -47,13 +48,14 @@ class Pauses:
             while parent > 1 and (info := by_pid.get(parent)) and info not in chain:
                 chain.append(info)
                 parent = info.parent
+            outputs = outputs_of(engine, chain)
             for depth, info in enumerate(reversed(chain)):
                 known, above = self._paused | new, by_pid.get(info.parent)
                 if info.process in known or is_tfinit(info):
                     continue
                 leader = above if above and above.name in tree.FOLLOWERS else None
-                if may_pause(info, engine) and (not leader or leader.process in known):
-                    signals, reads = signals_for(info, number), may_read(info, engine)
+                if may_pause(info, engine, outputs) and (not leader or leader.process in known):
+                    signals, reads = signals_for(info, number), may_read(info, outputs)
                     tied = known[leader.process] if leader else None
                     turn, reads = (tied.turn, reads or tied.reads) if tied else (depth, reads)
                     new[info.process] = Paused(info, depth, turn, signals, reads)

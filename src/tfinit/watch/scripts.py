@@ -26,7 +26,15 @@ class Paused(NamedTuple):
     reads: bool  # perhaps an engine's output
 
 
-def may_pause(info: ProcessInfo, engine: Engine) -> bool:
+def outputs_of(engine: Engine, above: Sequence[ProcessInfo]) -> set[str]:
+    """The pipes that its output goes through, also after a shield has copied it."""
+    ours = host.descriptors(os.getpid()).values()
+    copiers = (host.descriptors(info.process.pid) for info in above if is_tfinit(info))
+    copies = {opened.get(fd, "") for opened in copiers for fd in (1, 2)}.difference(ours)
+    return {pipe.name for pipe in engine.pipes} | {one for one in copies if one[:5] == "pipe:"}
+
+
+def may_pause(info: ProcessInfo, engine: Engine, outputs: set[str]) -> bool:
     """Any but one that the engine may need: its output's reader, a server, another engine."""
     pid, outer = info.process.pid, engine.outer
     while outer and outer.process != info.process:
@@ -44,15 +52,15 @@ def may_pause(info: ProcessInfo, engine: Engine) -> bool:
         return True
     serves = any(name.startswith("socket:") for name in ends) and ends & host.listeners(pid)
     # A controller has to relay the output, and cannot see its end for as long as we hold a spare.
-    reads = not ends.isdisjoint(pipe.name for pipe in engine.pipes)
+    reads = not ends.isdisjoint(outputs)
     return not serves and not (reads and host.reacts_to(pid, signal.SIGTERM) != "default")
 
 
-def may_read(info: ProcessInfo, engine: Engine) -> bool:
-    opened, pipes = host.descriptors(info.process.pid), {pipe.name for pipe in engine.pipes}
+def may_read(info: ProcessInfo, outputs: set[str]) -> bool:
+    opened = host.descriptors(info.process.pid)
     has_own_input = opened.get(0) not in (os.devnull, host.descriptors(os.getpid()).get(0))
     others = {name for fd, name in opened.items() if fd > 2}
-    return has_own_input or bool(_ends(info.process.pid) or others & pipes)
+    return has_own_input or bool(_ends(info.process.pid) or others & outputs)
 
 
 def is_tfinit(info: ProcessInfo) -> bool:
