@@ -21,7 +21,8 @@ test-binary: install
 	LAB_TFINIT=$(CURDIR)/dist/tfinit $(PYTEST) -k 'not (6.1 or pidfd or portable or a_fault_in)' $(ARGS) \
 	    $(patsubst %,tests/fast/test_%.py,check hook shield_link) \
 	    $(patsubst %,tests/end_to_end/test_%.py,stop failures recovery backends prestop) \
-	    $(patsubst %,tests/end_to_end/test_%.py,shield shield_invisible journal plugin_cache)
+	    $(patsubst %,tests/end_to_end/test_%.py,shield shield_invisible journal plugin_cache) \
+	    $(patsubst %,tests/end_to_end/test_%.py,leases news)
 
 test-fast test-end-to-end test-slow: test-%: install
 	$(PYTEST) -o testpaths=tests/$(subst -,_,$*) $(ARGS)

@@ -12,7 +12,7 @@ from pathlib import Path
 UNSEEN = ["_strptime", *(f"encodings.{name}" for name in ("aliases", "utf_8", "utf_8_sig"))]
 UNSEEN += [f"encodings.{name}" for name in ("ascii", "latin_1", "idna", "punycode")]
 UNSEEN += [f"encodings.{name}" for name in ("utf_16", "utf_16_le", "utf_16_be", "unicode_escape")]
-UNSEEN += [f"encodings.{name}" for name in ("utf_32", "utf_32_le", "utf_32_be", "cp437")]
+UNSEEN += [f"encodings.{name}" for name in ("utf_32", "utf_32_le", "utf_32_be", "cp437", "cp1252")]
 # These are imported only by code that tfinit never runs.
 UNUSED = """
     psutil rich colorama better_exceptions twisted greenlet importlib.metadata structlog.twisted

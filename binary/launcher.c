@@ -64,7 +64,17 @@ int main(int argc, char **argv) {
     /* The path that we were started by, which argv[0] need not be. */
     check(PyConfig_SetBytesString(&config, &config.executable, (char *)getauxval(AT_EXECFN)));
     check(PyConfig_SetBytesArgv(&config, argc, argv));
+    /* Even so it would obey PYTHONEXECUTABLE, and remove __PYVENV_LAUNCHER__. */
+    char **given = environ, *none[] = {NULL};
+    environ = none;
     check(Py_InitializeFromConfig(&config));
+    environ = given;
+    PyObject *posix = PyImport_ImportModule("posix"); /* it has made its copy by now */
+    PyObject *copy = posix ? PyObject_GetAttrString(posix, "environ") : NULL;
+    for (char **entry = given, *equals; copy && *entry; entry++)
+        if ((equals = strchr(*entry, '=')))
+            PyDict_SetDefault(copy, PyBytes_FromStringAndSize(*entry, equals - *entry),
+                              PyBytes_FromString(equals + 1));
     PySys_SetObject("frozen", Py_True);
 
     PyObject *blocked = PyFrozenSet_New(NULL);

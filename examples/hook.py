@@ -17,8 +17,8 @@ with open(os.environ["TFINIT_VERDICT"]) as file:
     report = json.load(file)
 
 for run in report["runs"]:
-    where = f"ATTENTION {run['directory']} ({run['backend']}, {run['workspace']})"
+    where = f"ATTENTION {run['state_address'] or run['directory']}"
     if run["lock"] in ("kept", "unknown"):
-        notify(f"{where}: lock {run['lock']}: {run['why']}. By hand: {run['manual_command']}")
+        notify(f"{where}: lock {run['lock']}: {run['why']}. By hand: {run['portable_command']}")
     if run["state"] != "saved":
         notify(f"{where}: state {run['state']}. {run['restore_command'] or ''}")

@@ -17,5 +17,6 @@ spec:
       image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.tofu-controller
       env:
         - {name: TFINIT_GRACE, value: 120s}
+        - {name: TFINIT_RECORDS, value: kubernetes} # so that the next pod can release a killed one's lock
       resources:
         requests: {cpu: 500m, memory: 1Gi}

@@ -96,7 +96,7 @@ def test_the_manual_command_releases_a_kept_lock(make_site, kind):
     running.wait()
     verdict = site.verdict()
     assert (verdict["lock"], verdict["lock_id"]) == ("kept", site.backend.lock())
-    assert verdict["manual_command"] in running.output()
+    assert verdict["portable_command"] in running.output()
     subprocess.run(
         ["sh", "-c", verdict["manual_command"]], env=site.env, input=b"yes\n", check=True
     )

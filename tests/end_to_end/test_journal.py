@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab import recovering
+from lab import recovering, wrappers
 from lab.pod import with_termination_log
 from lab.sites import APPLY, ENCRYPTION, FORCING, MID_APPLY, TFINIT
 from lab.waiting import until
@@ -379,3 +379,25 @@ def test_an_encrypted_state_is_compared_too(make_site):
     site.run("plan", "-out=p")
     crash(shielded(site, "apply", "-no-color", "p").identified())
     assert site.verdict()["untracked"]["compared"] and len(named(site)) == 2
+
+
+def test_recover_keeps_the_journal_of_a_lockless_run_that_may_be_alive(site):
+    options = ["--shield", "--state-dir", site.state_dir]
+    running = site.supervise(site.engine, *APPLY, "-lock=false", options=options)
+    running.wait_for("time_sleep.slow: Creating...")
+    until(lambda: any("slow" in one.read_text() for one in site.state_dir.glob("runs/*.journal")))
+    recovering.kill_container(running)
+    on_another_node(site, silent_for=600)  # "may only be frozen or cut off"
+    code, output = recovering.recover(site)[:2]
+    assert (code, len(site.records())) == (1, 1), output
+
+
+@pytest.mark.parametrize(
+    "text", ['exec "$ENGINE" "$@" -concise', 'TF_CLI_ARGS_apply=-concise exec "$ENGINE" "$@"']
+)
+def test_a_concise_that_a_wrapper_adds_is_a_gap(make_site, text):
+    site = make_site("tofu").init()
+    site.put_on_path(wrappers.script(site, text))
+    running = site.supervise("tofu", *APPLY, options=["--shield", "--unlock=safe"])
+    crash(running.wait_for("read the lock's ID"))
+    assert (site.verdict()["lock"], site.verdict()["untracked"]["complete"]) == ("kept", False)

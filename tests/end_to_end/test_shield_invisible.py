@@ -1,5 +1,6 @@
 """With the shield, a real engine looks and behaves as it does without."""
 
+import os
 import re
 import signal
 import subprocess
@@ -214,11 +215,13 @@ def test_an_engine_of_another_name_is_one_run(make_site):
     assert len(site.report()["runs"]) == 1, site.report()["runs"]
 
 
-def test_a_sigint_to_the_group_ends_a_wrapper_that_is_getting_ready(site):
-    wrapper = wrappers.script(site, 'sh -c "echo installing; exec sleep 99"\nexec "$ENGINE" "$@"')
-    running = site.start(site.shield(real=wrapper), *APPLY)
+def test_a_sigint_that_a_wrapper_forgets_stops_the_engine_that_it_starts(site):
+    install = 'sh -c "echo installing; until [ -e go ]; do sleep 0.05; done"'
+    wrapper = wrappers.script(site, f'{install}\nexec "$ENGINE" "$@"')
+    running = site.start(site.shield(real=wrapper), *APPLY, env={"TFINIT_GRACE": "600"})
     running.wait_for("installing").signal_group(signal.SIGINT)
-    assert (running.wait(30), site.saved()) == (-signal.SIGINT, set())
+    (site.folder / "go").touch()
+    assert (running.wait(30) != 0, site.backend.lock()) == (True, None)
 
 
 def test_terragrunt_shows_the_engines_last_words(site):
@@ -249,3 +252,49 @@ def test_a_sigint_by_pid_at_a_terminal_is_not_lost_in_portable_mode(site, open_t
     running = open_terminal(site, TFINIT_PORTABLE="1").enter(LINE).wait_for(MID_APPLY)
     running.main.children()[0].send_signal(signal.SIGINT)
     assert running.wait_for("execution halted", timeout=30).interrupts() == 1
+
+
+def test_the_providers_of_an_engine_that_a_wrapper_renamed_get_no_signal(site):
+    site.put_on_path(wrappers.script(site, f'exec {site.link_engine("terraform.orig")} "$@"'))
+    running = site.supervise(site.name, *APPLY, options=["--shield"]).wait_for(MID_APPLY)
+    running.signal().wait()
+    assert ("Plugin did not respond" in running.output(), running.interrupts()) == (False, 1)
+
+
+def test_a_wrappers_trap_can_call_the_engine_by_name(make_site):
+    site = make_site(seconds=0).init()
+    site.put_on_path()
+    text = """[ "$1" = apply ] || exec "$ENGINE" "$@"
+trap 'terraform plan -no-color; echo cleaned-$?; exit' TERM
+echo ready; sleep 99 & wait"""
+    site.put_on_path(wrappers.script(site, text))
+    running = site.supervise("terraform", *APPLY, options=["--shield"])
+    running.wait_for("ready").signal().wait(30)
+    assert "cleaned-0" in running.output()
+
+
+def test_a_shorter_grace_below_a_reserve_still_runs(make_site):
+    site = make_site(seconds=0).init()
+    site.put_on_path()
+    options = ["--shield", "--grace=60s", "--reserve=15s"]
+    assert (
+        site.supervise(
+            "sh", "-c", "TFINIT_GRACE=10s terraform plan; exit $?", options=options
+        ).wait()
+        == 0
+    )
+
+
+def test_the_engine_runs_in_the_directory_that_it_was_called_in(make_site):
+    site = make_site(seconds=0).init()
+    site.put_on_path()
+    private = site.root / "private"
+    (private / "other").mkdir(parents=True)  # it has no configuration, so an apply there fails
+    script = f"cd {private}/other; chmod 0 {private}; terraform {' '.join(APPLY)}; exit $?"
+    before = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    running = site.supervise(
+        "sh", "-c", script, options=["--shield"], before=before, namespace=False
+    )
+    running.wait()
+    private.chmod(0o700)
+    assert site.saved() == set()

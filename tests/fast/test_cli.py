@@ -68,7 +68,7 @@ def test_prestop_needs_a_pid_only_outside_a_container(start, namespace, code):
 
 def test_an_empty_variable_is_unset(tfinit):
     env = {option.variable: "" for option in options.ALL if option.variable}
-    assert len(env) == 17
+    assert len(env) == 19
     done = tfinit("true", env=env)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -127,7 +127,22 @@ def test_the_reference_has_every_option_and_variable_and_no_other():
         assert f"tfinit {name}" in reference
 
 
-VALUES = ["30s", "0", "143", "TERM", "TERM:INT", "safe", "json", "x y", "", "-v", "--", "a=b", "."]
+VALUES = [
+    "30s",
+    "0",
+    "143",
+    "TERM",
+    "TERM:INT",
+    "safe",
+    "json",
+    "kubernetes",
+    "x y",
+    "",
+    "-v",
+    "--",
+    "a=b",
+    ".",
+]
 SPELLINGS = [spelling for option in options.ALL for spelling in option.spellings]
 ODD = [
     "--",

@@ -17,6 +17,7 @@ from tfinit.core.settings import Settings, parse_duration
 from tfinit.locks.settle import pending
 from tfinit.outputs import messages, report
 from tfinit.records import format as record
+from tfinit.records.directory import Directory
 from tfinit.system import log
 from tfinit.terraform import names, planfile
 
@@ -139,7 +140,7 @@ def test_a_record_survives_being_written_and_read(sample):
 def test_the_format_has_every_field_of_a_record_and_is_written_as_in_the_sample():
     opened, stored = record.decode(RECORD), json.loads(RECORD)
     assert json.loads(record.encode(opened)) == stored
-    assert {*stored["run"], *stored, "untracked"} == {
+    assert {*stored["run"], *stored, "untracked", "pod"} == {
         "version",
         *opened._fields,
         *opened.run._fields,
@@ -168,7 +169,9 @@ def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
     verdict = pending(opened.run, "why")
     assert json.dumps(report.as_json(verdict)) and messages.lock_line(verdict)
     signs = liveness.Signs(opened.place, 1.0, 0.0, "gone", "gone", None)
-    assert status._plan(opened, signs, liveness.judge(opened, signs), Settings())
+    assert status._plan(
+        Directory("."), opened, signs, liveness.judge(opened, signs), Settings(), None
+    )
 
 
 def test_a_record_cannot_bring_in_other_settings_than_an_address():

@@ -72,7 +72,7 @@ def test_the_budget_is_in_order_and_engines_get_at_least_half(settings, runs, me
 def test_a_lone_engine_gets_80_percent_and_no_less_than_in_the_first_release(settings, measured):
     grace, times = settings.grace, share_out(settings, 1, measured)
     assert times.force + (times.exit - times.finish) >= 0.799999 * grace
-    hook = min(settings.hook_timeout, grace / 5) if settings.hook else 0
+    hook = min(settings.hook_timeout, grace / 5) if settings.hook or settings.on_run else 0
     assert times.force >= 0.999999 * max(grace / 2, grace - hook - min(max(10, grace / 10), 45))
 
 

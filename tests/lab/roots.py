@@ -14,6 +14,7 @@ KINDS = ["no libc", "musl", "glibc 2.17"]
 # What would break a program that took anything from its image.
 HOSTILE = {"PYTHONHOME": "/nowhere", "PYTHONPATH": "/workspace", "PYTHONINSPECT": "1"}
 HOSTILE |= {"LD_LIBRARY_PATH": "/workspace", "LD_PRELOAD": "/nowhere.so", "LANG": "xx_XX.KOI8-R"}
+HOSTILE |= {"PYTHONEXECUTABLE": "/nowhere/python", "__PYVENV_LAUNCHER__": "/nowhere"}
 NSSWITCH = "passwd: sss compat\ngroup: sss compat\nhosts: mdns4 resolve files dns\n"
 
 

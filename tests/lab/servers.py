@@ -254,6 +254,13 @@ class Kubernetes(Server):
         )
         cert, key = certificate(self.folder)
         (self.folder / "tokens").write_text(f"{TOKEN},lab,lab,system:masters\n")
+        policy = {
+            "apiVersion": "audit.k8s.io/v1",
+            "kind": "Policy",
+            "omitStages": ["RequestReceived"],
+        }
+        policy["rules"] = [{"level": "Metadata", "userGroups": ["system:serviceaccounts"]}]
+        (self.folder / "policy").write_text(json.dumps(policy))
         self.url = f"https://127.0.0.1:{port}"
         self.launch(
             *(tool("kube-apiserver"), f"--etcd-servers={etcd}", "--token-auth-file=tokens"),
@@ -261,7 +268,8 @@ class Kubernetes(Server):
             *(f"--secure-port={port}", f"--tls-cert-file={cert}", f"--tls-private-key-file={key}"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=lab", "--endpoint-reconciler-type=none"),
-            "--disable-admission-plugins=ServiceAccount",
+            *("--disable-admission-plugins=ServiceAccount", "--authorization-mode=RBAC"),
+            *("--audit-policy-file=policy", "--audit-log-path=audit"),
             ready=lambda: fetch(f"{self.url}/api/v1/namespaces/default"),
         )
         self.config = self.folder / "kubeconfig"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -181,3 +182,17 @@ def test_an_https_probe_finds_the_images_certificates(podman, make_site, bundle)
         container = applying(podman, site, f"--volume={volume}", image, *APPLY)
         podman("stop", "--time=30", container)
         assert "lock free" in podman("logs", container)
+
+
+def test_under_another_name_it_is_still_the_tfinit_above_the_shield(dist, make_site):
+    site = make_site(seconds=0).init()
+    site.put_on_path()
+    init, env = shutil.copy(dist / "tfinit", site.root / "tini"), {"TFINIT_HOOK": "echo hook-ran"}
+    running = site.start(init, "--shield", "terraform", *APPLY, env=env, namespace=True)
+    assert (running.wait(), running.output().count("hook-ran")) == (0, 1)
+
+
+def test_check_reads_a_manifest_that_windows_saved(dist, start, tmp_path):
+    job = (ROOT / "examples/kubernetes/job.yaml").read_bytes()
+    (tmp_path / "job.yaml").write_bytes(b"# caf\xe9\n" + job)
+    assert start(dist / "tfinit", "check", "job.yaml").wait() == 0

@@ -131,14 +131,15 @@ def _state_dir(container: Container) -> Iterator[Problem]:
         return
     mount = container.mount_at(path)
     kind = container.volume_kind(mount) if mount else "container's own filesystem"
-    if not mount or kind in _DIES_WITH_POD:
+    has_leases = container.setting("--records") == "kubernetes"
+    if (not mount or kind in _DIES_WITH_POD) and not has_leases:
         yield Problem(
             "state-dir",
             f"the state directory {path} dies with the pod ({kind})",
             "after an eviction no record is left to recover the lock by, nor any rescued state",
             "put it on a PersistentVolumeClaim",
         )
-    elif _is_true(mount.get("readOnly")):
+    elif mount and _is_true(mount.get("readOnly")):
         yield Problem(
             "state-dir",
             f"the state directory {path} is mounted read-only",

@@ -3,7 +3,7 @@
 import os
 import signal
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +12,10 @@ from tfinit.cli import launch, options, parameters
 from tfinit.core.settings import BadInput, Settings
 from tfinit.core.stop import Stop
 from tfinit.system import host, log
+
+if TYPE_CHECKING:
+    from tfinit.records.store import Store, Use
+    from tfinit.terraform.access import Own
 
 SHARED = [*options.STOPPING, *options.RESULTS]
 
@@ -39,10 +43,9 @@ class Main(click.Group):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(
             "Usage: tfinit [OPTIONS] [--] COMMAND [ARG...]\n"
-            "       tfinit prestop | recover | status | check   (each has --help)\n"
-            "       tfinit --install DIR                        (copy the single file there)\n\n"
+            "       tfinit prestop | recover | status | check | --install DIR\n"
             "Run COMMAND, and stop any Terraform or OpenTofu below it without losing state\n"
-            "or leaving its lock. -h shows this help, --version the version.\n"
+            "or leaving its lock. There is --version, and each subcommand has --help.\n"
         )
         for section, members in groupby(options.ALL, lambda option: option.section):
             formatter.write(f"\n{section}:\n")
@@ -81,12 +84,20 @@ def _settings() -> Settings:
     return options.configure(_given(), host.own_environ())
 
 
-def _state_dir(settings: Settings) -> str:
-    if not settings.state_dir:
+def _store(settings: Settings, use: "Use", own: "Own | None") -> "Store":
+    from tfinit.records.store import open_store
+
+    if not (store := open_store(settings, own and own[0].state_address, use)):
         raise click.UsageError(
             "--state-dir or TFINIT_STATE_DIR is needed; write it like --state-dir /var/lib/tfinit"
         )
-    return settings.state_dir
+    return store
+
+
+def _own_state(is_needed: bool) -> "Own | None":
+    from tfinit.terraform.checkout import own_state
+
+    return own_state(host.own_environ()) if is_needed else None
 
 
 def _only(*wanted: str) -> list[click.Parameter]:
@@ -130,13 +141,13 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     help="You have checked this run's state: release what --unlock safe kept; drop its warning.",
 )
 def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
-    """Settle the runs that a killed tfinit left in --state-dir."""
+    """Settle the runs that a killed tfinit left on record."""
     from tfinit.cli import status
-    from tfinit.records.directory import Directory
     from tfinit.supervisor.recover import Recover
 
     settings = _settings()
-    store = Directory(_state_dir(settings))
+    own = _own_state(settings.records == "kubernetes")
+    store = _store(settings, "recover", own)
     words = [word for given in accept for word in given.replace(",", " ").split() or [""]]
     accepted = set(map(str.lower, words))
     if accepted - {"all"}:
@@ -146,26 +157,52 @@ def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
                 f"--accept: no run {stray!r} is recorded in {store.path}; "
                 "write it like an ID that tfinit status shows, or all"
             )
-    settings = settings._replace(hook=None) if dry_run else settings
-    return Recover(host.own_environ(), Stop(settings), store, dry_run, accepted).run()
+    settings = settings._replace(hook=None, on_run=None) if dry_run else settings
+    return Recover(host.own_environ(), Stop(settings), store, dry_run, accepted, own).run()
 
 
-@cli.command(params=_only("state_dir", "unlock", "assume_dead_after"))
+@cli.command(params=_only("records", "state_dir", "unlock", "assume_dead_after"))
+@click.option("--lock", is_flag=True, help="Say who holds the lock of this directory's state.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def status(as_json: bool, **_: Any) -> int:
+def status(lock: bool, as_json: bool, **_: Any) -> int:
     """List the recorded runs, and what recover would do."""
     import json
 
     from tfinit.cli import status
-    from tfinit.records.directory import Directory
 
     settings = _settings()
-    store = Directory(_state_dir(settings))
+    if lock:
+        return _status_of_lock(settings, as_json)
+    store, own = _store(settings, "status", None), _own_state(settings.records == "kubernetes")
     if complaint := store.complaint()[0]:
-        log.warning(complaint)
-    runs, warnings = status.rows(store, settings), status.warnings(store)
+        log.warning("records_unavailable", complaint)
+    runs, warnings = status.rows(store, settings, own), status.warnings(store)
     document = {"version": 1, "runs": runs, "warnings": warnings}
     click.echo(json.dumps(document, indent=2) if as_json else status.text(runs, warnings))
+    return 0
+
+
+def _status_of_lock(settings: Settings, as_json: bool) -> int:
+    import json
+
+    from tfinit.cli import status
+    from tfinit.supervisor.lock_query import LockQuery
+
+    if not (own := _own_state(True)) or not own[1]:
+        raise click.UsageError(
+            "--lock needs a directory that is initialised for a backend; "
+            "write it like: terraform init && tfinit status --lock"
+        )
+    query, address = LockQuery(host.own_environ(), settings, own), own[0].state_address
+    query.run()
+    if query.problem:
+        line = f"could not read the lock: {query.problem}"
+        log.error("lock_unknown", line, state_address=address)
+        return 1
+    document = {"version": 1, "lock": status.lock_as_json(address, query.holding)}
+    click.echo(
+        json.dumps(document, indent=2) if as_json else status.lock_as_text(address, query.holding)
+    )
     return 0
 
 

@@ -101,9 +101,11 @@ RESULTS = _section(
     ("--unlock", _one_of(*settings.POLICIES), "Release our lock; only with a saved state; never."),
     ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
     ("--assume-dead-after", _LIMIT, "Take this long a silence for death."),
+    ("--records", _one_of("directory", "kubernetes"), "Where run records live."),
     ("--state-dir", _DIR, "Keep run records and rescued state here."),
     ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),
-    ("--hook-timeout", _LIMIT, "Kill the hook after this long (10s)."),
+    ("--on-run", Value("CMD", str), "Run this for each run released or needing attention."),
+    ("--hook-timeout", _LIMIT, "Kill either after this long (10s)."),
     ("--report", _FILE, "Write the verdict here as JSON."),
     ("--log-format", _one_of("text", "json"), "The format of the log on stderr."),
     ("--verbose -v", "count", "Log more."),
@@ -157,7 +159,7 @@ def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
             f"--reserve ({reserve:g}s) is a part of the grace period ({grace:g}s), and leaves the "
             f"engines no time; write it like --reserve {grace / 4:g}s"
         )
-    for name in ("hook", "report"):
+    for name in ("hook", "on_run", "report"):
         if _is_for_outer_tfinit(variable_of(name), chosen.get(name), environ):
             del chosen[name]
     return Settings(**chosen)
@@ -181,7 +183,7 @@ def _platform_grace(environ: Mapping[str, str]) -> float | None:
             try:
                 return settings.parse_duration(text) or None
             except ValueError as error:  # not the user's doing, so no reason to refuse
-                log.warning(f"ignoring {name}: {error}")
+                log.warning("setting_ignored", f"ignoring {name}: {error}")
     return None
 
 

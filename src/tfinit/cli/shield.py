@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from math import inf
 
 from tfinit.core import invocation
 from tfinit.system import host, log
@@ -14,8 +15,9 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     name = os.path.basename(link)
     if not (found := lookup.find(link, arguments, host.own_environ())):
         log.error(
+            "cannot_run",
             f"this {name} is a link to tfinit, and no real one is to be found. "
-            f"Put it on PATH, or at {link}.real"
+            f"Put it on PATH, or at {link}.real",
         )
         return 127
     path, env = found
@@ -26,7 +28,7 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     try:
         execute(argv, env, blocked, ignored_signals(), path)
     except OSError as error:
-        log.error(f"cannot run {path!r}: {error.strerror}")
+        log.error("cannot_run", f"cannot run {path!r}: {error.strerror}")
         return start_failure_code(error)
 
 
@@ -45,7 +47,10 @@ def _shield(
     from tfinit.system import taps, tree
 
     above, inherited = tree.tfinits_above(), inherit.from_above(env)
-    settings = options.configure(options.from_variables(env, inherited), env)
+    given = options.from_variables(env, inherited)
+    if inherited.get("reserve", 0) >= (given.get("grace") or inf):  # it was for a longer one
+        del given["reserve"]
+    settings = options.configure(given, env)
     # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
     drain = settings.drain if os.getpid() == 1 else None
     settings = settings._replace(drain=drain, forward_first=False, group=False)
@@ -62,7 +67,9 @@ def _shield(
         return not os.path.lexists(link) or any(not tree.may_live(one) for one, _ in above[:1])
 
     def keep(line: int) -> int:
-        keeper = partial(Keeper, asked, outputs, line, is_left_behind, "state_dir" not in inherited)
+        # The tfinit above has seen to its directory, but could not know which state we use.
+        recovers = "state_dir" not in inherited or settings.records == "kubernetes"
+        keeper = partial(Keeper, asked, outputs, line, is_left_behind, recovers)
         ours = {name: value for name, value in env.items() if name != lookup.TRIED}
         return init.supervise(settings, ours, command, keeper)
 

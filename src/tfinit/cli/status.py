@@ -1,28 +1,36 @@
-"""``tfinit status``: the recorded runs, without asking any backend."""
+"""``tfinit status``: the recorded runs, which asks no backend; and the words for ``--lock``."""
 
+import time
 from typing import Any
 
 from tfinit.core import backends, liveness, ownership
+from tfinit.core.holding import Holding
 from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.run import Record
 from tfinit.core.settings import Settings
+from tfinit.core.verdict import why_kept
+from tfinit.locks.recorded import way_to
 from tfinit.locks.stocktake import at_a_glance
 from tfinit.outputs import messages
 from tfinit.outputs.report import timestamp, untracked_as_json
 from tfinit.records.store import LifeWatch, Store, journal_of
-from tfinit.system import log
+from tfinit.system import host, log
+from tfinit.terraform.access import Own, why_none
+from tfinit.watch.finder import runs_in_sight
 
-_RUN = ("operation", "backend", "workspace", "directory", "started")
+_RUN = ("operation", "state_address", "started")
 _COLUMNS = ("status", *_RUN, "recover", "id")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
 _WARNING = "Warning: these runs' locks are gone, but their states may lack resources."
 _ADVICE = "Check each state, then run: tfinit recover --accept ID"
 
 
-def rows(store: Store, settings: Settings) -> list[dict[str, Any]]:
+def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[str, Any]]:
     found = []
     for path in store.names():
-        row: dict[str, Any] = dict.fromkeys((*_COLUMNS, "why", "untracked"))
+        row: dict[str, Any] = dict.fromkeys(
+            (*_COLUMNS, "backend", "workspace", "directory", "why", "untracked")
+        )
         row |= {"record": path, "advice": []}
         try:
             record, signs = LifeWatch(store, path).look()
@@ -40,7 +48,9 @@ def rows(store: Store, settings: Settings) -> list[dict[str, Any]]:
             )
         row |= {"status": life.condition, "why": life.why}
         found.append(
-            row | _about(record, is_over) | {"recover": _plan(record, signs, life, settings)}
+            row
+            | _about(record, is_over)
+            | {"recover": _plan(store, record, signs, life, settings, own)}
         )
     return sorted(found, key=lambda row: row["started"] or "")
 
@@ -73,7 +83,11 @@ def _resources(found: list[dict[str, Any]]) -> list[str]:
 def _about(record: Record, over: bool = True) -> dict[str, Any]:
     run = record.run
     row = {"id": run.id, "operation": run.operation, "backend": run.backend and run.backend.type}
-    where = {"workspace": run.workspace, "directory": run.directory}
+    where = {
+        "state_address": run.state_address,
+        "workspace": run.workspace,
+        "directory": run.directory,
+    }
     state, lines = run.state(unlocked=False), messages.resource_lines(run)
     if over and run.in_doubt:
         lines.insert(0, f"state {state}: {messages.why(run, state)}")
@@ -88,24 +102,67 @@ def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _plan(record: Record, signs: Signs, life: Liveness, settings: Settings) -> str:
-    run = record.run
+def _plan(
+    store: Store, record: Record, signs: Signs, life: Liveness, settings: Settings, own: Own | None
+) -> str:
+    """By the same rules as a recovery, supposing that the run's lock is still there."""
     if life.condition == "orphaned":
         return "wait for the engine"
     if life.proof_due and life.condition == "unsure":
         return "watch its heartbeat, then settle it"
     if life.condition == "live":
         return "leave it alone"
+    environ = host.own_environ()
+    run, way = way_to(store, record.run, environ, settings.engines, own)
+    if not (way or store.is_trusted):
+        return "leave it to the next engine on its state"
     if not run.backend or run.backend.type not in backends.TRAITS:
         return "report it: the backend is not known"
     if not (run.locking and backends.keeps_locks(run.backend)):
         return "remove the record"
-    scene = ownership.Circumstances(life.condition == "dead", liveness.source(record, signs))
+    if not way:
+        return f"report it: {why_none(run)}"
+    run = run._replace(version=run.version or "as a recovery would read it")
+    source, others = liveness.source(record, signs), runs_in_sight(settings.engines, environ)
+    scene = ownership.Circumstances(life.condition == "dead", source, others, doubt=way.doubt)
+    owner = ownership.judge(run, ownership.lock_as_left(run), scene)
     policy = record.policy_with(settings.unlock)
-    if ownership.judge_end(run, scene).owner != "ours" or policy == "never":
+    if not owner or owner.owner != "ours" or why_kept(run, "own" if policy == "safe" else policy):
         return "check its lock and report"
-    if policy == "safe" and run.in_doubt:
+    if why_kept(run, policy):
         if (known := run.untracked) and known.complete and not (known.compared or known.in_flight):
             return "read its state, and keep its lock unless that has all that it created"
         return "keep its lock until it is accepted"
     return "release its lock, if that is still held"
+
+
+def lock_as_json(address: str | None, holding: Holding | None) -> dict[str, Any]:
+    if not holding:
+        return {"state_address": address, "held": False}
+    holder = holding.holder
+    named = {name: getattr(holder, name) for name in ("id", "who", "operation")}
+    return {
+        "state_address": address,
+        "held": True,
+        "holder": named | {"created": timestamp(holder.created)},
+        "status": holding.status,
+        "why": holding.why,
+        "run": holding.run_id,
+        "manual_command": holding.manual,
+    }
+
+
+def lock_as_text(address: str | None, holding: Holding | None) -> str:
+    if not holding:
+        return log.printable(f"{address} is not locked.")
+    holder, age = holding.holder, holding.age(time.time())
+    facts = {
+        "Holder": holder.who,
+        "Operation": holding.operation,
+        "Held for": age and f"{age}, since {timestamp(holder.created)}",
+        "Lock ID": holder.id,
+        "Alive?": holding.why,
+    }
+    lines = [f"  {name:<10} {value or 'not known'}" for name, value in facts.items()]
+    lines = [f"{address} is locked.", *lines, f"{holding.advice}:", f"  {holding.manual}"]
+    return "\n".join(map(log.printable, lines))

@@ -56,8 +56,8 @@ _REMOTE = Traits(
 )
 
 TRAITS = {
-    "local": Traits("none"),
-    "pg": Traits("none"),
+    "local": Traits("none", newer="path workspace_dir"),
+    "pg": Traits("none", newer="schema_name PG_SCHEMA_NAME"),
     "s3": Traits(
         "force-unlock",
         identity="bucket key workspace_key_prefix",

@@ -45,7 +45,7 @@ def share_out(settings: Settings, runs: int, measured: float | None = None) -> B
     releases = min(one, RELEASE) + RELEASE_PER_FURTHER_RUN * further
     # A long grace period can afford a slow backend more time.
     wanted = min(max(FORCE + releases + MARGIN, grace / 10), LONGEST_RESERVE)
-    hook = min(settings.hook_timeout, grace / 5) if settings.hook else 0.0
+    hook = min(settings.hook_timeout, grace / 5) if settings.hook or settings.on_run else 0.0
     if settings.reserve is None:
         squeeze = min(1.0, grace * WITH_THE_HOOK / (wanted + hook))
         reserve = min(wanted * squeeze, grace * (FOR_ONE_RUN + PER_FURTHER_RUN * further))

@@ -6,7 +6,9 @@ Silence, a missing file and "could not look" are never taken for death.
 
 from typing import Literal, NamedTuple
 
+from tfinit.core import pod
 from tfinit.core.ownership import Source
+from tfinit.core.pod import PodSigns
 from tfinit.core.process import HOST_PIDS, Place, Presence
 from tfinit.core.run import Record
 
@@ -14,6 +16,7 @@ HEARTBEAT = 1.0
 STILL, STILL_IN_FORMAT_1 = 3.0, 11.0  # watched for this long, a heartbeat has stopped
 LATELY = 30.0  # allows for clocks that differ
 SOON = 10.0
+LEASE, LEASE_HEARTBEAT = "lease", 10.0  # the identity of a Lease, as a life file
 
 Condition = Literal["live", "orphaned", "dead", "unsure"]
 
@@ -28,6 +31,10 @@ class LifeFile(NamedTuple):
     still_for: float = 0.0  # how long we have seen it untouched
     beats: bool = False  # we saw it touched
 
+    @property
+    def stops_in(self) -> float:
+        return 3 * LEASE_HEARTBEAT if self.identity == LEASE else STILL
+
 
 class Signs(NamedTuple):
     here: Place
@@ -36,6 +43,7 @@ class Signs(NamedTuple):
     supervisor: Presence  # of whatever has that pid and birth time here
     engine: Presence
     file: LifeFile | None
+    pod: PodSigns = PodSigns()
 
 
 class Liveness(NamedTuple):
@@ -57,6 +65,8 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
     if visible and signs.engine == "alive":
         # Whoever still holds the file has interrupted it.
         return Liveness("orphaned", "its engine outlived its tfinit", bool(file and file.locked))
+    if record.pod and not (file and file.locked) and (life := _by_its_pod(record, signs)):
+        return life
     if file and (file.locked or file.beats):
         if record.outlived or (visible and signs.supervisor == "gone"):
             return Liveness("orphaned", "its engine outlived its tfinit", True)
@@ -67,7 +77,7 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
         return Liveness("dead", "the machine has restarted since")
 
     silent_for = signs.now - file.touched if file else 0.0
-    needed = STILL_IN_FORMAT_1 if record.from_format_1 else STILL
+    needed = STILL_IN_FORMAT_1 if record.from_format_1 else file.stops_in if file else 0
     still = file is not None and file.still_for >= needed
     unlocked = file is not None and file.locked is False and _same_file(record, signs)
     let_go = unlocked and bool(file and (file.shares_locks or still or record.from_format_1))
@@ -89,6 +99,18 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
     return Liveness("unsure", _no_proof(record, signs), due)
 
 
+def _by_its_pod(record: Record, signs: Signs) -> Liveness | None:
+    run, file = record.run, signs.file
+    if why := record.pod and pod.why_dead(record.pod, run.started, signs.pod):
+        return Liveness("dead", why)
+    needs_its_token = run.backend is not None and run.backend.marks.get("login") == "pod"
+    if not (needs_its_token and file and signs.pod.gone_for is not None) or run.backend_guessed:
+        return None
+    if pod.is_fenced(signs.pod, signs.now - file.touched):
+        return Liveness("dead", "its pod is deleted, and that pod's token can no longer write")
+    return Liveness("unsure", "its pod is deleted, but that pod's token may still work", True)
+
+
 def source(record: Record, signs: Signs) -> Source:
     if not _same_file(record, signs):
         return "moved record"
@@ -108,7 +130,8 @@ def _same_kernel(there: Place, here: Place) -> bool:
 
 
 def _same_file(record: Record, signs: Signs) -> bool:
-    if not signs.file or not _same_kernel(record.place, signs.here):
+    # A Lease is written late, and may come from a backup, so it counts as a copy does.
+    if not signs.file or signs.file.identity == LEASE or not _same_kernel(record.place, signs.here):
         return False
     return record.from_format_1 or signs.file.identity == record.life_file
 
@@ -117,6 +140,7 @@ def _rebooted(record: Record, signs: Signs) -> bool:
     there, here, file = record.place, signs.here, signs.file
     # In containers, host names and machine IDs repeat.
     on_host = there.namespace == here.namespace and here.namespace in (HOST_PIDS, "")
+    on_host &= not file or file.identity != LEASE
     if not (file and on_host and here.machine and here.boot and there.machine == here.machine):
         return False
     # A clone has the same names, but not the same file. Device numbers change at a boot.
@@ -128,6 +152,9 @@ def _rebooted(record: Record, signs: Signs) -> bool:
 def _no_proof(record: Record, signs: Signs) -> str:
     if not signs.file:
         return "the file that shows whether its tfinit lives is missing"
+    if signs.file.identity == LEASE or signs.pod.gone_for is not None:
+        what = "is silent" if signs.pod.gone_for is None else "is deleted"
+        return f"its pod {what}, but its container is not shown to have ended, and may still run"
     if not _same_kernel(record.place, signs.here):
         return "it ran on another machine, which is silent but may only be frozen or cut off"
     if not _same_file(record, signs):

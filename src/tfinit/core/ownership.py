@@ -137,6 +137,18 @@ def judge_end(run: Run, around: Circumstances) -> Ownership:
     return Ownership("ours", "the run was seen holding it, and died before it could unlock")
 
 
+def may_be_from(run: Run, holder: Holder) -> bool:
+    """Enough to tell a person, and not for a release."""
+    misfit = _misfit(run, holder)
+    return run.locking and (not misfit or misfit.owner != "foreign")
+
+
+def lock_as_left(run: Run) -> Holder:
+    """What a probe would find if the run's own lock were still there."""
+    who, operation = "".join(run.who[:1]), LOCKS_AS.get(run.operation, "")
+    return Holder(run.lock_id or "0", who, operation, run.version, run.seen_holding or run.started)
+
+
 def may_be_a_probes(run: Run, holder: Holder) -> bool:
     return holder.id == run.probe_id or holder.operation == "state-rm" or not _names_holder(run)
 

@@ -6,8 +6,10 @@ import signal
 import zlib
 from typing import Any, Literal, NamedTuple
 
+from tfinit.core import state_address
 from tfinit.core.invocation import changes_resources, exits_2_only_in_a_crash
 from tfinit.core.journal import Untracked
+from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
 
@@ -77,18 +79,31 @@ class Run(NamedTuple):
         return f"{zlib.crc32(f'{self.key}-{self.started}'.encode()):08x}"
 
     @property
+    def program(self) -> str:
+        """What a person calls its engine."""
+        return "tofu" if "tofu" in os.path.basename(self.executable) else "terraform"
+
+    @property
     def engine(self) -> str:
-        """What a person types to run its program in its workspace."""
-        name = "tofu" if "tofu" in os.path.basename(self.executable) else "terraform"
-        if self.workspace == "default":
-            return name
-        return f"TF_WORKSPACE={shlex.quote(self.workspace)} {name}"
+        """What a person types to use its state, in any checkout that is initialised for it."""
+        has_no_choice = self.backend and self.backend.type in ("cloud", "remote", "http")
+        if self.workspace == "default" and has_no_choice:
+            return self.program
+        return f"TF_WORKSPACE={shlex.quote(self.workspace)} {self.program}"
+
+    @property
+    def state_address(self) -> str | None:
+        backend = self.backend
+        return backend and state_address.of(*backend, self.workspace, self.directory or "")
 
     @property
     def label(self) -> dict[str, object]:
         """The fields that tell a log's reader which run is meant."""
-        where: dict[str, object] = {"run": self.operation, "dir": self.directory}
-        return where if self.workspace == "default" else where | {"workspace": self.workspace}
+        fields: dict[str, object] = {"run": self.operation, "run_id": self.id}
+        fields |= {"state_address": self.state_address, "dir": self.directory}
+        fields |= {"workspace": self.workspace != "default" and self.workspace}
+        fields |= {"lock_id": self.lock_id, "holder": self.seen_holding and "".join(self.who[:1])}
+        return {name: value for name, value in fields.items() if value}
 
     @property
     def exit_code(self) -> int | None:
@@ -160,6 +175,7 @@ class Record(NamedTuple):
     accepted: bool = False  # a person has dealt with its state
     released: float | None = None  # in a warning: when its lock was
     from_format_1: bool = False
+    pod: Pod | None = None
 
     def policy_with(self, asked: Policy) -> Policy:
         """What ``safe`` has kept stays kept, whoever recovers it, until it is accepted."""

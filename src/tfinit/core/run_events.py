@@ -7,7 +7,7 @@ from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 from tfinit.core.verdict import Verdict
 
-Inherited = tuple[str, str, int]  # a dead tfinit's state directory, name there, and life file
+Inherited = tuple[str, str, int | None]  # a dead tfinit's store, its name there, and its life file
 
 
 class RunSeen(NamedTuple):
@@ -51,6 +51,10 @@ class OuterJoined(NamedTuple):
     state_dir: str | None
     policy: Policy
     no_early_probe: bool
+
+
+class OuterUsesLeases(NamedTuple):
+    pass
 
 
 class OuterSettings(NamedTuple):

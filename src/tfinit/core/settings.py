@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 Policy = Literal["own", "safe", "never"]
 POLICIES: tuple[Policy, ...] = ("own", "safe", "never")  # each stricter than the last
+LEASES = "kubernetes"  # in place of a state directory's path, which is absolute
 
 
 class BadInput(Exception):
@@ -26,7 +27,9 @@ class Settings(NamedTuple):
     no_early_probe: bool = False
     assume_dead_after: float | None = None
     hook: str | None = None
+    on_run: str | None = None
     hook_timeout: float = 10.0
+    records: Literal["directory", "kubernetes"] = "directory"
     state_dir: str | None = None
     report: str | None = None
     engines: tuple[str, ...] = ()

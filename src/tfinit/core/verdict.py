@@ -1,5 +1,6 @@
 """What became of a run's lock and state."""
 
+import os
 import shlex
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from tfinit.core.run import Run, State
 from tfinit.core.settings import Policy
 
 UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
+WOULD_RELEASE = "it would be released"
 PASSED_ON = "a later run has held it since"
 
 
@@ -30,11 +32,11 @@ class Verdict(NamedTuple):
     state: State
     settled: float | None = None
     calm: bool = False  # its lock could not be read, but nothing suggests that the run failed
-    state_dir: str | None = None  # where its record is
+    state_dir: str | None = None  # where its record is; or ``LEASES``
 
     @property
     def restore(self) -> str | None:
-        return in_place(self.run, "state", "push", self.run.unsaved) if self.run.unsaved else None
+        return by_hand(self.run, "state", "push", self.run.unsaved) if self.run.unsaved else None
 
     @property
     def unremarkable(self) -> bool:
@@ -45,6 +47,27 @@ class Verdict(NamedTuple):
     @property
     def needs_attention(self) -> bool:
         return self.lock.remains or not (self.state == "saved" or self.unremarkable)
+
+    @property
+    def is_news(self) -> bool:
+        return self.lock.word == "released" or self.needs_attention
+
+    @property
+    def reason(self) -> str:
+        """As a report on this run alone has it."""
+        if self.run.forced:
+            return "forced"
+        if self.crashed or self.run.ended is None:
+            return "crashed"
+        return "stopped" if self.run.interrupts else "exited"
+
+    @property
+    def label(self) -> dict[str, object]:
+        """With the lock that was found, if it is not the run's."""
+        fields, holder = self.run.label, self.lock.holder
+        if holder and holder.id != self.run.lock_id:
+            fields |= {"lock_id": holder.id, "holder": holder.who or None}
+        return fields
 
     @property
     def crashed(self) -> bool:
@@ -73,6 +96,14 @@ def why_unchecked(run: Run, troubled: bool) -> str | None:
     return "no sign of failure" if shown and not troubled and not run.probe_id else None
 
 
+def is_in_the_way(run: Run, lock: LockStatus) -> bool:
+    """Whether the run has most likely failed on that lock."""
+    if lock.word != "foreign" or not lock.holder or run.seen_holding:
+        return False
+    was_there_first = (lock.holder.created or run.started) < run.started
+    return was_there_first if run.status is None else not run.succeeded
+
+
 def why_kept(run: Run, policy: Policy) -> str | None:
     """Why a lock that is the run's has to stay."""
     state = run.state(unlocked=False)
@@ -85,10 +116,17 @@ def why_kept(run: Run, policy: Policy) -> str | None:
     return None
 
 
-def in_place(run: Run, *arguments: str) -> str:
-    """A shell command that runs the run's engine where it ran."""
-    variables = {"TF_DATA_DIR": run.data_dir}
-    variables["TF_WORKSPACE"] = None if run.workspace == "default" else run.workspace
-    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items() if value]
-    words.append(shlex.join([run.executable, *arguments]))
-    return (f"cd {shlex.quote(run.directory)} && " if run.directory else "") + " ".join(words)
+def by_hand(run: Run, *arguments: str) -> str:
+    """A shell command for any checkout that is initialised for the run's state."""
+    return f"{run.engine} {shlex.join(arguments)}"
+
+
+def from_anywhere(run: Run, command: str | None) -> str | None:
+    """For programs: the same, but in the run's own directory for as long as that exists."""
+    if not (command and run.directory and command.startswith(f"{run.engine} ")):
+        return command
+    data = shlex.quote(os.path.join(run.directory, run.data_dir or ".terraform"))
+    words = [f"TF_DATA_DIR={shlex.quote(run.data_dir)} " if run.data_dir else ""]
+    words += [run.engine.removesuffix(run.program), shlex.quote(run.executable)]
+    there = f"cd {shlex.quote(run.directory)} && {''.join(words)}{command.removeprefix(run.engine)}"
+    return f"if [ -d {data} ]; then {there}; else {command}; fi"

@@ -58,8 +58,8 @@ class Case(ABC):
         with log.contained("look for an errored.tfstate, or copy it"):
             if not self.run.unsaved and (found := await off_loop(failed_upload, self.run, since)):
                 self.learn(unsaved=found)
-                if store:
-                    self.learn(unsaved=await off_loop(store.rescue, self.run, found))
+                if store and store.files:
+                    self.learn(unsaved=await off_loop(store.files.rescue, self.run, found))
 
     async def on_record(self, read: Awaitable[ProbeResult]) -> ProbeResult:
         """A read that takes a free lock, noted in the record for as long as it may hold it."""

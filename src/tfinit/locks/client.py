@@ -9,7 +9,7 @@ from math import inf
 from tfinit.core.backends import Access
 from tfinit.core.holder import ProbeResult
 from tfinit.core.run import Run
-from tfinit.core.verdict import in_place
+from tfinit.core.verdict import by_hand
 from tfinit.system import jobs, tasks
 from tfinit.system.jobs import Job, Result
 
@@ -51,7 +51,7 @@ class Client(ABC):
         """Try; only the next ``read`` says whether it worked."""
 
     def manual(self, lock_id: str) -> str:
-        return in_place(self.run, "force-unlock", lock_id)
+        return by_hand(self.run, "force-unlock", lock_id)
 
     async def perform(
         self,

@@ -37,14 +37,16 @@ async def read_early(case: LiveCase, first: float, found_late: bool) -> None:
     # The kernel answers a full container by killing its largest process: the run's engine.
     while host.spare_memory() < ENGINE_MEMORY * (len(_under_way) + 1):
         if not _under_way or not await tasks.pause(POLL):
-            log.debug("no memory to spare for reading the lock's ID", **case.run.label)
+            log.debug(
+                "lock_probed", "no memory to spare for reading the lock's ID", **case.run.label
+            )
             return
     _under_way.add(case)
     try:
         holder = await _read(case)
     finally:
         _under_way.discard(case)
-    log.debug("probed the lock early", held=bool(holder), **case.run.label)
+    log.debug("lock_probed", "probed the lock early", held=bool(holder), **case.run.label)
     if holder:
         await _vouch_for(case, EarlyRead(holder, time.monotonic() - first, found_late), first)
 
@@ -90,7 +92,7 @@ async def _vouch_for(case: LiveCase, read: EarlyRead, first: float) -> None:
                     case.learn(lock_id=read.holder.id, id_proof=proof)
                     await case.save()
                     if not run.lock_id:
-                        log.debug("read the lock's ID", id=read.holder.id, **run.label)
+                        log.debug("lock_id_read", "read the lock's ID", **case.run.label)
         if tasks.time_left() <= 0:
             return
         await tasks.until(lambda: case.run is not run, SLOW_POLL if seen else 5 * POLL)

@@ -9,7 +9,7 @@ from tfinit.core.holder import Holder
 from tfinit.core.ownership import Ownership, heir_of, judge, may_share_state
 from tfinit.core.run import Run
 from tfinit.core.stop import Phase, Stop
-from tfinit.core.verdict import PASSED_ON, LockStatus, Verdict, in_place, why_kept
+from tfinit.core.verdict import PASSED_ON, WOULD_RELEASE, LockStatus, Verdict, by_hand, why_kept
 from tfinit.locks.case import Case, client_for
 from tfinit.locks.client import ATTEMPT, Client, may_pass
 from tfinit.locks.engine import version_of
@@ -27,7 +27,7 @@ def unsettled(run: Run, why: str, access: Access | None = None) -> LockStatus:
     if run.backend and not access:  # enough for the words of the command
         access = Access(run.executable, {}, run.backend.type, run.backend.settings)
     client = client_for(run, access)
-    manual = client.manual(lock_id) if client else in_place(run, "force-unlock", lock_id)
+    manual = client.manual(lock_id) if client else by_hand(run, "force-unlock", lock_id)
     return LockStatus("unknown", why, manual=manual)
 
 
@@ -185,4 +185,4 @@ def _refusal(case: Case, evidence: str) -> str | None:
         return why
     if case.refusal:
         return f"it is the run's, but {case.refusal}"
-    return f"it would be released: {evidence}" if case.dry_run else None
+    return f"{WOULD_RELEASE}: {evidence}" if case.dry_run else None

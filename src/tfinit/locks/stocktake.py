@@ -82,8 +82,8 @@ class Stocktake:
 
     def _keep(self, run: Run, text: str) -> str:
         with suppress(OSError):
-            if self._store:
-                return self._store.keep_imports(run, text)
+            if self._store and self._store.files:
+                return self._store.files.keep_imports(run, text)
         # A folder of its own, since the temporary directory may be the module.
         path = os.path.join(tempfile.mkdtemp(prefix="tfinit-imports-"), f"{run.id}.tf")
         with open(path, "w", encoding="utf-8") as file:

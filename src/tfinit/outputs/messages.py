@@ -1,12 +1,15 @@
 """A verdict in words."""
 
 import shlex
+from typing import cast
 
 from tfinit.core import advice
+from tfinit.core.codes import Code
 from tfinit.core.invocation import has_journal
 from tfinit.core.ownership import NOT_YET
 from tfinit.core.run import Run, State
-from tfinit.core.verdict import Verdict
+from tfinit.core.settings import LEASES
+from tfinit.core.verdict import WOULD_RELEASE, Verdict
 from tfinit.system import log
 
 _STATES: dict[State, str] = {
@@ -20,11 +23,14 @@ _STATES: dict[State, str] = {
 def lock_line(verdict: Verdict) -> str:
     word, why, _, holder, manual = verdict.lock
     line = f"lock {word}" if word == "free" else f"lock {word}: {why}"
+    if why.startswith(WOULD_RELEASE):
+        return f"lock {why.removeprefix('it ')}"
     if not manual:
         return line
     if verdict.state_dir:
-        place = shlex.quote(verdict.state_dir)
-        accept = f"`tfinit recover --state-dir {place} --accept {verdict.run.id}`"
+        option = "--records" if verdict.state_dir == LEASES else "--state-dir"
+        place = f"{option} {shlex.quote(verdict.state_dir)}"
+        accept = f"`tfinit recover {place} --accept {verdict.run.id}`"
         if word == "kept" and "--unlock is safe" in why:
             return f"{line}. Check the state, then run {accept}, or by hand: {manual}"
         if why.startswith(NOT_YET.why) and not holder:
@@ -51,7 +57,7 @@ def why(run: Run, state: State) -> str:
     if untracked is None:
         return (
             f"{_STATES[state]}. There is no journal, so tfinit cannot say which: compare the "
-            "run's output with the state. With --shield and --state-dir, a run keeps one"
+            "run's output with the state. A recorded run keeps one with --shield"
         )
     if untracked.all_clear:
         return "the run was cut short, but its journal shows no resource at risk"
@@ -76,9 +82,12 @@ def resource_lines(run: Run) -> list[str]:
 
 
 def say(verdict: Verdict) -> None:
-    alarming = verdict.lock.remains and not verdict.calm
-    log.emit("error" if alarming else "info", lock_line(verdict), **verdict.run.label)
-    calm = verdict.state == "saved" or verdict.unremarkable
-    log.emit("info" if calm else "error", state_line(verdict), **verdict.run.label)
+    lock, label = verdict.lock, verdict.label
+    alarming = lock.remains and not verdict.calm and not lock.why.startswith(WOULD_RELEASE)
+    code = cast(Code, f"lock_{lock.word}")
+    log.emit("error" if alarming else "info", code, lock_line(verdict), **label)
+    level = "info" if verdict.state == "saved" or verdict.unremarkable else "error"
+    label = {name: value for name, value in label.items() if name not in ("lock_id", "holder")}
+    log.emit(level, cast(Code, f"state_{verdict.state}"), state_line(verdict), **label)
     for line in resource_lines(verdict.run):
-        log.emit("info" if calm else "error", line, **verdict.run.label)
+        log.emit(level, "resource_at_risk", line, **label)

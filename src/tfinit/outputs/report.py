@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tfinit.core.journal import Untracked
-from tfinit.core.verdict import Verdict
+from tfinit.core.verdict import Verdict, from_anywhere
 from tfinit.system.files import replacing
 from tfinit.system.portable import is_ready
 
@@ -25,12 +25,14 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "lock_id": lock.lock_id,
         "state": verdict.state,
         "why": lock.why,
-        "manual_command": lock.manual,
+        "manual_command": from_anywhere(run, lock.manual),
+        "portable_command": lock.manual,
         "holder": holder and named | {"created": timestamp(holder.created)},
         "unsaved_state": run.unsaved,
-        "restore_command": verdict.restore,
+        "restore_command": from_anywhere(run, verdict.restore),
         "untracked": untracked_as_json(run.untracked),
         "operation": run.operation,
+        "state_address": run.state_address,
         "directory": run.directory,
         "workspace": run.workspace,
         "backend": run.backend and run.backend.type,

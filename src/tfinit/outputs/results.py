@@ -11,6 +11,7 @@ from tfinit.system import log, tasks
 from tfinit.system.threads import off_loop
 
 MOST_RUNS = 100
+ON_RUN_AT_ONCE = 3  # fewer than may start together, so that there is always room for a probe
 
 
 class Results:
@@ -18,13 +19,13 @@ class Results:
         self.verdicts: dict[str, Verdict] = {}
         self.problems: list[str] = []
         self._settings, self._environ, self._stop = stop.settings, environ, stop
-        self._omitted = 0
+        self._omitted = self._announcing = 0
         self._hook: dict[str, Any] | None = None
         self._changed = self._finished = False
         self._message = tasks.start(self._keep_termination_message(), "service")
 
     def note(self, key: str, verdict: Verdict | None, speak: bool) -> None:
-        self.verdicts.pop(key, None)
+        earlier = self.verdicts.pop(key, None)
         self._changed = True
         if not verdict:
             return
@@ -36,12 +37,30 @@ class Results:
             for name in (dull or ended)[:1]:
                 del self.verdicts[name]
                 self._omitted += 1
+        # Each of several tfinits below us passes a verdict on.
+        if earlier and earlier.settled and earlier.lock[:2] == verdict.lock[:2]:
+            return
         if speak:
             messages.say(verdict)
+        if self._settings.on_run and verdict.settled and verdict.is_news:
+            tasks.start(self._announce(self._settings.on_run, verdict), "news")
+
+    async def _announce(self, line: str, verdict: Verdict) -> None:
+        await tasks.until(lambda: self._announcing < ON_RUN_AT_ONCE)
+        code, reason = report.as_json(verdict)["exit_code"], verdict.reason
+        env = hook.variables(self._environ, reason, code, [verdict])
+        head = {"version": 1, "reason": reason, "exit_code": code}
+        rest = {"runs": [report.as_json(verdict)], "runs_omitted": 0, "problems": [], "hook": None}
+        self._announcing += 1
+        try:
+            await hook.run("--on-run", line, env, self._settings.hook_timeout, _json(head | rest))
+        finally:
+            self._announcing -= 1
 
     async def run_hook(self) -> None:
-        verdicts, stop = list(self.verdicts.values()), self._stop
-        self._hook = await hook.run(self._environ, verdicts, stop, self._document())
+        stop, line, timeout = self._stop, self._settings.hook or "", self._settings.hook_timeout
+        env = hook.variables(self._environ, stop.reason, stop.exit_code, [*self.verdicts.values()])
+        self._hook = await hook.run("the hook", line, env, timeout, self._document())
 
     async def finish(self) -> None:
         for verdict in self.verdicts.values():
@@ -57,7 +76,7 @@ class Results:
         stop, runs = self._stop, list(map(report.as_json, self.verdicts.values()))
         head = {"version": 1, "reason": stop.reason, "exit_code": stop.exit_code or 0, "runs": runs}
         rest = {"runs_omitted": self._omitted, "problems": self.problems, "hook": self._hook}
-        return json.dumps(head | rest, indent=2).encode() + b"\n"
+        return _json(head | rest)
 
     async def _keep_termination_message(self) -> None:
         wanted = await off_loop(termination.wanted)
@@ -67,3 +86,7 @@ class Results:
             text = termination.compose(list(self.verdicts.values()), stop.reason, stop.exit_code)
             with log.contained("write the termination message"):
                 await off_loop(termination.write, text)
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"

@@ -37,7 +37,7 @@ def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> byte
     parts, left_out, room = [], 0, LIMIT - 128 - len(message)
     for verdict in sorted(verdicts, key=lambda one: (not one.needs_attention, -one.run.started)):
         run = verdict.run
-        lines = _line(f"{run.operation} in {run.directory}, workspace {run.workspace}")
+        lines = _line(f"{run.operation} of {run.state_address or run.directory}")
         lines += _line("  " + lock_line(verdict)) + _line("  " + state_line(verdict))
         if len(lines) < room:
             parts.append((lines, run))

@@ -21,7 +21,7 @@ from contextlib import ExitStack, suppress
 
 from tfinit.core.backlog import Entry
 from tfinit.core.journal import Journal
-from tfinit.core.liveness import LATELY, LifeFile
+from tfinit.core.liveness import HEARTBEAT, LATELY, LifeFile
 from tfinit.core.run import Record, Run
 from tfinit.records import journal
 from tfinit.records.format import decode, encode
@@ -35,11 +35,17 @@ WARN_FOR = 7 * 24 * 3600
 class Directory:
     """With ``owner`` and ``fd``, we go on with the records and the life file of a dead tfinit."""
 
+    is_trusted, pause, poll = True, 0.0, 0.05
+
     def __init__(self, path: str, owner: str = "", fd: int | None = None) -> None:
         self.path, self.owner, self.fd = path, owner or os.urandom(6).hex(), fd
         self._prefix = os.path.join(path, "runs", self.owner)
-        self.beaten = time.monotonic()  # when the life file was last touched
+        self._beaten = time.monotonic()  # when the life file was last touched
         self._making_life_file = _thread.allocate_lock()
+
+    @property
+    def files(self) -> "Directory":
+        return self
 
     # Our own records
 
@@ -59,7 +65,13 @@ class Directory:
                 self.fd = fd
             return _identity(os.fstat(self.fd))
 
-    def beat(self) -> None:
+    def is_beat_due(self, name: str) -> bool:
+        """All our runs share one life file, so only the first to ask is told so."""
+        if is_due := time.monotonic() > self._beaten + HEARTBEAT:
+            self._beaten = time.monotonic()
+        return is_due
+
+    def beat(self, name: str) -> None:
         if self.fd is not None:
             os.utime(self.fd)
 
@@ -151,8 +163,10 @@ class Directory:
         finally:
             os.close(fd)
 
-    def warn(self, name: str, record: Record) -> None:
-        self.save(os.path.join(self.path, "warnings", os.path.basename(name)), record)
+    def retire(self, name: str, warning: Record | None) -> None:
+        if warning:
+            self.save(os.path.join(self.path, "warnings", os.path.basename(name)), warning)
+        self.remove(name)
 
     def warnings(self) -> dict[str, Record]:
         found = {}

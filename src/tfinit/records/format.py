@@ -5,12 +5,14 @@ each field is listed with the check that its value has to pass.
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 from tfinit.core import address, backends, holder
 from tfinit.core.holder import Holder
 from tfinit.core.journal import Action, Created, InFlight, Replaced, Untracked
+from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, IdProof, Record, Run
 from tfinit.core.settings import POLICIES
@@ -111,6 +113,8 @@ _RUN: dict[str, Check] = {
     "read_only": _SWITCH,
 }
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
+_NAME = _check(lambda value: bool(re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,252})?", value)))
+_POD = dict.fromkeys(("cluster", "namespace", "name", "uid", "container", "start"), _NAME)
 _PLACE = {"machine": _TEXT, "boot": _TEXT, "namespace": _TEXT}
 _RECORD: dict[str, Check] = {
     "supervisor": _process,
@@ -155,6 +159,8 @@ def encode(record: Record) -> bytes:
     document |= {name: getattr(record, name) for name in _RECORD}
     document["place"] = record.place._asdict()
     document |= {name: getattr(record.run, name) for name in _PROCESSES}
+    if record.pod:  # an older tfinit ignores it
+        document["pod"] = {name: getattr(record.pod, name) for name in _POD}
     return json.dumps(document, indent=1).encode()
 
 
@@ -166,7 +172,8 @@ def decode(data: bytes) -> Record:
         if version in (1, VERSION):
             document = _upgraded(document) if version == 1 else document
             run = run_from_json(document["run"])._replace(**_fields(_PROCESSES, document))
-            return Record(run, **_fields(_RECORD, document))
+            pod = Pod(**_fields(_POD, document["pod"])) if document.get("pod") else None
+            return Record(run, **_fields(_RECORD, document), pod=pod)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         version = None
     if type(version) is int and version > VERSION:

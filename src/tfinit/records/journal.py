@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import get_args
 
 from tfinit.core.address import is_address
 from tfinit.core.journal import Action, Journal, Mark, Step
 from tfinit.system.files import read_small
+from tfinit.system.portable import attempt
 
 HEAD = b'{"journal": 1}\n'
 LARGEST = 64 << 20
@@ -36,11 +38,22 @@ def note_gap(path: str) -> None:
             os.unlink(path)
 
 
+def bounded(journal: Journal, most: int) -> bytes:
+    """What is under way comes first, then what was created last."""
+    order = sorted(journal.steps, key=lambda step: (not step.done, step.action == "create"))[::-1]
+    lines = [encode([step]) for step in order]
+    kept = [
+        line for line, size in zip(lines, accumulate(map(len, lines)), strict=True) if size < most
+    ]
+    marks = journal.marks if len(kept) == len(lines) else journal.with_gap().marks
+    return b"".join([HEAD, *reversed(kept), encode(sorted(marks))])
+
+
 def load(path: str) -> Journal | None:
-    try:
-        data = read_small(path, LARGEST)
-    except OSError:
-        return None
+    return decode(attempt(read_small, path, LARGEST) or b"")
+
+
+def decode(data: bytes) -> Journal | None:
     if not data.startswith(HEAD):
         return None
     return Journal.of(map(_entry, data[len(HEAD) :].splitlines()))

@@ -2,18 +2,58 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tfinit.core.backlog import Entry
 from tfinit.core.journal import Journal
-from tfinit.core.liveness import STILL, LifeFile, Signs, source
+from tfinit.core.liveness import LifeFile, Signs, source
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
+from tfinit.core.settings import LEASES, Settings
+from tfinit.records.directory import Directory
+from tfinit.records.pods import PodWatch
 from tfinit.system import host
+
+Use = Literal["run", "recover", "status"]
 
 
 class Store(Protocol):
     """Failures are OSError, and ValueError for a record that cannot be understood."""
+
+    path: str  # of the directory, or ``LEASES``
+    owner: str
+    is_trusted: bool  # whoever can write a record may use our credentials anyway
+    pause: float  # between two writes of one record, unless somebody waits for the second
+    poll: float  # between two looks at one
+
+    @property
+    def fd(self) -> int | None:
+        """Of our life file."""
+
+    @property
+    def files(self) -> Directory | None:
+        """Where rescued state and import blocks go."""
+
+    # Our own records
+
+    def name_for(self, run: Run) -> str: ...
+
+    def show_life(self) -> str:
+        """Returns the life file's identity."""
+
+    def is_beat_due(self, name: str) -> bool:
+        """This one runs on the loop."""
+
+    def beat(self, name: str) -> None: ...
+
+    def close(self) -> None: ...
+
+    # Anybody's
+
+    def complaint(self) -> tuple[str, bool]:
+        """Why it may be the wrong place, if it may, and whether it exists."""
+
+    def mark_as_used(self) -> None: ...
 
     def names(self) -> list[str]: ...
 
@@ -35,19 +75,13 @@ class Store(Protocol):
     def life_file(self, name: str) -> LifeFile | None:
         """That of the tfinit which wrote the record."""
 
-    def warn(self, name: str, record: Record) -> None:
-        """Keep a warning that its lock was released with the state in doubt."""
+    def retire(self, name: str, warning: Record | None) -> None:
+        """Remove a record, and keep this warning in its place."""
 
     def warnings(self) -> dict[str, Record]: ...
 
-    def rescue(self, run: Run, source: str) -> str:
-        """Copy a state that was not uploaded, and say where to."""
-
     def journal(self, name: str) -> Journal | None:
         """That of the record's run."""
-
-    def keep_imports(self, run: Run, text: str) -> str:
-        """Says where."""
 
     def tidy(self) -> None: ...
 
@@ -57,9 +91,27 @@ def retire(store: Store, name: str, record: Record) -> None:
     run = record.run
     was_cut_short = run.interrupts or run.died or run.ended is None
     is_named = run.untracked and (run.untracked.at_risk or was_cut_short)
-    if (run.unlock_sent or is_named) and run.in_doubt and not record.accepted:
-        store.warn(name, record._replace(released=time.time()))
-    store.remove(name)
+    warns = (run.unlock_sent or is_named) and run.in_doubt and not record.accepted
+    store.retire(name, record._replace(released=time.time()) if warns else None)
+
+
+def open_store(settings: Settings, state: str | None = None, use: Use = "run") -> Store | None:
+    """``state``: the address of the only one whose Leases are of interest."""
+    files = Directory(settings.state_dir) if settings.state_dir else None
+    if settings.records == "directory":
+        return files
+    from tfinit.records.leases import Leases
+
+    return Leases(files, "", state, use)
+
+
+def reopen_store(path: str, owner: str, fd: int | None, ours: Store | None) -> Store:
+    """That of a dead tfinit, to go on with its records."""
+    if path != LEASES:
+        return Directory(path, owner, fd)
+    from tfinit.records.leases import Leases
+
+    return Leases(ours.files if ours else None, owner)
 
 
 def journal_of(store: Store, name: str, record: Record, signs: Signs) -> Journal | None:
@@ -98,7 +150,7 @@ class LifeWatch:
         self._store, self._name = store, name
         self._touched: float | None = None
         self._since = 0.0  # when we first saw that heartbeat
-        self._moved = False
+        self._moved, self._pod = False, PodWatch()
 
     def look(self) -> tuple[Record, Signs]:
         record = self._store.load(self._name)
@@ -109,7 +161,11 @@ class LifeWatch:
             if file.touched != self._touched:
                 self._moved = self._touched is not None and not file.locked
                 self._touched, self._since = file.touched, time.monotonic()
-            still_for = time.monotonic() - self._since
-            file = file._replace(beats=self._moved and still_for < STILL, still_for=still_for)
+            still_for = max(file.still_for, time.monotonic() - self._since)
+            file = file._replace(
+                beats=self._moved and still_for < file.stops_in, still_for=still_for
+            )
         signs = Signs(host.place(), time.time(), host.booted(), supervisor, engine, file)
+        if record.pod and not (file and file.locked):
+            signs = signs._replace(pod=self._pod.look(record.pod))
         return self._store.load(self._name), signs  # whoever was seen gone has written its last

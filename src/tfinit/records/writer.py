@@ -1,37 +1,38 @@
 """Keeping the record of one of our own runs up to date, off the loop and in order."""
 
 import os
-import time
 from contextlib import suppress
 
 from tfinit.core.liveness import HEARTBEAT
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import Policy
-from tfinit.records.directory import Directory
-from tfinit.records.store import retire
-from tfinit.system import host, log, tasks
+from tfinit.records.store import Store, retire
+from tfinit.system import cluster, host, log, tasks
 from tfinit.system.threads import off_loop
 
 _writing: dict[str, tasks.Task] = {}
 
 
-def open_writers() -> int:
-    return len(_writing)
+def open_records() -> set[str]:
+    return set(_writing)
 
 
 class RecordWriter:
     """``inherited``: a dead tfinit has written the record, and we do not know with what."""
 
-    def __init__(self, store: Directory, run: Run, inherited: bool = False) -> None:
+    def __init__(self, store: Store, run: Run, inherited: bool = False) -> None:
         self.store, self.name = store, store.name_for(run)
         self.life_file: str | None = None
         me = host.look(os.getpid())
         self._wanted = Record(run, me.process if me else Process(os.getpid(), 0), host.place())
         self._tried: Record | None = None
         self._saved = False  # that attempt worked
-        self._shows_kill = inherited  # the stored record may, with no ID beside it
+        self._shows_kill = (
+            inherited and store.is_trusted
+        )  # the stored record may, with no ID beside it
         self._keep: bool | None = None
+        self._is_awaited = False
         # A shim's record, which is being removed, can have the same name.
         writing = self._write_changes(earlier=_writing.get(self.name))
         self._task = _writing[self.name] = tasks.start(writing, "record")
@@ -49,6 +50,7 @@ class RecordWriter:
         self._wanted = self._wanted._replace(run=run, policy=policy, held_by_init=held_by_init)
 
     async def written(self, seconds: float) -> bool:
+        self._is_awaited = self._behind
         return await tasks.until(lambda: not self._behind, seconds) and self._saved
 
     async def cannot_mislead(self) -> bool:
@@ -67,14 +69,15 @@ class RecordWriter:
     async def _write_changes(self, earlier: tasks.Task | None) -> None:
         await tasks.until(lambda: not earlier or earlier.done)
         while self._keep is None:
-            if self._behind:
+            if self._behind or not self._saved:
                 await self._write()
-            if self.store.beaten < time.monotonic() - HEARTBEAT:
-                self.store.beaten = time.monotonic()
+                if self.store.pause:  # so that changes gather
+                    await tasks.until(self._is_urgent, self.store.pause)
+            if self.store.is_beat_due(self.name):
                 with log.contained("show that the runs live"):
-                    await off_loop(self.store.beat)
+                    await off_loop(self.store.beat, self.name)
             await tasks.until(lambda: self._behind or self._keep is not None, HEARTBEAT)
-        record = self._wanted._replace(life_file=self.life_file, given_up=True)
+        record = self._whole(self._wanted)._replace(given_up=True)
         with log.contained("close a run record"):
             if self._keep and self.life_file:
                 await off_loop(self.store.save, self.name, record)
@@ -87,16 +90,21 @@ class RecordWriter:
         if _writing[self.name] is self._task:
             del _writing[self.name]
 
+    def _is_urgent(self) -> bool:
+        return self._keep is not None or (self._behind and self._is_awaited)
+
+    def _whole(self, record: Record) -> Record:
+        return record._replace(life_file=self.life_file, pod=cluster.our_pod())
+
     async def _write(self) -> None:
         record, saved, before = self._wanted, False, self._shows_kill
         with log.contained("write a run record"):
             self.life_file = self.life_file or await off_loop(self.store.show_life)
-            record = self._wanted
+            record, self._is_awaited = self._wanted, False
             run = record.run
-            shows_kill = run.died and not run.lock_id and not run.contested
+            shows_kill = self.store.is_trusted and run.died and not (run.lock_id or run.contested)
             self._shows_kill |= shows_kill
             if not (self._saved and record == self._tried):
-                whole = record._replace(life_file=self.life_file)
-                await off_loop(self.store.save, self.name, whole)
+                await off_loop(self.store.save, self.name, self._whole(record))
             saved, before = True, shows_kill
         self._tried, self._saved, self._shows_kill = record, saved, before

@@ -65,7 +65,7 @@ class Command:
             # An image blocks TERM for us with `env --block-signal`; that is not for the command.
             self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored, file)
         except OSError as error:
-            log.error(f"cannot run {argv[0]!r}: {error.strerror}")
+            log.error("cannot_run", f"cannot run {argv[0]!r}: {error.strerror}")
             self.code = start_failure_code(error)
             if foreground:
                 _give_terminal(self.group)

@@ -19,6 +19,8 @@ from tfinit.system.loop import Loop
 from tfinit.watch.tracker import Find, Tracker
 
 if TYPE_CHECKING:
+    from tfinit.core.backends import Access
+    from tfinit.core.run import Run
     from tfinit.outputs.results import Results
     from tfinit.supervisor.runs import Runs
 
@@ -36,6 +38,7 @@ class Driver:
             Do.REPORT: lambda _: tasks.start(self._finish(), "results", FOR_RESULTS),
             Do.SHOW_PROGRESS: lambda _: self._show_progress(),
         }
+        self._reported = False
         self._announced, self._times = False, stop.times
         if self.settings.report:  # at the deadline there would be no time for its imports
             _ = self.results
@@ -59,7 +62,7 @@ class Driver:
         return World(tasks=self.busy())
 
     def busy(self) -> int:
-        return tasks.count("settle", "hook", "results")
+        return tasks.count("settle", "hook", "results") + self._reported * tasks.count("news")
 
     def look(self) -> None:
         """Before the stop acts on what is alive."""
@@ -83,7 +86,7 @@ class Driver:
         if (times := self.stop.times) is not self._times:
             self._times = times
             self.loop.limit(settle=times.finish, probe=times.finish)
-            self.loop.limit(hook=times.exit, results=times.last)
+            self.loop.limit(hook=times.exit, news=times.exit, results=times.last)
         # The first log line has to import its library, which must not delay the interrupt.
         is_due = not self._announced and self.stop.phase is not Phase.RUN
         if is_due and any(one.do is not Do.PAUSE for one in actions):
@@ -119,6 +122,7 @@ class Driver:
         with tasks.patience(self.stop.times.exit - time.monotonic()):
             await self.close()
         await self.flush()
+        self._reported = True
 
     async def wind_up(self) -> None:
         """Before the report."""
@@ -137,13 +141,17 @@ class Driver:
             return
         self._announced = True
         if self.stop.had_engines:
-            log.info(f"stopping: {cause}" + (f", with {grace:g}s to do it in" if grace else ""))
+            log.info(
+                "stopping",
+                f"stopping: {cause}" + (f", with {grace:g}s to do it in" if grace else ""),
+            )
         for line in self.warnings():
-            log.warning(line)
+            log.warning("engine_out_of_reach", line)
         if grace is None and os.getpid() == 1:
             log.warning(
+                "no_deadline",
                 "this stop has no deadline; to be done before the platform's SIGKILL, "
-                "set --grace or TFINIT_GRACE to its grace period, such as 30s"
+                "set --grace or TFINIT_GRACE to its grace period, such as 30s",
             )
 
     def warnings(self) -> list[str]:
@@ -166,7 +174,7 @@ class Driver:
         else:
             what, then, at = "the command to exit", "killing it", times.finish
         left = f"{then} in {at - time.monotonic():.0f}s" if at < inf else "no deadline"
-        log.info(f"waiting for {what}; {left}")
+        log.info("waiting", f"waiting for {what}; {left}")
 
 
 class EngineDriver(Driver):
@@ -189,7 +197,10 @@ class EngineDriver(Driver):
     def runs(self) -> "Runs":
         from tfinit.supervisor.runs import Runs
 
-        return Runs(self.stop, self.tracker, self.found_late)
+        return Runs(self.stop, self.tracker, self.found_late, self.on_new_run)
+
+    def on_new_run(self, run: "Run", way: "Access | None") -> None:
+        """One of our own that takes a lock."""
 
     def world(self) -> World:
         return super().world()._replace(engines=self.tracker.summary())
@@ -225,8 +236,8 @@ class EngineDriver(Driver):
         steps = [(one.do, one.engine) for one in actions if one.engine and one.do is not Do.PAUSE]
         lines = self.tracker.take(steps) if steps else []
         super().carry_out(actions)
-        for level, text, label in lines:
-            log.emit(level, text, **label)
+        for say in lines:
+            say()
 
     def _on_run_event(self, event: object) -> None:
         super()._on_run_event(event)

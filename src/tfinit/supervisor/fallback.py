@@ -22,8 +22,9 @@ _OUR_OWN = (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, sign
 
 def as_tini(command: Command, stop: Stop) -> int:
     log.error(
+        "supervision_ended",
         "from here on, signals are only passed to the command, as tini does. No engine is "
-        "interrupted and no lock released: after a stop, check the lock and the state"
+        "interrupted and no lock released: after a stop, check the lock and the state",
     )
     signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
     signal.signal(signal.SIGCHLD, lambda *_: None)

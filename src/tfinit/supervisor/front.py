@@ -129,8 +129,9 @@ class Front:
         status = self._news.get(ENDED, keeper)
         if os.WIFSIGNALED(keeper):
             log.warning(
+                "keeper_killed",
                 "the shield's keeper was killed, and the engine has ended. Unless a tfinit above "
-                "it reports on this run, check the lock and the state"
+                "it reports on this run, check the lock and the state",
             )
         elif exit_code(status) != exit_code(keeper):
             status = keeper

@@ -19,7 +19,9 @@ from tfinit.system.portable import attempt
 from tfinit.system.sockets import KEEPER
 
 if TYPE_CHECKING:
-    from tfinit.locks.recover import Recovery
+    from tfinit.core.backends import Access
+    from tfinit.core.run import Run
+    from tfinit.supervisor.recover import Recoveries
     from tfinit.system.relay import Relay
 
 
@@ -52,7 +54,7 @@ class Init(EngineDriver):
         super().__init__(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
         self._callers = Callers()
         self._relays: list[Relay] = []
-        self._recovery: Recovery | None = None
+        self._recoveries: Recoveries | None = None
         self.actions |= {
             Do.START_COMMAND: self._start_command,
             Do.FORWARD: self._forward,
@@ -66,15 +68,18 @@ class Init(EngineDriver):
         self._become_init()
         if command.program.locks:  # it could be over before these imports are
             _ = self.runs
-        if settings.state_dir and self.recovers:
-            from tfinit.supervisor.recover import before_command
+        if (settings.state_dir or settings.records != "directory") and self.recovers:
+            from tfinit.supervisor import recover
 
-            self._recovery = before_command(self, settings.state_dir)
+            self._recoveries = recover.Recoveries(self, command.program)
 
     def _become_init(self) -> None:
         host.adopt_orphans()
         if not host.sees_processes:
-            log.warning("/proc is not this PID namespace's, so no engine can be found")
+            log.warning(
+                "engine_out_of_reach",
+                "/proc is not this PID namespace's, so no engine can be found",
+            )
         if number := self.settings.parent_death:
             parent = os.getppid()
             # If the parent died before the kernel was told, the poll notices.
@@ -115,7 +120,7 @@ class Init(EngineDriver):
         if self.settings.warn_reaped:
             for pid, status in event.statuses.items():
                 if pid != command.pid and not os.WIFSTOPPED(status):
-                    log.warning("reaped an orphan", pid=pid)
+                    log.warning("orphan_reaped", "reaped an orphan", pid=pid)
         if command.alive and command.pid in event.statuses:
             is_front = self.settings.shield and command.program.is_engine
             if is_front or any(process.pid == command.pid for process in self.tracker.engines):
@@ -124,8 +129,12 @@ class Init(EngineDriver):
         super().on_reaped(event)
 
     async def wind_up(self) -> None:
-        if self._recovery:
-            await self._recovery.wind_up()
+        if self._recoveries:
+            await self._recoveries.wind_up()
+
+    def on_new_run(self, run: "Run", way: "Access | None") -> None:
+        if self._recoveries:
+            self._recoveries.on_new_run(run, way)
 
     async def flush(self) -> None:
         for relay in self._relays:
@@ -139,7 +148,7 @@ class Init(EngineDriver):
         if command.pid:
             argv, is_engine = command.program.argv, command.program.is_engine
             self.tracker.command_started(command.pid, command.group, argv, is_engine)
-            log.debug("started the command", pid=command.pid)
+            log.debug("command_started", "started the command", pid=command.pid)
 
     def _let_through(self, action: Action) -> None:
         """Give the command the signal that began the stop, unless it is only a zombie."""
@@ -189,7 +198,7 @@ class Init(EngineDriver):
 
     def _kill_command(self, _: Action) -> None:
         self.command.send(signal.SIGKILL)
-        log.warning("killed the command, which did not exit in time")
+        log.warning("command_killed", "killed the command, which did not exit in time")
 
     def _leftovers(self) -> list[Process]:
         """What a stop of engines would leave behind. A daemon with its own session is not that."""

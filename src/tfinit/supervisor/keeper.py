@@ -9,18 +9,17 @@ from typing import Any
 from tfinit.core.events import Reaped, Signal, StopRequested
 from tfinit.core.invocation import Invocation, has_journal
 from tfinit.core.run_events import OuterLeft, OuterSettings
-from tfinit.core.stop import STOP_SIGNALS, Action, Stop
+from tfinit.core.stop import Action, Stop
 from tfinit.supervisor import turns
 from tfinit.supervisor.command import Command
 from tfinit.supervisor.front import DONE, ENDED, STARTED
 from tfinit.supervisor.init import Init
 from tfinit.supervisor.scribe import Scribe
-from tfinit.system import log, sockets, tasks, tree
+from tfinit.system import log, sockets, tasks
 from tfinit.system.channel import Channel
 from tfinit.system.portable import attempt
 from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm
-from tfinit.terraform import names
 from tfinit.watch.tracker import NO_READER
 
 # The budget when nobody is left to give up on the engine. Without us it would be dead already.
@@ -87,15 +86,6 @@ class Keeper(Init):
             os.close(tap.inlet)
         if self.command.pid:
             self._tell(STARTED, self.command.pid)
-
-    def _forward(self, action: Action) -> None:
-        """A wrapper that is getting ready may wait for a child, and forget the signal."""
-        command, is_early = self.command, not (self.stop.had_engines or self.tracker.engines)
-        reaches_all = is_early and action.signal.number in STOP_SIGNALS
-        super()._forward(action)
-        for info in tree.below(command.pid) if reaches_all and command.alive else ():
-            if not command.already_got(action.signal) and not names.runs_engine(info, ()):
-                tree.send(info.process, action.signal.number)
 
     def _on_signal(self, received: Signal) -> None:
         for tap in self._taps if received.number in (signal.SIGWINCH, signal.SIGCONT) else ():

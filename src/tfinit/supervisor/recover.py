@@ -1,20 +1,26 @@
 """``tfinit recover``, and the same work before an init starts its command."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
+from tfinit.core import invocation
+from tfinit.core.backends import Access
 from tfinit.core.run import Run
 from tfinit.core.stop import Stop, World
-from tfinit.locks.recover import BEFORE_COMMAND, Recovery
+from tfinit.locks.recover import BEFORE_COMMAND, BEFORE_ENGINE, FOR_LIST, Recovery
 from tfinit.records.directory import Directory
+from tfinit.records.store import Store, open_store
+from tfinit.supervisor.command import Program
 from tfinit.supervisor.driver import Driver
 from tfinit.system import log, tasks
 from tfinit.system.threads import in_background, off_loop
+from tfinit.terraform import access, lookup
 
 
 class Recover(Driver):
-    def __init__(self, environ: Mapping[str, str], stop: Stop, store: Directory, *how: Any) -> None:
-        """``how``: whether it is a dry run, and the runs that are accepted."""
+    def __init__(self, environ: Mapping[str, str], stop: Stop, store: Store, *how: Any) -> None:
+        """``how``: whether it is a dry run, the runs that are accepted, and our own state."""
         super().__init__(environ, stop)
         self._recovery = _recovery(self, store, True, *how)
         self._failed = True
@@ -23,32 +29,69 @@ class Recover(Driver):
     def world(self) -> World:
         return super().world()._replace(code=int(self._failed or self._recovery.unsettled > 0))
 
-    async def _begin(self, store: Directory) -> None:
-        with log.contained("read the state directory"):
+    async def _begin(self, store: Store) -> None:
+        with log.contained("read the state directory" if store.is_trusted else "read the records"):
             # An empty one may be a new volume, which must not fail the first pod that has it.
             complaint, exists = await off_loop(store.complaint)
             if complaint:
-                log.emit("warning" if exists else "error", complaint)
+                log.emit("warning" if exists else "error", "records_unavailable", complaint)
                 self.results.problems.append(complaint)
             elif not await self._recovery.run():
-                log.info("nothing to recover")
+                log.info("nothing_to_recover", "nothing to recover")
             self._failed = not exists
 
 
-def before_command(driver: Driver, state_dir: str) -> Recovery:
-    """Starts the task that the command waits for."""
+class Recoveries:
+    """Those of an init. A state directory is seen to before the command starts.
 
-    async def recover() -> None:
-        with log.contained("read the state directory"):
+    A Lease is settled only with our own settings, so that has to wait for an engine: before it
+    starts if it is the command, and else beside it.
+    """
+
+    def __init__(self, driver: Driver, program: Program) -> None:
+        self._driver, self._settings = driver, driver.settings
+        self._under_way: list[Recovery] = []
+        self._has_seen_to_command = False
+        if self._settings.records == "directory":
+            self._start(self._recover(Directory(self._settings.state_dir or "")))
+        elif program.is_engine and program.locks and not self._settings.shield:
+            self._has_seen_to_command = True
+            self._start(self._before(program))
+
+    def on_new_run(self, run: Run, way: Access | None) -> None:
+        if self._settings.records == "kubernetes" and not self._has_seen_to_command:
+            self._start(self._recover_state((run, way)))
+
+    async def wind_up(self) -> None:
+        for recovery in self._under_way:
+            await recovery.wind_up()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        seconds = BEFORE_COMMAND if self._settings.records == "directory" else BEFORE_ENGINE
+        tasks.start(work, "settle", seconds + 1)
+
+    async def _before(self, program: Program) -> None:
+        env, file = dict(program.env), program.file or program.argv[0]
+        asked = invocation.parse(program.argv[1:], env)
+        with log.contained("read the engine's directory"):
+            with tasks.patience(FOR_LIST):
+                path = file if "/" in file else await off_loop(lookup.on_path, file, env)
+                own = await off_loop(access.here, os.path.abspath(path or file), asked, env)
+            await self._recover_state(own)
+
+    async def _recover_state(self, own: access.Own) -> None:
+        if own[1] and (store := open_store(self._settings, own[0].state_address)):
+            await self._recover(store, own)
+
+    async def _recover(self, store: Store, own: access.Own | None = None) -> None:
+        recovery = _recovery(self._driver, store, False, False, (), own)
+        self._under_way = [one for one in self._under_way if not one.is_over] + [recovery]
+        with log.contained("read the state directory" if store.is_trusted else "read the records"):
             in_background(store.mark_as_used)
             await recovery.run()
 
-    recovery = _recovery(driver, store := Directory(state_dir))
-    tasks.start(recover(), "settle", BEFORE_COMMAND + 1)
-    return recovery
 
-
-def _recovery(driver: Driver, store: Directory, *options: Any) -> Recovery:
+def _recovery(driver: Driver, store: Store, *options: Any) -> Recovery:
     def others() -> list[Run]:
         from tfinit.watch.finder import runs_in_sight
 

@@ -2,25 +2,36 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING
 
 from tfinit.core import backends, invocation, ownership
+from tfinit.core.holder import Holder
 from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, Sighting
 from tfinit.core.process import Process
-from tfinit.core.run_events import OuterJoined, RunEnded, RunSeen, VerdictReached
+from tfinit.core.run import Run
+from tfinit.core.run_events import OuterJoined, OuterUsesLeases, RunEnded, RunSeen, VerdictReached
 from tfinit.core.settings import stricter
 from tfinit.core.stop import Stop
-from tfinit.core.verdict import UNFOLLOWED, LockStatus, Verdict, verdict_on, why_unchecked
+from tfinit.core.verdict import (
+    UNFOLLOWED,
+    LockStatus,
+    Verdict,
+    is_in_the_way,
+    verdict_on,
+    why_unchecked,
+)
 from tfinit.locks.early_read import LiveCase, read_early
 from tfinit.locks.engine import ENGINE_MEMORY, version_of
-from tfinit.locks.settle import pending, settle, wait_for_quiet
+from tfinit.locks.settle import pending, settle, unsettled, wait_for_quiet
 from tfinit.locks.stocktake import Stocktake
-from tfinit.records.directory import Directory, journal_path
+from tfinit.records.directory import journal_path
 from tfinit.records.journal import note_gap
-from tfinit.records.writer import RecordWriter, open_writers
+from tfinit.records.store import open_store, reopen_store
+from tfinit.records.writer import RecordWriter, open_records
 from tfinit.supervisor.outers import Outers
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.threads import in_background, off_loop
@@ -37,10 +48,17 @@ FOR_DISK, FOR_LAST_WRITES, FOR_RESCUE = 1.0, 5.0, 30.0  # then we go on without 
 class Runs:
     """``found_late``: the engines were at work before we came."""
 
-    def __init__(self, stop: Stop, tracker: Tracker, found_late: bool) -> None:
+    def __init__(
+        self,
+        stop: Stop,
+        tracker: Tracker,
+        found_late: bool,
+        on_new_run: Callable[[Run, backends.Access | None], None],
+    ) -> None:
         self.stop, self.found_late, self.settings = stop, found_late, stop.settings
+        self._on_new_run = on_new_run
         self.engines, self.outers = tracker.following, Outers(tracker)
-        self.store = Directory(self.settings.state_dir) if self.settings.state_dir else None
+        self.store = open_store(self.settings)
         self.unsettled: dict[str, WatchedRun] = {}
         self.scribe: Scribe | None = None  # in the shield
         self.command_pid = 0
@@ -49,23 +67,37 @@ class Runs:
         if isinstance(event, RunSeen):
             if event.run.key not in self.unsettled:
                 self.unsettled[event.run.key] = WatchedRun(self, event)
+                if event.owned and event.run.locking:
+                    self._on_new_run(event.run, event.access)
             self.unsettled[event.run.key].observe(event)
         elif isinstance(event, RunEnded):
             self.unsettled[event.key].end(event)
+        elif (
+            isinstance(event, VerdictReached)
+            and event.verdict
+            and event.key == event.verdict.run.id
+        ):
+            self.outers.tell_recovered(event.key, event.verdict)
+        elif isinstance(event, OuterUsesLeases) and not self.store:
+            self.settings = self.settings._replace(records="kubernetes")
+            self.store = open_store(self.settings)
         elif isinstance(event, OuterJoined):
             self.settings = self.settings._replace(
                 unlock=stricter(self.settings.unlock, event.policy),
                 no_early_probe=self.settings.no_early_probe or event.no_early_probe,
+                state_dir=self.settings.state_dir or event.state_dir,
             )
-            self.store = self.store or (Directory(event.state_dir) if event.state_dir else None)
+            self.store = self.store or open_store(self.settings)
             for watched in self.unsettled.values():
                 watched.publish()
 
     async def close(self) -> None:
         unfinished = sum(watched.writer is not None for watched in self.unsettled.values())
         await tasks.until(lambda: tasks.count("record") <= unfinished, FOR_LAST_WRITES)
-        if open_writers() > unfinished:
-            log.warning("the state directory does not answer, so its records may be out of date")
+        if len(open_records()) > unfinished:
+            place = "API server" if self.settings.records == "kubernetes" else "state directory"
+            line = f"the {place} does not answer, so its records may be out of date"
+            log.warning("records_unavailable", line)
         elif self.store and self.store.fd is not None:
             with suppress(OSError), tasks.patience(FOR_LAST_WRITES):
                 await off_loop(self.store.close)
@@ -111,8 +143,8 @@ class WatchedRun(LiveCase):
         tasks.post(VerdictReached(run.key, pending(run, why, self.access), False, at))
         if not self._seen.owned:
             return
-        store = Directory(*inherited) if inherited else runs.store
-        if store and (run.locking or self._scribe or inherited) and not self.writer:
+        store = runs.store if run.locking or self._scribe else None
+        if not self.writer and (store := reopen_store(*inherited, store) if inherited else store):
             self.writer = RecordWriter(store, run, bool(inherited))
             self._while_alive.append(tasks.start(self._complete_record(self.writer), "service"))
         told = runs.outers.tell(run, self.policy, self.writer.store if self.writer else None)
@@ -120,16 +152,22 @@ class WatchedRun(LiveCase):
         if writer := self.writer:
             writer.write(run, self.policy, held_by_init=1 in (os.getpid(), *told))
             # If a tfinit above us will take over, the canary must keep out of the record.
-            record = None if runs.outers.pids else (writer.store.path, writer.name)
+            record = (
+                None
+                if runs.outers.pids or writer.store.fd is None
+                else (writer.store.path, writer.name)
+            )
             runs.engines.entrust(run.key, record, writer.store.fd)
 
     async def _follow(self) -> None:
         await self.save()
-        log.debug("found an engine", pid=self.run.pid, **self.run.label)
+        log.debug("engine_found", "found an engine", pid=self.run.pid, **self.run.label)
         await tasks.until(lambda: self.run.seen_holding)
         first = time.monotonic()
         await self.save()
-        log.debug("saw the engine holding its lock", pid=self.run.pid)
+        log.debug(
+            "lock_seen", "saw the engine holding its lock", pid=self.run.pid, **self.run.label
+        )
         await tasks.until(lambda: self._seen.owned)
         if self.awaits_id:
             self._reading = tasks.start(read_early(self, first, self._runs.found_late), "probe")
@@ -137,7 +175,7 @@ class WatchedRun(LiveCase):
     async def _complete_record(self, writer: RecordWriter) -> None:
         await tasks.until(lambda: writer.life_file)
         self.publish()  # now with the life file
-        if self._seen.inherited:
+        if self._seen.inherited and writer.store.fd is not None:
             in_background(note_gap, journal_path(writer.name))
         elif self._scribe:
             self._while_alive.append(
@@ -151,7 +189,7 @@ class WatchedRun(LiveCase):
 
     async def _save_journal(self, writer: RecordWriter, scribe: "Scribe") -> None:
         await tasks.until(lambda: writer.exists)  # or it would be tidied away
-        scribe.save_to(journal_path(writer.name))
+        scribe.save_to(writer.store, writer.name)
 
     async def save(self, seconds: float = FOR_DISK) -> bool:
         self.publish()
@@ -198,7 +236,7 @@ class WatchedRun(LiveCase):
 
     async def _conclude(self, event: RunEnded) -> None:
         if isinstance(event.below, Verdict):
-            verdict, speak = event.below, event.below.needs_attention and not event.was_said
+            verdict, speak = event.below, event.below.is_news and not event.was_said
         elif event.below:
             verdict, speak = pending(self.run, event.below, self.access), True
         else:
@@ -209,6 +247,8 @@ class WatchedRun(LiveCase):
         if self.writer:
             verdict = verdict._replace(state_dir=self.writer.store.path)
             self.writer.write(self.run, self.policy)
+        if self._scribe and verdict.lock.remains:
+            await self._scribe.save_last()
         await self._close(keep=verdict.lock.remains)
         verdict = verdict._replace(settled=time.time())
         del self._runs.unsettled[event.key]
@@ -237,7 +277,7 @@ class WatchedRun(LiveCase):
         if self._scribe:
             return await self._scribe.close()
         if self.writer and self._seen.inherited:
-            with suppress(TimeoutError), tasks.patience(FOR_DISK):
+            with suppress(OSError), tasks.patience(FOR_DISK):
                 journal = await off_loop(self.writer.store.journal, self.writer.name)
                 return journal and journal.with_gap()
         return None
@@ -278,7 +318,18 @@ class WatchedRun(LiveCase):
             if not run.seen_holding:  # and it has said why, if it failed
                 line = f"could not check whether the run left a lock: {lock.why}"
                 if run.status and run.backend and run.backend.type in backends.TRAITS:
-                    log.info(line, **run.label)
+                    log.info("lock_unchecked", line, **run.label)
                 return verdict._replace(lock=LockStatus("unchecked", lock.why)), False
             verdict = verdict._replace(calm=run.status is None and run.id_proof != "prompt")
+        if lock.holder and is_in_the_way(run, lock) and not troubled:
+            await self._name_holder(verdict, lock.holder)
         return verdict, troubled or bool(run.unsaved) or lock.remains or lock.word == "released"
+
+    async def _name_holder(self, verdict: Verdict, holder: Holder) -> None:
+        """The run has failed, most likely on this lock."""
+        from tfinit.supervisor import whose
+
+        with log.contained("say who holds the lock"), tasks.patience(FOR_DISK):
+            manual = unsettled(self.run._replace(lock_id=holder.id), "", self.access).manual
+            found = await whose.look_up(self.run, holder, manual, self._runs.settings)
+            log.info("lock_in_the_way", found.line(time.time()), **verdict.label)

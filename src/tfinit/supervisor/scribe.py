@@ -2,20 +2,30 @@
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING, cast
 
+from tfinit.core import invocation
 from tfinit.core.invocation import Invocation
 from tfinit.core.journal import Journal, Mark, Step
 from tfinit.core.run import Run
+from tfinit.core.settings import LEASES
 from tfinit.records import journal as on_disk
+from tfinit.records.directory import journal_path
+from tfinit.records.store import Store
 from tfinit.system import host, log, tasks
 from tfinit.system.portable import attempt
 from tfinit.system.taps import Spool, Tap
 from tfinit.system.threads import off_loop
 from tfinit.terraform.progress import Progress
 
+if TYPE_CHECKING:
+    from tfinit.records.leases import Leases
+
 SYNC_EVERY, TO_WRITE = 1.0, 0.2
+TO_LEASE_EVERY, TO_LEASE_PER_SECOND = 2.0, 6 << 10
 
 
 class Scribe:
@@ -23,11 +33,12 @@ class Scribe:
 
     def __init__(self, taps: list[Tap], asked: Invocation) -> None:
         self._taps, self._run_key = taps, ""
-        self._entries: list[Step | Mark] = ["gap"] if asked.concise else []
-        self._entries += ["elsewhere"] if asked.names_state else []
+        self._entries: list[Step | Mark] = []
         self._file: Spool | None = None
         self._saving: tasks.Task | None = None
+        self._to_lease: Callable[[Journal], int] | None = None
         self._turn = threading.Lock()
+        self._note_options(asked)
         for tap in taps:
             tap.observe = partial(self._observe, Progress(operations=1 in tap.fds))
         self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
@@ -36,6 +47,8 @@ class Scribe:
         """Whether it is this run's journal, which the first run to ask makes it."""
         if not self._run_key:
             self._run_key = run.key
+            if launch := host.launch(run.pid):  # a wrapper may have added some
+                self._note_options(invocation.parse(launch.argv[1:], launch.environ or {}))
             output = attempt(os.readlink, host.descriptor_path(run.pid, 1) or "")
             # A wrapper that copies the output may change it, or be killed with some in hand.
             if output != self._output if output else run.pid != command_pid:
@@ -47,10 +60,21 @@ class Scribe:
         self._run_key = ""
         if self._saving:
             self._saving.cancel()
-        self._saving = self._file = None
+        self._saving = self._file = self._to_lease = None
 
-    def save_to(self, path: str) -> None:
-        self._saving = self._saving or tasks.start(self._save(path), "service")
+    def save_to(self, store: Store, name: str) -> None:
+        if self._saving:
+            return
+        if store.path == LEASES:
+            self._to_lease = partial(cast("Leases", store).save_journal, name)
+        work = self._save_now_and_then() if self._to_lease else self._save(journal_path(name))
+        self._saving = tasks.start(work, "service")
+
+    async def save_last(self) -> None:
+        """To a Lease, for a record that stays."""
+        with suppress(OSError), tasks.patience(min(1.0, tasks.time_left() / 2)):
+            if self._to_lease:
+                await off_loop(self._to_lease, Journal.of(list(self._entries)))
 
     async def close(self) -> Journal:
         """Once the engine has ended."""
@@ -64,6 +88,10 @@ class Scribe:
             await tasks.until(lambda: not file.size, TO_WRITE)
         with self._turn:
             return Journal.of(self._entries)
+
+    def _note_options(self, asked: Invocation) -> None:
+        self._add(["gap"] if asked.concise else [])
+        self._add(["elsewhere"] if asked.names_state else [])
 
     def _observe(self, progress: Progress, data: bytes) -> None:
         try:
@@ -79,6 +107,15 @@ class Scribe:
                 self._entries += news
                 if self._file:
                     self._file.put(on_disk.encode(news))
+
+    async def _save_now_and_then(self) -> None:
+        """Each write stores it whole, so a long one is written less often."""
+        saved, size = -1, 0
+        while self._to_lease:
+            if saved != len(entries := list(self._entries)):
+                with suppress(OSError):
+                    size, saved = await off_loop(self._to_lease, Journal.of(entries)), len(entries)
+            await tasks.pause(max(TO_LEASE_EVERY, size / TO_LEASE_PER_SECOND))
 
     async def _save(self, path: str) -> None:
         with log.contained("keep the journal"):

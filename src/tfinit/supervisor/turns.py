@@ -5,20 +5,16 @@ and unlocks. So each keeper listens on a socket that is named after its state. T
 "wait" and stays on the line until its lock is settled, or else it hangs up.
 """
 
-import json
 import os
 import socket
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from tfinit.core import backends
 from tfinit.core.invocation import Invocation
-from tfinit.core.process import Launch
-from tfinit.core.run import Run
 from tfinit.core.stop import Stop
 from tfinit.supervisor.command import Program
-from tfinit.system import host, log, sockets, tasks
+from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.portable import attempt
 from tfinit.system.threads import off_loop
 from tfinit.terraform import access
@@ -60,21 +56,19 @@ async def _wait_for(seat: str, stop: Stop) -> None:
         line.setblocking(False)
         if line.connect_ex(seat) or sockets.peer(line)[1] not in (0, os.getuid()):
             return
+        if any(above.pid == sockets.peer(line)[0] for above, _ in tree.tfinits_above()):
+            return  # it waits for us
         await tasks.until(is_stopping, TO_ANSWER, line.fileno())
         if attempt(line.recv, 1):
             pid = sockets.peer(line)[0]
             log.info(
-                f"waiting for an earlier run on this state to finish (its tfinit is pid {pid})"
+                "waiting",
+                f"waiting for an earlier run on this state to finish (its tfinit is pid {pid})",
             )
             await tasks.until(is_stopping, fd=line.fileno())
 
 
 def _state_name(asked: Invocation, program: Program) -> str:
     """Two states that share a name only wait for each other."""
-    run = Run(0, 0, program.argv[0], asked.operation, 0, directory=attempt(os.getcwd))
-    launch = Launch(list(program.argv), dict(program.env), os.getuid())
-    run, _ = access.for_engine(run, launch, asked)
-    kind, settings, _ = run.backend or ("", {}, {})
-    names = backends.TRAITS[kind].identity.split() if kind in backends.TRAITS else []
-    place = run.directory if kind == "local" else [settings.get(name) for name in names]
-    return f"{zlib.crc32(json.dumps([kind, place, run.workspace], sort_keys=True).encode()):08x}"
+    run, _ = access.here(program.argv[0], asked, program.env)
+    return f"{zlib.crc32(ascii(run.state_address).encode()):08x}"

@@ -5,13 +5,19 @@ import select
 import stat
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfinit.system import host
 from tfinit.system.portable import is_ready
 
+if TYPE_CHECKING:
+    from tfinit.core.codes import Code
+
 _LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
+
+
+class AlreadySaid(OSError):
+    """A failure that has had its line in the log."""
 
 
 class _Stderr:
@@ -67,7 +73,8 @@ def printable(text: str) -> str:
 def _render_text(_: Any, level: str, event: MutableMapping[str, Any]) -> str:
     prefix = f"tfinit: {level}:" if level in ("error", "warning") else "tfinit:"
     line = f"{prefix} {event.pop('event')}"
-    fields = ", ".join(f"{key}={value}" for key, value in event.items())
+    hidden = ("code", "run_id", *(("dir", "workspace") if "state_address" in event else ()))
+    fields = ", ".join(f"{key}={value}" for key, value in event.items() if key not in hidden)
     return printable(f"{line} ({fields})" if fields else line)
 
 
@@ -89,8 +96,9 @@ def _logger() -> Any:
     return structlog.wrap_logger(_stderr, processors, structlog.BoundLogger)
 
 
-def emit(level: str, event: str, **fields: object) -> None:
+def emit(level: str, code: "Code", event: str, /, **fields: object) -> None:
     if _LEVELS[level] <= _stderr.verbosity:
+        fields = {"code": code} | fields
         try:
             _stderr.logger = _stderr.logger or _logger()
             getattr(_stderr.logger, level)(event, **fields)
@@ -107,20 +115,33 @@ def _render_bare(level: str, event: dict[str, object]) -> str:
     return json.dumps(event | {"level": level}, default=str)
 
 
-debug = partial(emit, "debug")
-info = partial(emit, "info")
-warning = partial(emit, "warning")
-error = partial(emit, "error")
+def debug(code: "Code", event: str, /, **fields: object) -> None:
+    emit("debug", code, event, **fields)
+
+
+def info(code: "Code", event: str, /, **fields: object) -> None:
+    emit("info", code, event, **fields)
+
+
+def warning(code: "Code", event: str, /, **fields: object) -> None:
+    emit("warning", code, event, **fields)
+
+
+def error(code: "Code", event: str, /, **fields: object) -> None:
+    emit("error", code, event, **fields)
 
 
 def fault(what: str, cause: Exception) -> None:
     """Log a failure to do ``what``, once for each kind of failure."""
-    if (kind := (what, type(cause).__name__)) not in _faults:
+    kind = what, type(cause).__name__
+    if kind not in _faults and not isinstance(cause, AlreadySaid):
         _faults.add(kind)
         if isinstance(cause, OSError):
-            return error(f"could not {what}: {cause}")
+            return error("fault", f"could not {what}: {cause}")
         # The text of any other exception could quote a credential.
-        error(f"could not {what}: {kind[1]} at {_place_of(cause)}; this is a bug in tfinit")
+        error(
+            "fault", f"could not {what}: {kind[1]} at {_place_of(cause)}; this is a bug in tfinit"
+        )
 
 
 def _place_of(cause: Exception) -> str:

@@ -220,6 +220,9 @@ class Portable:
         """By the wall clock, and never earlier than the truth."""
         return time.time()
 
+    def age(self, process: Process) -> float:
+        return time.time() - self.started_at(process)
+
     def reacts_to(self, pid: int, number: int) -> str | None:
         """``catch``, ``ignore`` or ``default``; None if we cannot tell."""
         return None

@@ -18,7 +18,8 @@ from tfinit.system import log
 
 # A service runs for as long as it likes, and holds nothing up. The stop waits for tasks that
 # settle a run, run the hook or write the results, and sets a limit for each of those kinds.
-Kind = Literal["service", "probe", "record", "settle", "hook", "results"]
+# For news it waits only at the very end.
+Kind = Literal["service", "probe", "record", "settle", "news", "hook", "results"]
 
 
 class _Wait:

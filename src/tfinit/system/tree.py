@@ -96,5 +96,7 @@ def tfinits_above() -> list[tuple[Process, Launch]]:
     while pid and (info := host.look(pid)):
         if (launch := host.launch(pid)) and is_tfinit(launch.argv):
             found.append((info.process, launch))
+        elif launch and info.name == "tfinit":  # the single file, under another name
+            found.append((info.process, launch._replace(argv=["tfinit", *launch.argv[1:]])))
         pid = info.parent
     return found

@@ -15,6 +15,8 @@ from tfinit.system.portable import attempt
 from tfinit.terraform import marks, names, workdir
 
 LOCATED = ("who", "directory", "data_dir", "workspace", "backend", "backend_guessed")
+OWN = ("executable", "directory", "data_dir", "backend")
+Own = tuple[Run, Access | None]
 _KUBECONFIG = {"config_path", "config_paths", "KUBE_CONFIG_PATH", "KUBE_CONFIG_PATHS"}
 
 
@@ -38,6 +40,31 @@ def for_engine(run: Run, launch: Launch, asked: Invocation) -> tuple[Run, Access
     access = Access(run.executable, workdir.anchor_paths(environ, directory), *configured)
     backend = backends.address_of(access.type, access.settings)._replace(marks=marks.of(access))
     return run._replace(backend=backend), _aimed(access, run, backend)
+
+
+def here(executable: str, asked: Invocation, environ: Mapping[str, str]) -> Own:
+    """For an engine that is about to be started in our directory."""
+    run = Run(0, 0, executable, asked.operation, 0, asked.locking, directory=attempt(os.getcwd))
+    return for_engine(run, Launch([executable], dict(environ), os.getuid()), asked)
+
+
+def with_own_settings(run: Run, own: Own | None) -> Own:
+    """For a record that anybody may have written. It chooses no program, directory or address."""
+    untracked = run.untracked and run.untracked._replace(imports=None)
+    run = run._replace(untracked=untracked, executable=run.program, directory=None, data_dir=None)
+    ours, access = own or (run, None)
+    if not (access and run.backend and ours.backend) or ours.backend_guessed:
+        return run, None
+    if (run.backend.type, run.workspace) != (ours.backend.type, ours.workspace):
+        return run, None
+    if run._replace(directory=ours.directory).state_address != ours.state_address:
+        return run, None
+    theirs = run.backend.marks
+    doubt = marks.doubt(theirs, marks.of(access, theirs.get("salt")))
+    if doubt is None or run.backend.settings != ours.backend.settings:
+        doubt = "its backend's settings differ from ours, so this may be another state"
+    run = run._replace(**{name: getattr(ours, name) for name in OWN})
+    return run, access._replace(doubt=doubt, from_record=True)
 
 
 def _who(launch: Launch) -> tuple[str, ...]:

@@ -14,6 +14,9 @@ from tfinit.core.backends import Access
 from tfinit.terraform.workdir import expand, text_of
 
 POD_AUTHORITY = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
+_OTHER_LOGINS = """
+    host token exec username password client_certificate client_key
+    KUBE_HOST KUBE_TOKEN KUBE_USER KUBE_PASSWORD KUBE_CLIENT_CERT_DATA KUBE_CLIENT_KEY_DATA"""
 _BLANK = re.compile(r"\s*(#.*)?|---")
 _KEY = re.compile(r" *([\w.-]+):(?: +(.*))?")
 
@@ -35,9 +38,17 @@ def cluster(access: Access) -> tuple[str, list[str]]:
     return context, [str(part).strip().rstrip("/") for part in identity]
 
 
-def _paths(access: Access) -> list[str]:
+def uses_pods_token(access: Access) -> bool:
+    return _is_in_cluster(access) and not access.get(*_OTHER_LOGINS.split())
+
+
+def _is_in_cluster(access: Access) -> bool:
     in_cluster = access.config.get("in_cluster_config", access.get("KUBE_IN_CLUSTER_CONFIG"))
-    if str(in_cluster).lower() in ("1", "t", "true"):
+    return str(in_cluster).lower() in ("1", "t", "true")
+
+
+def _paths(access: Access) -> list[str]:
+    if _is_in_cluster(access):
         return []
     paths = access.get("config_path", "KUBE_CONFIG_PATH", "config_paths")
     paths = paths or access.get("KUBE_CONFIG_PATHS").split(":")

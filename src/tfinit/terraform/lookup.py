@@ -34,6 +34,16 @@ def find(
     return path, env
 
 
+def on_path(name: str, environ: dict[str, str]) -> str | None:
+    """The program of that name, or what is behind it if that is the shield."""
+    for path in (os.path.join(folder, name) for folder in folders_on_path(environ)):
+        if is_tfinit(path):
+            path += ".real"
+        if is_program(path):
+            return os.path.abspath(path)
+    return None
+
+
 def first_word(link: str, path: str) -> str:
     """A program that has many names tells by this which one is meant."""
     return link if path.endswith(".real") else path

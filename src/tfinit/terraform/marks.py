@@ -6,6 +6,8 @@ A mark is a fact that is no secret, or a salted digest. These marks exist:
     cluster   a Kubernetes cluster's server and authority; ``context`` is where to look for it
     account   the AWS account, in which a DynamoDB table's name is looked up
     machine   whose local Consul agent it was; the same ``boot`` shows that as well
+    database  a PostgreSQL server and database
+    login     ``pod`` if the state is reached with the pod's own token, and so only while that lasts
 """
 
 import json
@@ -44,6 +46,9 @@ def of(access: Access, salt: str | None = None) -> dict[str, str]:
 
         context, identity = kubeconfig.cluster(access)
         marks |= {"context": context, "cluster": digest(identity)}
+        marks |= {"login": "pod"} if kubeconfig.uses_pods_token(access) else {}
+    elif access.type == "pg":
+        marks["database"] = _database(access)
     elif access.type == "consul" and _is_local(access.get("address", "CONSUL_HTTP_ADDR")):
         place = host.place()
         marks |= {"boot": digest(place.boot), "machine": digest(place.machine or place.boot)}
@@ -53,7 +58,7 @@ def of(access: Access, salt: str | None = None) -> dict[str, str]:
 def doubt(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
     """Empty for the same place. None where even a probe could disturb somebody else's state."""
     differing = {name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name)}
-    if differing & {"address", "cluster"}:
+    if differing & {"address", "cluster"} or "database" in differing & theirs.keys():
         return None
     if "account" in differing:
         return (
@@ -63,6 +68,17 @@ def doubt(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
     if differing >= {"boot", "machine"}:
         return "the run used another machine's Consul agent, which may be in another cluster"
     return ""
+
+
+def _database(access: Access) -> str:
+    text = str(access.get("conn_str", "PG_CONN_STR"))
+    # Whatever is unusual is left out, since it could be a part of the password.
+    if url := re.fullmatch(r"\w+://(?:[^/?]*@)?([\w.:,\[\]-]*)/?([\w.-]*)(?:\?[^@]*)?", text):
+        server, name = url.groups()
+    else:
+        words = dict(re.findall(r"(?:^| )(host|dbname)=([\w./-]+)", "" if "'" in text else text))
+        server, name = words.get("host", ""), words.get("dbname", "")
+    return f"{server or access.get('PGHOST')}/{name or access.get('PGDATABASE')}"
 
 
 def _is_local(address: Any) -> bool:

@@ -43,7 +43,7 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
         fcntl.flock(turn, fcntl.LOCK_EX)
         _drop_partial_packages(cache)
     except OSError as error:
-        log.warning(f"running without the plugin cache: {error}")
+        log.warning("plugin_cache_failed", f"running without the plugin cache: {error}")
         return _run(argv, env)
 
     os.set_inheritable(turn, True)  # if we are killed, the turn lasts as long as the engine
@@ -59,7 +59,9 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
             _drop_partial_packages(cache)
         _copy_in_place_of_links(providers, cache)
     except OSError as error:
-        log.warning(f"providers may still be links into the plugin cache: {error}")
+        log.warning(
+            "plugin_cache_failed", f"providers may still be links into the plugin cache: {error}"
+        )
     fcntl.flock(turn, fcntl.LOCK_UN)  # also for an ssh master that inherited it
     return code
 
@@ -69,7 +71,7 @@ def _run(argv: list[str], env: dict[str, str]) -> int:
     try:
         return exit_code(os.waitpid(spawn(argv, env, ignored=ignored), 0)[1])
     except OSError as error:
-        log.warning(f"cannot run {argv[0]!r}: {error.strerror}")
+        log.warning("cannot_run", f"cannot run {argv[0]!r}: {error.strerror}")
         return start_failure_code(error)
 
 

@@ -81,7 +81,11 @@ class Following:
             is_its_own = set(pipe.writers) == {engine.run.pid}
             if is_its_own and INTERRUPT_NOTICE in pipe.discarded and not engine.run.interrupts:
                 engine.hear(signal.SIGINT)
-                log.debug("the engine has been interrupted by another", **engine.run.label)
+                log.debug(
+                    "engine_interrupted",
+                    "the engine has been interrupted by another",
+                    **engine.run.label,
+                )
         if any(time.monotonic() > pipe.lost_at + FOR_NOTICE for pipe in engine.pipes):
             return True
         return engine.outer is not None and self.has_lost_reader(engine.outer)

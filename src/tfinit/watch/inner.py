@@ -13,7 +13,7 @@ from typing import Any
 from tfinit.core.process import Process
 from tfinit.core.run import Run
 from tfinit.core.run_events import Inherited, VerdictReached
-from tfinit.core.settings import Policy, stricter
+from tfinit.core.settings import LEASES, Policy, stricter
 from tfinit.core.stop import Do, Phase, Stop
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.records.format import run_from_json, verdict_from_json
@@ -71,6 +71,8 @@ class Inner:
             self.verdicts.pop(run.key, None)
             if where and self.channel and self.channel.received_fds:
                 self.store = where[0], where[1], self.channel.received_fds[-1]
+            elif where and where[0] == LEASES:
+                self.store = LEASES, where[1], None
         elif kind == "took":
             self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
@@ -162,8 +164,9 @@ class Inners:
                 inner.send("deadline", deadline - time.monotonic() - 0.1)
             gone = inner not in in_use and not inner.alive
             for key in inner.verdicts.keys() - followed:
-                if verdict := inner.verdicts.pop(key):  # perhaps of a run too brief for us to see
-                    tasks.post(VerdictReached(key, verdict))
+                if verdict := inner.verdicts.pop(key):  # of a run too brief to see, or recovered
+                    speak = verdict.is_news and not inner.shares_our_log
+                    tasks.post(VerdictReached(key, verdict, speak))
             # Its life file has to stay locked for as long as an engine of its lives.
             if gone and not any(tree.alive(Process(*run[:2])) for run in inner.news.values()):
                 del self._all[process]
@@ -177,7 +180,8 @@ class Inners:
         engine.policy = stricter(engine.policy, owner.policy)
         if owner.same_user and key in owner.news:
             if owner.store and not engine.inherited:
-                engine.inherited = *owner.store[:2], os.dup(owner.store[2])
+                path, name, fd = owner.store
+                engine.inherited = path, name, fd and os.dup(fd)
         elif key not in owner.verdicts and (engine.run.ended or owner.store or not owner.channel):
             # It may have released the lock, or have left a record that a recovery will act on.
             engine.note(contested=True)
@@ -191,6 +195,8 @@ class Inners:
             tasks.start(inner.channel.listen(inner.on_message), "service")
             settings = self._stop.settings
             state_dir = settings.state_dir if host.shares_our_mounts(process.pid) else None
+            if settings.records == "kubernetes":
+                inner.send("leases")
             inner.send("settings", state_dir, settings.unlock, settings.no_early_probe)
             inner.send("more settings", settings.grace, settings.reserve, *log.style())
         return inner

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tfinit.core.events import StopRequested
@@ -125,8 +125,8 @@ class Tracker:
         self._poll_for_ends()
         for engine in list(self.engines.values()):
             for step in self.following.tick(engine):
-                for level, text, label in self.take([(step, engine.run.key)]):
-                    log.emit(level, text, **label)
+                for say in self.take([(step, engine.run.key)]):
+                    say()
         self.following.inners.tend(self._stop.times.finish)
         self.following.pauses.relieve(self.engines.values())
         self.following.pauses.keep()
@@ -143,8 +143,8 @@ class Tracker:
         elif self._summarise(engine).has_inner:
             return
         elif not engine.is_rescue:
-            for level, text, label in self.take([(Do.INTERRUPT, engine.run.key)]):
-                log.emit(level, f"{text}: {NO_READER}", **label)
+            for say in self.take([(Do.INTERRUPT, engine.run.key)], f": {NO_READER}"):
+                say()
         engine.lost_reader = True
 
     def _begin(self, engine: "Engine") -> None:
@@ -155,10 +155,10 @@ class Tracker:
 
     # A stop
 
-    def take(self, steps: Sequence[tuple[Do, str]]) -> list[tuple[str, str, dict[str, object]]]:
-        """Take steps against engines. Returns a level and a line for each that did anything."""
+    def take(self, steps: Sequence[tuple[Do, str]], why: str = "") -> list[Callable[[], None]]:
+        """Take steps against engines. Returns a call that logs it, for each that did anything."""
         self.following.canaries.ask()  # a signal that has reached one counts as its interrupt
-        lines = []
+        lines: list[Callable[[], None]] = []
         for step, key in steps:
             engine = self.following.by_key.get(key)
             if not engine or engine.run.ended or not tree.may_live(engine.process):
@@ -167,7 +167,9 @@ class Tracker:
                 passed_down = self.following.inners.pass_down(engine, step)
                 if not passed_down and (line := self._take(step, engine)):
                     gentle = step is Do.INTERRUPT
-                    lines.append(("info" if gentle else "warning", line, engine.run.label))
+                    say = partial(log.warning, "engine_forced")
+                    say = partial(log.info, "engine_interrupted") if gentle else say
+                    lines.append(partial(say, line + why, **engine.run.label))
                     engine.note(forced=engine.run.forced or (None if gentle else time.time()))
                 self.following.publish(engine)
         return lines

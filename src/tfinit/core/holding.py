@@ -1,0 +1,42 @@
+"""Who holds a lock, and whether that run is alive, in words. Pure."""
+
+from typing import NamedTuple
+
+from tfinit.core.holder import Holder
+from tfinit.core.liveness import Condition
+
+
+class Holding(NamedTuple):
+    holder: Holder
+    manual: str | None
+    status: Condition | None = None  # None if nothing is known of its run
+    why: str = "no run record names this lock, so tfinit cannot tell whether its holder is alive"
+    run_id: str | None = None
+
+    @property
+    def operation(self) -> str:
+        word = self.holder.operation.removeprefix("OperationType").lower()
+        return "import or console" if word == "invalid" else word
+
+    @property
+    def advice(self) -> str:
+        if self.status in ("live", "orphaned"):
+            return "Wait for it; only if it is stuck, stop it and then release the lock with"
+        if self.status == "dead":
+            return "Check its state, then release the lock with"
+        return "Once you know that it is dead, release the lock with"
+
+    def age(self, now: float) -> str | None:
+        if self.holder.created is None:
+            return None
+        minutes, seconds = divmod(max(0, int(now - self.holder.created)), 60)
+        hours, minutes = divmod(minutes, 60)
+        days, hours = divmod(hours, 24)
+        parts = [f"{days}d", f"{hours}h", f"{minutes}m", f"{seconds}s"]
+        return " ".join(parts[0 if days else 1 if hours else 2 if minutes else 3 :][:2])
+
+    def line(self, now: float) -> str:
+        line = f"the lock is held by {self.holder.who or 'somebody that the backend does not name'}"
+        line += f" for {self.operation}" if self.operation else ""
+        line += f", since {age} ago" if (age := self.age(now)) else ""
+        return f"{line}; {self.why}. {self.advice}: {self.manual}"

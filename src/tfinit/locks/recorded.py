@@ -1,0 +1,229 @@
+"""One run on record: waiting for proof of its death, claiming it, and settling it."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from tfinit.core import liveness
+from tfinit.core.backends import Access
+from tfinit.core.liveness import Liveness, Signs
+from tfinit.core.ownership import NOT_YET, Circumstances
+from tfinit.core.process import Process
+from tfinit.core.run import Record, Run
+from tfinit.core.run_events import VerdictReached
+from tfinit.core.stop import Stop
+from tfinit.core.verdict import LockStatus, verdict_on
+from tfinit.locks.case import Case
+from tfinit.locks.settle import pending, settle
+from tfinit.locks.stocktake import Stocktake
+from tfinit.records.store import LifeWatch, Store, journal_of, note_end, note_outlived, retire
+from tfinit.system import host, log, tasks, tree
+from tfinit.system.threads import in_background, off_loop
+from tfinit.terraform import access
+
+PATIENCE = 30.0  # with a backend that fails
+FOR_PROBE = 3.0  # what a wait for proof leaves over
+POLL = 0.05
+NOT_HERE = "a Lease is settled only by an engine on its state, or in a directory initialised for it"
+LAST_SIGN = "a run's last sign of life"
+
+
+@dataclass
+class Errand:
+    """What a recovery is asked for."""
+
+    store: Store
+    environ: Mapping[str, str]
+    stop: Stop
+    runs_in_sight: Callable[[], list[Run]]
+    on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
+    dry_run: bool = False
+    accept: Collection[str] = ()
+    own: access.Own | None = (
+        None  # the state that we have settings for, if the store is not trusted
+    )
+
+    def accepts(self, run: Run) -> bool:
+        return "all" in self.accept or run.id in self.accept
+
+
+def way_to(
+    store: Store,
+    run: Run,
+    environ: Mapping[str, str],
+    globs: tuple[str, ...],
+    own: access.Own | None,
+) -> access.Own:
+    """A recorded run as we may act on it, and the way to its lock."""
+    if store.is_trusted:
+        return run, access.for_record(run, environ, globs)
+    return access.with_own_settings(run, own)
+
+
+class RecordedRun(Case):
+    _signs: Signs
+    _life: Liveness
+
+    def __init__(self, recovery: Errand, name: str, record: Record) -> None:
+        super().__init__(record.run, None, record.policy)
+        self._recovery, self._store, self._name = recovery, recovery.store, name
+        self._settings, self.dry_run = recovery.stop.settings, recovery.dry_run
+        self._record = self._stored = record
+        self._watch = LifeWatch(self._store, name)
+        self._dead = self.is_over = False
+
+    @property
+    def releasing(self) -> bool:
+        return bool(self._learned.get("unlock_sent"))
+
+    async def recover(self) -> bool:
+        """True if nothing is left to do about its record."""
+        await self._wait_for_proof()
+        give_up = None
+        try:
+            if self._life.condition in ("dead", "unsure") and not self.dry_run:
+                if not (give_up := await self._claim()) and not self.refusal:
+                    return False
+                await self._look()
+            self.is_over = self._life.condition in ("dead", "unsure")
+            return await self._conclude() if self.is_over else self._pass_over()
+        finally:
+            if give_up:
+                in_background(give_up)
+
+    def _may_wait(self, leaving: float = 0.0) -> bool:
+        return self._recovery.stop.began is None and tasks.time_left() > leaving + 3 * POLL
+
+    async def _look(self) -> None:
+        self._stored, self._signs = await off_loop(self._watch.look)
+        self._record, self.run = self._stored, self._stored.run
+        if not self._store.is_trusted:
+            self.run, _ = access.with_own_settings(self.run, None)
+        self._life = liveness.judge(self._record, self._signs, self._settings.assume_dead_after)
+
+    async def _wait_for_proof(self) -> None:
+        on_demand, said = self._recovery.on_demand, False
+        while True:
+            await self._look()
+            life, orphaned = self._life, self._life.condition == "orphaned"
+            # A keeper goes on with its stop after the step that started it has been killed.
+            stopping = life.condition == "live" and self.run.interrupts > 0 and not self.dry_run
+            worth = life.proof_due or (on_demand and (life.provisional or orphaned or stopping))
+            in_time = self._may_wait(0 if on_demand else FOR_PROBE)
+            if not worth or not in_time or (orphaned and self.dry_run):
+                return
+            if not said:
+                said, what = True, "an engine that outlived its tfinit" if orphaned else LAST_SIGN
+                what = "a run that is stopping" if stopping else what
+                what = "a deleted pod's token to lapse" if "token" in life.why else what
+                log.info("waiting", f"waiting for {what}", **self.run.label)
+            if orphaned and self._signs.engine == "alive" and not life.proof_due:
+                await self._see_it_end(Process(self.run.pid, self.run.born))
+            await tasks.until(lambda: self._recovery.stop.began is not None, self._store.poll)
+
+    async def _see_it_end(self, engine: Process) -> None:
+        """In place of its canary, which is dead too."""
+        fd, interrupts = host.open_process(engine), 0
+        try:
+            await off_loop(note_outlived, self._store, self._name)
+            while host.presence(engine) != "gone":
+                interrupts = max(interrupts, host.interrupts(engine))
+                if not self._may_wait() or not await tasks.pause(POLL):
+                    return
+            status = host.exit_status(engine, fd)
+            await off_loop(note_end, self._store, self._name, status, interrupts)
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+    async def _claim(self) -> Callable[[], None] | None:
+        """Two at once could each compare the ID, and the slower delete the next run's lock."""
+        try:
+            if not (give_up := await off_loop(self._store.claim, self._name)):
+                log.info("waiting", "another tfinit is settling a run; waiting", **self.run.label)
+            while not give_up and self._may_wait() and await tasks.pause(self._store.poll):
+                give_up = await off_loop(self._store.claim, self._name)
+            return give_up
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not self._store.is_trusted:
+                raise  # it is settled
+            self.refusal = f"two recoveries cannot be kept apart here ({error.strerror or error})"
+            return None
+
+    def _pass_over(self) -> bool:
+        life, live = self._life, self._life.condition == "live"
+        # A run beside us, under a tfinit that we can see, is nothing to speak of.
+        beside_us = live and liveness.in_sight(self._record.place, self._signs.here)
+        loud = self._recovery.on_demand or (self.run.seen_holding and not beside_us)
+        line = f"left a live run and its lock alone: {life.why}"
+        log.emit("info" if loud else "debug", "run_alive", line, **self.run.label)
+        return live and not life.provisional
+
+    async def _conclude(self) -> bool:
+        life, record, settings = self._life, self._record, self._settings
+        accepted, recovery = self._recovery.accepts(self.run), self._recovery
+        way = self._store, record.run, recovery.environ, settings.engines, recovery.own
+        self.run, self.access = await off_loop(way_to, *way)
+        if life.condition == "dead":
+            policy = "safe" if settings.unlock == "safe" else record.policy
+            self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
+            await self.rescue_state(None if self.dry_run else self._store, self.run.started)
+            await self.save()
+            self._dead = await self._end_children()
+        self.policy = self._record.policy_with(settings.unlock)
+        journal = await off_loop(journal_of, self._store, self._name, record, self._signs)
+        stocktake = Stocktake(self, journal, self._store)
+        await stocktake.before_release()
+        await self.save()
+        with tasks.patience(PATIENCE):
+            lock = await self._settle(accepted)
+        await stocktake.after_release()
+        if lock.why == NOT_YET.why and not lock.holder and accepted:
+            lock = LockStatus("free", "the backend holds no lock, and the run is accepted as dead")
+        if (life.assumed and lock.lock_id) or (life.condition == "unsure" and lock.remains):
+            lock = lock._replace(why=f"{lock.why}; {life.why}")
+        verdict = verdict_on(self.run, lock, watched=False)
+        verdict = verdict._replace(settled=time.time(), state_dir=self._store.path)
+        tasks.post(VerdictReached(self.run.id, verdict, speak=True))
+        if not self.dry_run and not lock.remains:
+            await off_loop(retire, self._store, self._name, self._to_store())
+        return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
+
+    async def _end_children(self) -> bool:
+        if self.dry_run or not liveness.in_sight(self._record.place, self._signs.here):
+            return True
+        if self._store.is_trusted:
+            return await tree.end_all(self.run.members)
+        return all(host.presence(member) == "gone" for member in self.run.members)
+
+    async def _settle(self, accepted: bool) -> LockStatus:
+        if not self.run.locking and self._life.condition == "unsure" and not accepted:
+            return LockStatus("unknown", "the run takes none, but may still be at work")
+        if not self.run.locking:
+            return pending(self.run, "").lock
+        if not (self.access or self._store.is_trusted):
+            return LockStatus("unknown", NOT_HERE)  # with no command, which it could have forged
+        return await settle(self)
+
+    def way_to_lock(self) -> Access | None:
+        return super().way_to_lock() if self._store.is_trusted else self.access
+
+    def _to_store(self) -> Record:
+        """With the run's own settings, not ours."""
+        theirs = {name: getattr(self._record.run, name) for name in access.OWN}
+        return self._record._replace(run=self.run._replace(**theirs))
+
+    async def save(self) -> bool:
+        record = self._to_store()
+        with log.contained("update a run record"):
+            # One that is not shown dead may still be its own tfinit's to write.
+            if self._life.condition == "dead" and not self.dry_run and record != self._stored:
+                await off_loop(self._store.save, self._name, record)
+                self._stored = record
+            return True
+        return False
+
+    async def circumstances(self) -> Circumstances:
+        others = await off_loop(self._recovery.runs_in_sight)
+        return Circumstances(self._dead, liveness.source(self._record, self._signs), others)

@@ -1,0 +1,247 @@
+"""Records in Kubernetes: a Lease for each run, in the pod's namespace. Its name is the record's.
+
+spec.renewTime              the heartbeat
+label tfinit/state          a digest of the state's address, by which a start finds what concerns it
+label tfinit/kind           run; or warning, once it is settled with its state in doubt
+annotation tfinit/record    the record
+annotation tfinit/journal   the newest part of its journal
+annotation tfinit/claim     who is settling it, and until when
+annotation tfinit/refused   how many starts have failed to, and when
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from tfinit.core.backlog import Entry
+from tfinit.core.journal import Journal
+from tfinit.core.liveness import LEASE, LEASE_HEARTBEAT, LifeFile
+from tfinit.core.run import Record, Run
+from tfinit.core.settings import LEASES
+from tfinit.records import journal
+from tfinit.records.directory import WARN_FOR, Directory
+from tfinit.records.format import decode, encode
+from tfinit.records.lease_api import Conflict, LeaseApi
+from tfinit.records.pods import seconds
+
+STATE, KIND = "tfinit/state", "tfinit/kind"
+RECORD, JOURNAL = "tfinit/record", "tfinit/journal"
+CLAIM, REFUSED = "tfinit/claim", "tfinit/refused"
+CLAIM_FOR = 90.0  # twice as long as settling may take
+MOST_JOURNAL = 64 << 10
+PAGE = 200
+
+
+class Leases:
+    """``files`` is for rescued state and import blocks, which no Lease may hold."""
+
+    path, fd, is_trusted = LEASES, None, False
+    pause, poll = 2.0, 1.0
+
+    def __init__(
+        self, files: Directory | None, owner: str = "", state: str | None = None, use: str = "run"
+    ) -> None:
+        self.files, self.owner = files, owner or os.urandom(6).hex()
+        self._state = state  # the only one whose records are listed
+        self._is_snapshot = use == "status"  # a Lease is not read again after the listing
+        self._api = LeaseApi(beside_run=use == "run")
+        self._seen: dict[str, Any] = {}  # each Lease as it was last read
+        self._renewed: dict[str, float] = {}  # those that we have made, and when we last wrote
+        self._touched: dict[tuple[str, str], float] = {}
+        self._listed = False
+
+    # Our own records
+
+    def name_for(self, run: Run) -> str:
+        return f"tfinit-{self.owner}-{run.key}"
+
+    def show_life(self) -> str:
+        return LEASE
+
+    def is_beat_due(self, name: str) -> bool:
+        return time.monotonic() > self._renewed.get(name, 1e18) + LEASE_HEARTBEAT
+
+    def beat(self, name: str) -> None:
+        self._change(name, {})
+
+    def save_journal(self, name: str, whole: Journal) -> int:
+        """Returns its size."""
+        text = journal.bounded(whole, MOST_JOURNAL).decode()
+        self._change(name, {JOURNAL: text})
+        return len(text)
+
+    def close(self) -> None:
+        pass
+
+    # The store
+
+    def complaint(self) -> tuple[str, bool]:
+        return "", True
+
+    def mark_as_used(self) -> None:
+        pass
+
+    def names(self) -> list[str]:
+        return self._list("run")
+
+    def backlog(self) -> list[Entry]:
+        entries = []
+        for name in self.names():
+            entries.append(Entry(name, time.time() - self._silence(self._seen[name])))
+            with suppress(ValueError):
+                count, at = map(int, self._note(name, REFUSED).split())
+                entries[-1] = entries[-1]._replace(refusals=max(count, 0), refused=at % 2**33)
+        return entries
+
+    def note_refusal(self, name: str) -> None:
+        with suppress(OSError, ValueError):
+            count = int(self._note(name, REFUSED).partition(" ")[0] or 0)
+            self._change(name, {REFUSED: f"{count + 1} {int(time.time())}"})
+
+    def load(self, name: str) -> Record:
+        if not self._is_snapshot:
+            self._seen[name] = self._api.request("GET", name)
+        if self._seen[name]["metadata"].get("labels", {}).get(KIND) != "run":
+            raise FileNotFoundError(name)  # somebody has settled it
+        return decode(self._note(name, RECORD).encode())
+
+    def save(self, name: str, record: Record) -> None:
+        notes = {RECORD: _compact(record)}
+        labels = {STATE: label_of(record.run.state_address), KIND: "run"}
+        if not self._is_ours(name):
+            return self._change(name, notes)
+        with suppress(FileNotFoundError):  # somebody who took us for dead has removed it
+            if name in self._renewed:
+                return self._change(name, notes, labels)
+        metadata = {"name": name, "labels": labels, "annotations": notes}
+        spec = {"holderIdentity": os.uname().nodename, "renewTime": _stamp()}
+        try:
+            self._api.request(
+                "POST", "", "fieldManager=tfinit", {"metadata": metadata, "spec": spec}
+            )
+            self._renewed[name] = time.monotonic()
+        except Conflict:  # by the tfinit that we took over from, or a request that got no answer
+            self._change(name, notes, labels)
+
+    def remove(self, name: str) -> None:
+        self._renewed.pop(name, None)
+        with suppress(FileNotFoundError):
+            self._api.request("DELETE", name)
+
+    def claim(self, name: str) -> Callable[[], None] | None:
+        self._seen[name] = lease = self._api.request("GET", name)
+        with suppress(ValueError):
+            if (
+                0
+                < float(self._note(name, CLAIM).rpartition(" ")[2]) - self._api.now()
+                < 2 * CLAIM_FOR
+            ):
+                return None
+        until = self._api.now() + CLAIM_FOR
+        metadata = {"annotations": {CLAIM: f"{os.uname().nodename} {until:.0f}"}}
+        metadata["resourceVersion"] = lease["metadata"]["resourceVersion"]
+        try:
+            self._api.request("PATCH", name, "fieldManager=tfinit-settler", {"metadata": metadata})
+        except Conflict:
+            return None
+
+        def give_up() -> None:
+            with suppress(OSError):
+                if self._api.now() < until - 5:  # after that, it may be somebody else's
+                    self._change(name, {CLAIM: None})
+
+        return give_up
+
+    def life_file(self, name: str) -> LifeFile | None:
+        lease = self._seen[name]
+        beat, silence = (name, str(lease["spec"].get("renewTime"))), self._silence(lease)
+        touched = self._touched.setdefault(beat, time.time() - silence)
+        return LifeFile(LEASE, None, False, touched, still_for=silence)
+
+    def retire(self, name: str, warning: Record | None) -> None:
+        if warning:
+            self._change(name, {RECORD: _compact(warning), JOURNAL: None}, {KIND: "warning"})
+            self._renewed.pop(name, None)
+        else:
+            self.remove(name)
+
+    def warnings(self) -> dict[str, Record]:
+        found = {}
+        for name in self._list("warning"):
+            with suppress(ValueError):
+                record = decode(self._note(name, RECORD).encode())
+                if time.time() - (record.released or 0) < WARN_FOR:
+                    found[name] = record
+        return found
+
+    def journal(self, name: str) -> Journal | None:
+        if name not in self._seen:
+            self._seen[name] = self._api.request("GET", name)
+        return journal.decode(self._note(name, JOURNAL).encode())
+
+    def tidy(self) -> None:
+        """Old warnings, of those that were listed."""
+        with suppress(OSError):
+            for name in self._list("warning") if self._listed else ():
+                if self._silence(self._seen[name], anybody=True) > WARN_FOR:
+                    self.remove(name)
+
+    # Leases
+
+    def _list(self, kind: str) -> list[str]:
+        """One listing serves every question."""
+        if not self._listed:
+            self._seen |= {lease["metadata"]["name"]: lease for lease in self._pages()}
+            self._listed = True
+        kinds = {name: one["metadata"].get("labels", {}) for name, one in list(self._seen.items())}
+        return sorted(name for name, labels in kinds.items() if labels.get(KIND) == kind)
+
+    def _pages(self) -> Iterator[Any]:
+        selector = f"{STATE}={label_of(self._state)}" if self._state else STATE
+        query = {"labelSelector": selector} | ({} if self._state else {"limit": str(PAGE)})
+        while True:
+            page = self._api.request("GET", "", urlencode(query))
+            yield from page["items"]
+            if not (more := page["metadata"].get("continue")):
+                return
+            query["continue"] = more
+
+    def _is_ours(self, name: str) -> bool:
+        return name.startswith(f"tfinit-{self.owner}-")
+
+    def _note(self, name: str, key: str) -> str:
+        return str(self._seen[name]["metadata"].get("annotations", {}).get(key, ""))
+
+    def _change(self, name: str, notes: Any, labels: Any = None) -> None:
+        """Every write of the run's own tfinit is a heartbeat too."""
+        patch: Any = {"metadata": {"annotations": notes, "labels": labels or {}}}
+        manager = "tfinit" if self._is_ours(name) else "tfinit-settler"
+        if self._is_ours(name):
+            patch["spec"], self._renewed[name] = {"renewTime": _stamp()}, time.monotonic()
+        self._api.request("PATCH", name, f"fieldManager={manager}", patch)
+
+    def _silence(self, lease: Any, anybody: bool = False) -> float:
+        """Since its last heartbeat by the server's own clock, which counts whole seconds."""
+        writes = lease["metadata"].get("managedFields") or []
+        stamps = [one.get("time") for one in writes if anybody or one.get("manager") == "tfinit"]
+        stamps = list(filter(None, stamps)) or [lease["spec"].get("renewTime")]
+        last = max(seconds(stamp or lease["metadata"]["creationTimestamp"]) for stamp in stamps)
+        return max(0.0, self._api.now() - last - 1)
+
+
+def label_of(state_address: str | None) -> str:
+    return hashlib.sha256(ascii(state_address).encode()).hexdigest()[:32]
+
+
+def _compact(record: Record) -> str:
+    return json.dumps(json.loads(encode(record)), separators=(",", ":"))
+
+
+def _stamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

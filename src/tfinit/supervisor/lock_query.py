@@ -1,0 +1,46 @@
+"""``tfinit status --lock``."""
+
+import os
+from collections.abc import Mapping
+
+from tfinit.core import backends
+from tfinit.core.holder import ProbeResult
+from tfinit.core.holding import Holding
+from tfinit.core.run import Run
+from tfinit.core.settings import Settings
+from tfinit.core.stop import Stop
+from tfinit.locks.case import client_for
+from tfinit.locks.client import probe_id_for
+from tfinit.supervisor.driver import Driver
+from tfinit.supervisor.whose import look_up
+from tfinit.system import host, tasks
+from tfinit.terraform.access import Own
+
+PATIENCE = 30.0
+
+
+class LockQuery(Driver):
+    """One probe of our own state."""
+
+    def __init__(self, environ: Mapping[str, str], settings: Settings, own: Own) -> None:
+        super().__init__(environ, Stop(settings._replace(hook=None, on_run=None, report=None)))
+        self.problem: str | None = "there was no answer in time"
+        self.holding: Holding | None = None
+        tasks.start(self._ask(*own), "settle", PATIENCE)
+
+    async def _ask(self, run: Run, access: backends.Access | None) -> None:
+        run = run._replace(pid=os.getpid(), started=host.booted())  # for a probe ID of its own
+        if not (client := client_for(run, access)):
+            kind = run.backend and run.backend.type
+            self.problem = f"on this {kind} backend, no lock outlasts its run or is to be read"
+            return
+        result = ProbeResult() if client.peek_takes_lock else await client.peek()
+        if client.takes_lock and not result.holder:
+            result = await client.read()
+        self.problem = result.problem
+        if result.stray:
+            lock_id = probe_id_for(run) if client.access.type == "http" else "LOCK_ID"
+            self.problem = "tfinit took it to read it, and may not have given it back. If so, run"
+            self.problem += f": {client.manual(lock_id)}"
+        elif holder := result.holder:
+            self.holding = await look_up(run, holder, client.manual(holder.id), self.settings)

@@ -1,0 +1,243 @@
+"""`--records kubernetes`: recovery with no volume."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lab import cluster, servers, standins
+from lab.cluster import Pod
+from lab.recovering import kill_container
+from lab.running import freeze
+from lab.servers import SECRET
+from lab.sites import APPLY
+from lab.waiting import until
+
+pytestmark = pytest.mark.timeout(240)
+WITH_PROOF = "tfinit-records", "tfinit-proof"
+
+
+@pytest.fixture
+def make_namespace(server):
+    return lambda *roles: cluster.Namespace(server(servers.Kubernetes), *roles)
+
+
+@pytest.fixture
+def namespace(make_namespace):
+    return make_namespace()
+
+
+def in_cluster(make_site, namespace, engine="terraform"):
+    pod = Pod(namespace, make_site(engine, cluster.InCluster(namespace)))
+    pod.site.write()
+    assert pod.start(pod.site.engine, "init").wait() == 0
+    return pod
+
+
+def killed(pod, *options):
+    kill_container(pod.apply(*options))
+    assert pod.site.backend.lock()
+    return pod
+
+
+def recovered(site):
+    return site.report()["runs"][0]
+
+
+def test_a_replaced_runner_releases_its_lock_before_its_next_plan(make_site, namespace, engine):
+    """As under tofu-controller: the shield, a checkout that comes later, and no right to pods."""
+    old = in_cluster(make_site, namespace, engine)
+    site = old.site
+    script = f"{engine} plan -out=p && {engine} apply -no-color p"
+    running = old.half_done(old.tfinit("--shield", "sh", "-c", script))
+    until(lambda: "time_sleep.slow" in namespace.note("tfinit/journal"))
+    kill_container(running)
+    old.force_delete()
+    script = f"mkdir ../new; cp main.* ../new; cd ../new; {engine} init && {engine} plan"
+    news = f"--on-run=echo $TFINIT_LOCK $TFINIT_STATE_ADDRESS >> {site.root}/news"
+    running = Pod(namespace, site).tfinit("--shield", news, "sh", "-c", script)
+    assert (running.wait(), site.backend.lock()) == (0, None)
+    address = f"kubernetes://{namespace.name}/tfstate-default-app"
+    assert (site.root / "news").read_text() == f"released {address}\n"
+    assert "created but not in the state: time_static.done" in running.output()
+    assert (len(namespace.leases()), len(namespace.leases("warning"))) == (0, 1)
+
+
+def test_a_deleted_pod_that_thaws_after_the_release_cannot_write(make_site, namespace):
+    old = in_cluster(make_site, namespace)
+    running = old.apply()
+    frozen = [running.main, running.engine]
+    for process in frozen:
+        freeze(process)
+    old.force_delete()
+    assert Pod(namespace, old.site).plan().wait() == 0
+    for process in frozen:
+        process.resume()
+    running.signal().wait()
+    assert old.site.verdict()["state"] == "errored"
+
+
+def test_a_force_deleted_pod_that_lives_on_keeps_its_s3_lock(site, make_namespace):
+    namespace = make_namespace(WITH_PROOF)
+    old = Pod(namespace, site)
+    running, lock = old.apply(), site.backend.lock()
+    old.force_delete()
+    new = Pod(namespace, site)
+    assert new.plan().wait() == 1
+
+    def listed():
+        status = new.tfinit("status", "--json")
+        assert status.wait() == 0
+        return json.loads(status.output())["runs"][0]
+
+    until(lambda: listed()["status"] == "unsure", timeout=90)
+    assert "its pod is deleted" in listed()["why"]
+    assert (new.plan().wait(), new.tfinit("recover", "--accept=all").wait()) == (1, 1)
+    assert (site.backend.lock(), len(namespace.leases())) == (lock, 1)
+    running.signal().wait()
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
+    assert running.output().count("refuses this pod's token") == 1
+
+
+def test_a_pod_with_another_login_is_not_fenced_by_its_deletion(make_site, namespace):
+    old = killed(Pod(namespace, make_site(backend="kubernetes").init()))
+    old.force_delete()
+    running = Pod(namespace, old.site).plan()
+    assert (running.wait(), "token" in running.output()) == (1, False)
+
+
+@pytest.mark.each_kernel
+def test_a_restarted_container_releases_its_lock_at_once(site, namespace):
+    pod = killed(Pod(namespace, site))
+    assert (pod.plan().wait(), recovered(site)["lock"], namespace.leases()) == (0, "released", [])
+
+
+@pytest.mark.parametrize("records", ["kubernetes", "directory"])
+def test_the_right_to_read_pods_adds_proof(site, make_namespace, records):
+    namespace = make_namespace(WITH_PROOF)
+    old, new = Pod(namespace, site, "one"), Pod(namespace, site, "two")
+    how, option = {"records": records}, f"--state-dir={site.state_dir}"
+    kill_container(old.apply(option, **how))
+    for path in site.state_dir.glob("runs/*.alive"):  # as in a copy, or on another node
+        path.unlink()
+    old.show_terminated("2020-01-01T00:00:00Z", "2020-01-01T00:01:00Z")  # an earlier container
+    assert new.plan(option, **how).wait() == 1
+    old.show_terminated()
+    assert (new.plan(option, **how).wait(), recovered(site)["lock"]) == (0, "released")
+
+
+def test_without_the_shield_a_lock_is_settled_beside_the_first_engine_on_its_state(site, namespace):
+    pod = killed(Pod(namespace, site))
+    assert pod.tfinit("sh", "-c", "$ENGINE plan -lock-timeout=60s; exit $?").wait() == 0
+
+
+def test_safe_keeps_the_lock_until_it_is_accepted_from_any_directory(site, namespace):
+    pod = killed(Pod(namespace, site), "--unlock=safe")
+    running = pod.plan()
+    assert running.wait() == 1
+    run = recovered(site)["id"]
+    assert f"tfinit recover --records kubernetes --accept {run}" in running.output()
+    assert pod.tfinit("recover", "--accept", run, cwd=site.root).wait() == 1
+    assert (pod.plan().wait(), namespace.leases(), namespace.leases("warning")) == (0, [], [])
+
+
+def test_the_tfinit_above_goes_on_with_the_lease_of_a_killed_keeper(site, namespace):
+    running = Pod(namespace, site).apply("--shield")
+    engine, keeper = running.engine, running.engine.parent()
+    freeze(keeper), engine.kill(), keeper.kill()
+    running.wait()
+    assert (site.backend.lock(), namespace.leases()) == (None, [])
+
+
+def test_of_several_recoveries_one_releases(site, make_namespace):
+    namespace = make_namespace(WITH_PROOF)
+    killed(Pod(namespace, site)).show_terminated()
+    rivals = [Pod(namespace, site, f"r{n}").tfinit("recover") for n in range(3)]
+    assert [one.wait() for one in rivals] == [0, 0, 0]
+    assert sum("lock released" in one.output() for one in rivals) == 1
+
+
+@pytest.mark.parametrize("forged", ["program", "endpoint", "directory", "children"])
+def test_a_forged_lease_chooses_no_program_address_or_victim(site, namespace, minio, forged):
+    pod = killed(Pod(namespace, site))
+    (program := site.root / "terraform").write_text(f"#!/bin/sh\ntouch {site.root}/ran")
+    program.chmod(0o755)
+    with standins.Proxy(minio.url) as trap:
+        asked = []
+        trap.fault = asked.append
+
+        def forge(record):
+            run = record["run"]
+            if forged == "endpoint":
+                settings = run["backend"]["settings"]
+                settings |= {"endpoints": {"s3": trap.url}, "AWS_ENDPOINT_URL": trap.url}
+            run["executable"] = str(program) if forged == "program" else run["executable"]
+            run["directory"] = "/forged" if forged == "directory" else run["directory"]
+            record["members"] += [[pid, 0] for pid in range(1, 50)] * (forged == "children")
+
+        namespace.edit_record(forge)
+        running = pod.plan("--unlock=never")
+        running.wait()
+        assert pod.tfinit("recover", cwd=site.root).wait() == 1
+        assert pod.tfinit("recover").wait() == 0
+    assert (asked, (site.root / "ran").exists(), site.backend.lock()) == ([], False, None)
+    assert not any(word in running.output() for word in (trap.url, str(program), "/forged"))
+
+
+def test_a_record_with_other_settings_is_never_called_free(site, namespace):
+    pod = killed(Pod(namespace, site))
+    site.run("force-unlock", "-force", site.backend.lock())
+    namespace.edit_record(lambda record: record["run"]["backend"]["settings"].update(region="x"))
+    assert (pod.plan().wait(), recovered(site)["lock"]) == (0, "unknown")
+
+
+def test_a_thousand_other_workspaces_cost_a_start_one_request(make_site, namespace):
+    def add(number):
+        labels = {"tfinit/state": f"{number:032x}", "tfinit/kind": "run"}
+        namespace.call(
+            "POST", cluster.LEASES, "leases", metadata={"name": f"l{number}", "labels": labels}
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add, range(1000)))
+    pod = Pod(namespace, make_site(seconds=3).init())
+    assert (pod.tfinit("true").wait(), namespace.requests()) == (0, [])
+    running = pod.apply("--shield")
+    assert SECRET not in json.dumps(namespace.leases()[-1])
+    assert (running.wait(), len(namespace.leases())) == (0, 1000)
+    verbs = until(lambda: "delete" in namespace.requests() and namespace.requests())
+    assert sorted(verb for verb in verbs if verb != "patch") == ["create", "delete", "list"]
+
+
+@pytest.mark.parametrize("fault", ["no right", "down", "hangs", "no pod"])
+def test_a_failing_api_is_one_warning_and_stops_no_run(make_site, make_namespace, fault):
+    pod = Pod(
+        make_namespace([] if fault == "no right" else WITH_PROOF), make_site(seconds=1).init()
+    )
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        pod.port = {"down": servers.free_ports(1)[0], "hangs": deaf.getsockname()[1]}.get(
+            fault, pod.port
+        )
+        env = {"KUBERNETES_SERVICE_HOST": None} if fault == "no pod" else {}
+        script = f"terraform plan && terraform {' '.join(APPLY)}"
+        running = pod.tfinit("-q", "--shield", "sh", "-c", script, env=env)
+        assert running.wait() == 0
+        assert "tfinit:" not in running.output()
+        running = pod.tfinit("--shield", "sh", "-c", script, env=env)
+        assert running.wait() == 0
+        (line,) = [
+            one for one in running.output().splitlines() if "warning" in one or "error" in one
+        ]
+        assert line.startswith("tfinit: warning: --records kubernetes: ")
+        assert [pod.tfinit(word, env=env).wait() for word in ("recover", "status")] == [1, 125]
+
+
+def test_a_crash_is_still_released_while_the_api_hangs(site, namespace):
+    pod = Pod(namespace, site)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        pod.port = deaf.getsockname()[1]
+        running = pod.apply()
+        running.engine.send_signal(signal.SIGKILL)
+        assert (running.wait(), site.backend.lock()) == (137, None)

@@ -1,0 +1,148 @@
+"""News of each run as it happens, and who holds a lock."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from lab import recovering, standins
+from lab.sites import APPLY, MID_APPLY, TFINIT
+
+WEBHOOK = Path(__file__).parents[2] / "examples/webhook.sh"
+SERVER = f"terraform {' '.join(APPLY)}; terraform plan; echo serving; sleep 600"
+
+
+def lock_status(site, *options, **how):
+    done = site.start(TFINIT, "status", "--lock", *options, namespace=True, **how)
+    return done.wait(), done.output()
+
+
+@pytest.mark.parametrize("shield", [[], ["--shield"]])
+def test_a_crash_under_a_server_is_posted_at_once_and_once(site, minio, system_tool, shield):
+    system_tool("curl"), site.put_on_path()
+    with standins.Proxy(minio.url) as receiver:
+        posts = []
+        receiver.fault = lambda request: posts.append(json.loads(request.body)) or 200
+        env = {
+            "WEBHOOK_URL": receiver.url,
+            "TFINIT_ON_RUN": f"{WEBHOOK}; echo posted $TFINIT_STATE",
+        }
+        running = site.supervise("sh", "-c", SERVER, options=shield, env=env).identified()
+        lock = site.backend.lock()
+        running.engine.kill()
+        running.wait_for("posted uncertain")
+        running.wait_for("serving").signal().wait()
+    ((run,),) = [post["runs"] for post in posts]
+    assert (run["lock"], run["lock_id"], posts[0]["reason"]) == ("released", lock, "crashed")
+    assert run["state_address"] == f"s3://state/{site.config['key']}"
+
+
+def test_a_command_that_hangs_delays_no_release_and_is_waited_for_only_so_long(site):
+    running = site.supervise(options=["--on-run=echo told; sleep 600", "--hook-timeout=2s"])
+    running.identified().engine.kill()
+    running.wait_for("told")
+    assert (site.backend.lock(), running.wait(30)) == (None, 137)
+    assert "--on-run ran out of time" in running.output()
+
+
+def test_the_json_log_is_an_audit_trail(site):
+    running = site.supervise(options=["--log-format=json"]).identified()
+    lock = site.backend.lock()
+    running.engine.kill()
+    running.wait()
+    lines = [json.loads(line) for line in running.output().splitlines() if line.startswith("{")]
+    by_code = {line["code"]: line for line in lines}
+    for line in (by_code["lock_id_read"], by_code["lock_released"]):
+        assert (line["lock_id"], "@" in line["holder"]) == (lock, True)
+        assert line["state_address"] == site.verdict()["state_address"]
+    assert by_code["state_uncertain"]["run_id"] == site.verdict()["id"]
+
+
+def test_a_manual_command_works_in_another_checkout_on_another_workspace(each_site):
+    site = each_site
+    site.run("workspace", "new", "blue")
+    shutil.copytree(site.folder, other := site.root / "other", symlinks=True)
+    site.run("workspace", "select", "default")
+    site.put_on_path()
+    for field in ("manual_command", "portable_command"):
+        running = site.supervise(options=["--unlock=never"]).identified()
+        running.engine.kill()
+        running.wait()
+        site.folder.rename(away := site.root / "away")
+        command = site.verdict()[field]
+        subprocess.run(command, shell=True, cwd=other, env=site.env, input=b"yes\n", check=True)
+        assert site.backend.lock() is None
+        away.rename(site.folder)
+
+
+@pytest.mark.parametrize(
+    "backend", ["s3", "dynamodb", "kubernetes", "consul", "http-strict", "azurerm"]
+)
+def test_status_names_a_holder_that_never_used_tfinit(make_site, backend):
+    site = make_site(backend=backend).init()
+    site.put_on_path()
+    code, output = lock_status(site)
+    assert (code, output.endswith(" is not locked.\n"), site.backend.lock()) == (0, True, None)
+    twin = site.twin().wait_for(MID_APPLY)
+    lock = json.loads(lock_status(site, "--json")[1])["lock"]
+    assert (lock["held"], lock["status"], "@" in lock["holder"]["who"]) == (True, None, True)
+    code, output = lock_status(site)
+    assert all(
+        word in output for word in ("apply", "Held for", "cannot tell", lock["holder"]["id"])
+    )
+    recovering.kill_container(twin)
+    command = output.splitlines()[-1]
+    subprocess.run(command, shell=True, cwd=site.folder, env=site.env, input=b"yes\n", check=True)
+    assert site.backend.lock() is None
+
+
+def test_status_and_a_failed_run_say_whether_the_holder_lives(each_site):
+    site, option = each_site, f"--state-dir={each_site.state_dir}"
+    site.put_on_path()
+    holder = recovering.recorded(site)
+    assert json.loads(lock_status(site, option, "--json")[1])["lock"]["status"] == "live"
+    failed = site.start(TFINIT, option, site.engine, "plan", namespace=True)
+    assert failed.wait() == 1
+    (line,) = [line for line in failed.output().splitlines() if "the lock is held by" in line]
+    assert all(word in line for word in ("for apply", "is alive", site.backend.lock()))
+    recovering.kill_container(holder)
+    assert "is dead: " in lock_status(site, option)[1]
+
+
+def test_status_sees_a_holder_on_this_machine(site):
+    site.put_on_path()
+    script = (
+        f"terraform {' '.join(APPLY)} & until [ -e go ]; do sleep 0.05; done; tfinit status --lock"
+    )
+    running = site.start("sh", "-c", script, namespace=True).wait_for(MID_APPLY)
+    (site.folder / "go").touch()
+    running.wait_for("is at work on this state")
+
+
+def test_status_says_when_it_cannot_read_the_lock(proxied, proxy):
+    proxied.put_on_path()
+    assert lock_status(proxied, cwd=proxied.root)[0] == 125
+    proxy.fault = lambda request: 403
+    code, output = lock_status(proxied)
+    assert (code, "could not read the lock: the backend refused access" in output) == (1, True)
+
+
+CHANGES = {
+    "nothing": lambda record: None,
+    "no ID": lambda record: record["run"].update(lock_id=None),
+    "a guessed backend": lambda record: record["run"].update(backend_guessed=True),
+    "another address": lambda record: record["run"]["backend"]["marks"].update(address="x"),
+    "safe": lambda record: record.update(policy="safe"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_status_and_a_dry_run_promise_only_what_recover_does(site, change):
+    recovering.evict(site)
+    recovering.edit_record(site, CHANGES[change])
+    promised = recovering.status(site)[0][1].startswith("release")
+    rehearsed = "would be released" in recovering.recover(site, "--dry-run")[1]
+    recovering.recover(site)
+    assert promised == rehearsed == (site.backend.lock() is None) == (change == "nothing")
