@@ -1,5 +1,6 @@
 """`tfinit check`."""
 
+import itertools
 import json
 import sys
 
@@ -41,6 +42,8 @@ CLAIM = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
 EMPTY = [{"name": "data", "emptyDir": {}}]
 STATE = {"env": env(TFINIT_STATE_DIR="/data/tfinit")}
 READ_ONLY = {"securityContext": {"readOnlyRootFilesystem": True}}
+LEASES = {"env": env(TFINIT_RECORDS="kubernetes")}
+STOCK = {"image": "hashicorp/terraform:1.15", "resources": None}
 PLAIN = {"command": ["tfinit", "terraform", "apply"]}
 FROM_ANNOTATION = {"fieldRef": {"fieldPath": "metadata.annotations['grace']"}}
 
@@ -56,7 +59,23 @@ CASES = {
     ),
     "a bad budget": (pod(PLAIN | {"env": env(TFINIT_GRACE="soon")}), ["bad-budget"]),
     "past the default": (pod(PLAIN | {"env": env(TFINIT_GRACE="1m")}), ["budget-too-long"]),
-    "a flag beats a variable": (pod({"env": env(TFINIT_GRACE="1h")}), []),
+    "a flag beats a variable": (pod({"env": env(TFINIT_GRACE="1h")}), ["overridden"]),
+    "a flag that agrees": (pod({"env": env(TFINIT_GRACE="0.5m")}), []),
+    "a reference in a variable": (pod(PLAIN | {"env": env(G="20", TFINIT_GRACE="$(G)s")}), []),
+    "one out of sight": (pod(PLAIN | {"env": env(TFINIT_GRACE="$(G)"), "envFrom": [{}]}), []),
+    "one to a later variable": (
+        pod(PLAIN | {"env": env(TFINIT_GRACE="$(G)", G="9")}),
+        ["bad-budget"],
+    ),
+    "a bad value": (pod({"env": env(TFINIT_RECORDS="leases")}), ["bad-setting"]),
+    "a reserve of all the budget": (pod({"env": env(TFINIT_RESERVE="30")}), ["bad-setting"]),
+    "leases with no token": (pod(LEASES, automountServiceAccountToken=False), ["no-token"]),
+    "leases, and rescued state on no volume": (pod({"env": LEASES["env"] + STATE["env"]}), []),
+    "a copy of the engine": (pod(STOCK | {"command": ["/bin/cp", "/bin/terraform", "/x"]}), []),
+    "a validation": (pod(STOCK | {"command": ["sh", "-c", "tofu init; tofu validate"]}), []),
+    "one by the entrypoint": (pod(STOCK | {"command": None, "args": ["fmt", "-check"]}), []),
+    "an unknown subcommand": (pod({"command": ["terraform", "$(VERB)"]}), ["no-tfinit"]),
+    "a script in a stock image": (pod({"image": "tofu", "command": ["/run.sh"]}), ["no-tfinit"]),
     "a reference": (
         pod({"command": ["tfinit", "--grace=$(G)", "x"], "env": env(G="1h")}),
         ["budget-too-long"],
@@ -136,6 +155,100 @@ def test_findings(rules, case):
     assert rules(yaml.safe_dump(manifest)) == expected
 
 
+def custom(api, kind, **spec):
+    return {"apiVersion": api, "kind": kind, "metadata": {"name": "runner"}, "spec": spec}
+
+
+def argo(**template):
+    return custom("argoproj.io/v1alpha1", "Workflow", templates=[{"name": "a", **template}])
+
+
+def crossplane(package, **container):
+    spec = {"containers": [{"name": "package-runtime", **MEMORY, **container}]}
+    runtime = {"deploymentTemplate": {"spec": {"template": {"spec": spec}}}}
+    provider = {"package": f"example.com/{package}:v1", "runtimeConfigRef": {"name": "runner"}}
+    return [
+        custom("pkg.crossplane.io/v1", "Provider", **provider),
+        custom("pkg.crossplane.io/v1beta1", "DeploymentRuntimeConfig", **runtime),
+    ]
+
+
+MEMORY = {"resources": {"requests": {"memory": "1Gi"}}}
+BARE = MEMORY | {"image": "tools", "command": ["terraform", "apply"]}
+SLOW = BARE | {"command": ["tfinit", "--grace=5m", "terraform", "apply"]}
+STEP = {
+    "image": "tools",
+    "script": "#!/bin/sh\nexec tofu apply",
+    "computeResources": MEMORY["resources"],
+}
+ELSEWHERE = {
+    "tofu-controller's stock runner": (
+        [custom("infra.contrib.fluxcd.io/v1alpha2", "Terraform")],
+        ["no-tfinit", "no-memory-request"],
+    ),
+    "another system's Terraform": ([custom("example.com/v1", "Terraform")], []),
+    "an Argo container": ([argo(container=BARE)], ["no-tfinit"]),
+    "an Argo script": (
+        [argo(script=BARE | {"command": ["bash"], "source": "exec tofu plan"})],
+        ["no-tfinit"],
+    ),
+    "an Argo container set": ([argo(containerSet={"containers": [BARE]})], ["no-tfinit"]),
+    "Argo's usual period": ([argo(container=SLOW)], ["budget-too-long"]),
+    "Argo's patched period": (
+        [argo(container=SLOW, podSpecPatch='{"terminationGracePeriodSeconds": 300}')],
+        [],
+    ),
+    "a Tekton step": ([custom("tekton.dev/v1", "Task", steps=[STEP])], ["no-tfinit"]),
+    "Crossplane's runtime": (crossplane("provider-terraform"), ["no-tfinit"]),
+    "that with tfinit": (crossplane("provider-opentofu", env=env(TFINIT_GRACE="30")), []),
+    "another provider's": (crossplane("provider-helm"), []),
+    "Crossplane's stock runtime": (
+        [custom("pkg.crossplane.io/v1", "Provider", package="x/provider-terraform:v1")],
+        ["no-tfinit", "no-memory-request"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ELSEWHERE)
+def test_a_runner_is_found_wherever_it_is_declared(rules, case):
+    documents, expected = ELSEWHERE[case]
+    assert rules(yaml.safe_dump_all(documents)) == expected
+
+
+def test_it_says_when_there_was_nothing_to_check(tfinit):
+    done = tfinit("check", "-", input="kind: Service")
+    assert (done.returncode, done.stdout.startswith("Nothing to check")) == (0, True)
+
+
+def repeated(count):
+    """Manifests that a careless reader takes the square of their size for."""
+    names = [f"v{number}" for number in range(count)]
+    mounts = {"volumeMounts": [{"name": name, "mountPath": "/m"} for name in names]}
+    return {
+        "objects": '{"kind": "Service"}' * count,
+        "volumes": pod(
+            mounts, securityContext={"fsGroup": 1}, volumes=[{"name": n} for n in names]
+        ),
+        "commands": pod(shell("tfinit status;" * (count // 4) + "tfinit x;" * (count // 4))),
+        "variables": pod({"env": env(**dict.fromkeys(names, "$(v0)"))}),
+    }
+
+
+@pytest.mark.parametrize("case", repeated(1))
+def test_the_work_grows_in_step_with_the_input(rules, case):
+    def steps(count):
+        manifest, calls = repeated(count)[case], itertools.count()
+        text = manifest if isinstance(manifest, str) else json.dumps(manifest)
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            rules(text)
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    assert steps(2000) < 5 * steps(500)
+
+
 BAD = pod(PLAIN)
 TEXT = yaml.safe_dump(BAD)
 TEMPLATE = {"template": {"spec": BAD["spec"]}}
@@ -185,6 +298,11 @@ REFUSED = {
     "oversized": ("#" * (17 << 20), "larger than"),
     "deep json": ("[" * 200_000, "nest"),
     "deep yaml": ("a: " + "[" * 200_000, "nest"),
+    "json past our depth": ("[" * 150 + "]" * 150, "nest"),
+    "json with too many values": ("[" + "{}," * 2_100_000 + "{}]", "values"),
+    "a long text, often": (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 200}]", "aliases"),
+    "references": (json.dumps(pod({"env": env(A="x" * 90_000), "args": ["$(A)" * 22_000]})), "$("),
+    "a huge script": (json.dumps(pod(shell("x" * (2 << 20)))), "command line"),
     "a loop": ("a: &a [*a]", "aliases"),
     "a bomb": (BOMB, "aliases"),
     "a bad period": (yaml.safe_dump(pod(terminationGracePeriodSeconds="x")), "not a number"),

@@ -2,18 +2,28 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from math import inf
+from typing import Any, NamedTuple
 
-from tfinit.cli import manifests
-from tfinit.cli.container import Container
-from tfinit.cli.manifests import mapping, mappings
-from tfinit.core import invocation
-from tfinit.core.settings import parse_limit
+from tfinit.cli import manifests, options, workloads
+from tfinit.cli.container import Allowance, Container
+from tfinit.cli.manifests import mapping, mappings, text
+from tfinit.core.settings import BadInput, parse_limit
 from tfinit.system import log
+from tfinit.system.cluster import ACCOUNT
 
 DEFAULT_GRACE = 30
 _READ_ONLY = {"configMap", "secret", "downwardAPI", "projected", "image"}
 _DIES_WITH_POD = {"emptyDir", "ephemeral", *_READ_ONLY}
+
+# Whether a path is good depends on the container's files, not ours.
+_WITH_VALUES = [
+    option
+    for option in options.ALL
+    if option.variable and isinstance(option.kind, options.Value)
+    if option.kind.name not in ("DIR", "FILE", "GLOB", "CMD")
+]
 
 Finding = dict[str, str]  # a problem, and where it is
 
@@ -27,23 +37,29 @@ class Problem(NamedTuple):
 
 def check_files(paths: Sequence[str]) -> tuple[list[Finding], int]:
     """The findings, and the number of containers that run an engine or tfinit."""
-    findings, checked = [], 0
-    for path in paths:
-        file = "stdin" if path == "-" else path
-        try:
-            for pod in manifests.read(path):
-                specs = mappings(pod.spec.get("initContainers")) + mappings(pod.spec["containers"])
-                for container in (Container(pod, spec) for spec in specs):
+    findings, checked, files = [], 0, []
+    try:
+        for path in paths:
+            files.append((file := "stdin" if path == "-" else path, manifests.read(path)))
+        runtimes = workloads.crossplane_runtimes([item for _, items in files for item in items])
+        for file, objects in files:
+            allowance = Allowance()
+            for pod in workloads.pods_of(objects, runtimes):
+                for container in (Container(pod, spec, allowance) for spec in pod.containers):
                     checked += container.related
                     for rule in _RULES if container.related else ():
                         place = {"file": file, "object": pod.owner, "container": container.name}
                         findings += [place | problem._asdict() for problem in rule(container)]
-        except ValueError as error:
-            raise ValueError(f"cannot check {file}: {error}") from None
+    except RecursionError:  # through aliases
+        raise ValueError(f"cannot check {file}: it is nested too deep") from None
+    except ValueError as error:
+        raise ValueError(f"cannot check {file}: {error}") from None
     return findings, checked
 
 
 def as_text(findings: list[Finding], checked: int) -> str:
+    if not checked:
+        return "Nothing to check: no container was found that runs tfinit, or an engine that locks."
     lines = []
     for one in findings:
         lines.append("{file}: {object}, container {container}: {problem} [{rule}]".format(**one))
@@ -59,11 +75,11 @@ def as_json(findings: list[Finding], checked: int) -> str:
 def _budget(container: Container) -> Iterator[Problem]:
     given = container.pod.spec.get("terminationGracePeriodSeconds")
     try:
-        period = DEFAULT_GRACE if given is None else int(float(str(given)))
+        period = DEFAULT_GRACE if given is None else int(float(text(given)[:64]))
     except (ValueError, OverflowError):
         problem = f"{container.pod.owner}: terminationGracePeriodSeconds is not a number"
         raise ValueError(problem) from None
-    sleep, text = container.pre_stop_sleep(), container.setting("--grace")
+    sleep, grace = container.pre_stop_sleep(), container.setting("--grace")
     fits = f"set TFINIT_GRACE to {period - sleep:g}s"
     if period <= sleep:
         fits = "raise terminationGracePeriodSeconds, and set TFINIT_GRACE to what it leaves"
@@ -75,11 +91,11 @@ def _budget(container: Container) -> Iterator[Problem]:
             "a stop that is slow, or never reaches the engine, ends in SIGKILL with the lock held",
             f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}",
         )
-    elif text == "":
+    elif grace == "":
         yield Problem("no-budget", "tfinit has no budget (--grace or TFINIT_GRACE)", killed, fits)
-    elif text:
+    elif grace:
         try:
-            budget = parse_limit(text)
+            budget = parse_limit(grace)
         except ValueError as error:
             yield Problem("bad-budget", f"the budget {error}", "tfinit exits 125 at once", fits)
             return
@@ -92,13 +108,43 @@ def _budget(container: Container) -> Iterator[Problem]:
             yield Problem("prestop-sleep", problem, killed, f"drop the sleep, or {fits}")
 
 
+def _settings(container: Container) -> Iterator[Problem]:
+    values: dict[str, Any] = {}
+    for option in _WITH_VALUES if container.has_tfinit else ():
+        spelling, variable = option.spellings[0], option.variable or ""
+        try:
+            if given := container.setting(spelling):
+                values[spelling] = option.read(given, spelling)
+        except BadInput as error:
+            if spelling != "--grace":
+                yield Problem("bad-setting", str(error), "tfinit exits 125 at once", "correct it")
+        beaten = (container.env.get(variable) or "")[:255]
+        if spelling in values and beaten and container.flag(spelling):
+            with suppress(BadInput):
+                beaten = "" if option.read(beaten) == values[spelling] else beaten
+            if beaten:
+                problem = f"{spelling} is {given}, but {variable} is {beaten}"
+                yield Problem("overridden", problem, "the flag wins in silence", "drop one of them")
+    if values.get("--reserve", 0) >= values.get("--grace", inf):
+        problem, fix = "--reserve takes all of the budget", "make it a quarter of --grace or less"
+        yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
+    mounts_token = text(container.pod.spec.get("automountServiceAccountToken")).lower() != "false"
+    if values.get("--records") == "kubernetes" and not (
+        mounts_token or container.mount_at(ACCOUNT)
+    ):
+        yield Problem(
+            "no-token",
+            "--records is kubernetes, but the service account's token is not mounted",
+            "no record is written to recover the lock by",
+            "drop automountServiceAccountToken: false",
+        )
+
+
 def _shell(container: Container) -> Iterator[Problem]:
     if container.entrypoint or container.hooks:
         return
     for call in container.calls:
-        operation = invocation.parse(call.argv[1:], {}).operation
-        brief = operation in ("init", "version", "validate", "workspace select", "output")
-        matters = call in container.supervisors or (call.runs_engines and not brief)
+        matters = call.runs_engines or (call.program == "tfinit" and not call.has_subcommand())
         if call.behind_shell and matters:
             yield Problem(
                 "shell-in-front",
@@ -118,7 +164,7 @@ def _fs_group(container: Container) -> Iterator[Problem]:
         if container.volume_kind(mount) == "persistentVolumeClaim":
             yield Problem(
                 "fsgroup",
-                f"fsGroup applies to the persistent volume {mount.get('name')}",
+                f"fsGroup applies to the persistent volume {text(mount.get('name'))[:253]}",
                 "every file on it is re-owned at each start, while a stale lock awaits recovery",
                 "set fsGroupChangePolicy: OnRootMismatch; that checks only the volume's root, so "
                 "files below it with the wrong owner are no longer corrected",
@@ -151,7 +197,7 @@ def _state_dir(container: Container) -> Iterator[Problem]:
 def _scratch(container: Container) -> Iterator[Problem]:
     if not _is_true(mapping(container.spec, "securityContext").get("readOnlyRootFilesystem")):
         return
-    path = container.env.get("TMPDIR") or "/tmp"
+    path = (container.env.get("TMPDIR") or "/tmp")[:4096]
     mount = container.mount_at(path)
     if not mount or _is_true(mount.get("readOnly")) or container.volume_kind(mount) in _READ_ONLY:
         yield Problem(
@@ -169,7 +215,7 @@ def _memory(container: Container) -> Iterator[Problem]:
         for owner in (container.spec, container.pod.spec)
         for kind in ("requests", "limits")
     ]
-    if not any(str(amount or "").strip("0.KMGi") for amount in amounts):
+    if not any(text(amount)[:64].strip("0.KMGi") for amount in amounts):
         yield Problem(
             "no-memory-request",
             "it has no memory request",
@@ -179,7 +225,7 @@ def _memory(container: Container) -> Iterator[Problem]:
 
 
 def _is_true(value: object) -> bool:
-    return str(value).lower() == "true"
+    return text(value).lower() == "true"
 
 
-_RULES = (_budget, _shell, _fs_group, _state_dir, _scratch, _memory)
+_RULES = (_budget, _settings, _shell, _fs_group, _state_dir, _scratch, _memory)

@@ -2,105 +2,48 @@
 
 import posixpath
 import re
-import shlex
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from tfinit.cli import options
-from tfinit.cli.manifests import Pod, mapping, mappings
+from tfinit.cli.calls import calls, is_harmless
+from tfinit.cli.manifests import LARGEST, mapping, mappings, text
+from tfinit.cli.workloads import RUNNER, Pod
 from tfinit.core.settings import parse_duration
 from tfinit.terraform import names
 
-SHELLS = {"sh", "bash", "ash", "dash", "zsh", "ksh"}
+LONGEST_COMMAND = 1 << 20
+LONGEST_SETTING = 1 << 12
 _IMAGES = re.compile(
     r"(terraform|tofu|opentofu|tf)-runner|terraform|(open)?tofu|terragrunt|atlantis"
 )
-_PREFIXES = {"env", "nohup", "time", "timeout", "nice", "tini", "dumb-init", "python", "python3"}
-_PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{", "exec", "command"}
-_TAKES_VALUE = {
-    word for row in options.ALL if isinstance(row.kind, options.Value) for word in row.spellings
-}
-_TAKES_VALUE |= {"--pid", "--install"}
+# In a runner's image, any other program that is called by its path is taken to run an engine.
+_UTILITIES = "cp mv ln rm ls mkdir chmod chown install cat echo tar unzip curl wget git sleep true"
+_REFERENCE = re.compile(r"\$\$|\$\(([\w.-]{1,253})\)")
 
 
-class Call(NamedTuple):
-    """One program that a command line runs."""
+class Allowance:
+    """What is left, for one file, of the text that references may add."""
 
-    argv: list[str]
-    behind_shell: bool  # a shell stays in front of it
-    variables: dict[str, str]
+    def __init__(self) -> None:
+        self._left = LARGEST
 
-    @property
-    def program(self) -> str:
-        return posixpath.basename(self.argv[0])
-
-    @property
-    def runs_engines(self) -> bool:
-        return bool(names.family(self.program)) or self.program in ("terragrunt", "atlantis")
-
-    def split(self) -> tuple[dict[str, str], list[str]]:
-        """tfinit's options, and what follows them."""
-        flags, rest = {}, self.argv[1:]
-        while rest and rest[0] != "--" and (rest[0].startswith("-") or rest[0] == "prestop"):
-            name, equals, value = rest.pop(0).partition("=")
-            flags[name] = rest.pop(0) if name in _TAKES_VALUE and not equals and rest else value
-        return flags, rest
-
-    def has_subcommand(self) -> bool:
-        flags, rest = self.split()
-        return (
-            "prestop" in flags
-            or "--install" in flags
-            or rest[:1] in (["recover"], ["status"], ["check"])
-        )
-
-
-def calls(argv: list[str], behind_shell: bool = False, depth: int = 0) -> list[Call]:
-    """Looks through shells and plain prefixes, but not through tfinit."""
-    variables = {}
-    for index, word in enumerate(argv):
-        name, equals, value = word.partition("=")
-        if equals and name.isidentifier():
-            variables[name] = value
-        elif posixpath.basename(word) not in _PREFIXES and not re.match(r"-|\d", word):
-            argv = argv[index:]
-            break
-    else:
-        return []
-    call = Call(argv, behind_shell, variables)
-    flags = [index for index, word in enumerate(argv) if re.fullmatch(r"-[a-z]*c[a-z]*", word)]
-    scripts = [word for word in argv[flags[0] :] if not word.startswith("-")] if flags else []
-    if call.program not in SHELLS or not scripts or depth > 5:
-        return [call]
-    found: list[Call] = []
-    for command in _commands(scripts[0]):
-        found += calls(command, behind_shell or "exec" not in command[:2], depth + 1)
-    return found
-
-
-def _commands(script: str) -> list[list[str]]:
-    script = re.sub(r"(?m)(^|\s)#.*|\\\r?\n|\d*[<>]&[\d-]", r"\1 ", script)
-    lexer = shlex.shlex(script, posix=True, punctuation_chars=";&|()\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
-    commands: list[list[str]] = [[]]
-    with suppress(ValueError):  # an open quote: take what came before it
-        for word in lexer:
-            if word and not word.strip(";&|()\n"):
-                if word.strip() == "|" and commands[-1][:1] == ["exec"]:
-                    del commands[-1][0]  # in a pipeline it only replaces a subshell
-                commands.append([])
-            else:
-                commands[-1].append(word)
-    return commands
+    def spend(self, value: str) -> str:
+        self._left -= len(value)
+        if self._left < 0:
+            raise ValueError(f"with each $(NAME) expanded it has more than {LARGEST >> 20} MiB")
+        return value
 
 
 class Container:
-    def __init__(self, pod: Pod, spec: dict[str, Any]) -> None:
-        self.pod, self.spec = pod, spec
-        self.name = str(spec.get("name") or "unnamed")
+    def __init__(self, pod: Pod, spec: dict[str, Any], allowance: Allowance) -> None:
+        self.pod, self.spec, self._allowance = pod, spec, allowance
+        self.name = text(spec.get("name"))[:253] or "unnamed"
         # None: set, but from somewhere that the manifest does not show.
-        self.env = {str(item.get("name")): self._value(item) for item in mappings(spec.get("env"))}
-        image = posixpath.basename(str(spec.get("image") or "")).split("@")[0].split(":")[0]
+        self.env: dict[str, str | None] = {}
+        for entry in mappings(spec.get("env")):  # each can refer to those before it
+            self.env[text(entry.get("name"))] = self._value(entry)
+        image = posixpath.basename(text(spec.get("image"))).split("@")[0].split(":")[0]
         command, args = self._words(spec.get("command")), self._words(spec.get("args"))
         pre_stop = mapping(spec, "lifecycle", "preStop")
         self._sleep = mapping(pre_stop, "sleep").get("seconds")
@@ -113,68 +56,84 @@ class Container:
         self.hooks = [call for call in in_pre_stop if "--wait-only" not in call.argv]
         # With no `command`, the image's ENTRYPOINT is in front, and we can only go by signs.
         signs = "tfinit" in image or any(name.startswith("TFINIT_") for name in self.env)
-        uses = [call for call in in_command if call not in self.supervisors]
+        uses = [call for call in in_command if call.has_subcommand()]
         if any(call.runs_engines for call in self.calls):  # a script may ask before it applies
             uses = [call for call in uses if call.split()[1][:1] != ["status"]]
         other_use = bool(in_pre_stop or uses)
         self.entrypoint = signs and not command and not other_use
         self.has_tfinit = bool(self.entrypoint or self.supervisors or self.hooks)
 
-        # In a runner's image, what we cannot see into is taken to run an engine.
-        unseen = not command or any("/" in call.argv[0] for call in self.calls[:1])
-        is_runner = unseen and not other_use and bool(_IMAGES.fullmatch(image))
+        first = self.calls[0] if self.calls else None
+        unseen = first and "/" in first.argv[0] and first.program not in _UTILITIES.split()
+        unseen = unseen and first and not names.family(first.program[:255])
+        is_image = RUNNER in spec or bool(_IMAGES.fullmatch(image))
+        is_runner = (
+            is_image and not other_use and bool(unseen if command else not is_harmless(args))
+        )
         self.related = self.has_tfinit or is_runner or any(call.runs_engines for call in self.calls)
+        self._given = [(call.split()[0], call.variables) for call in self.supervisors[-1:]]
+        self._given += [(call.split()[0], call.variables) for call in self.hooks]
+
+    def flag(self, option: str) -> str:
+        return next((flags[option] for flags, _ in self._given if flags.get(option)), "")
 
     def setting(self, option: str) -> str | None:
         """The value of an option; empty if it is not set, None if it may be set out of sight."""
         variable = options.variable_of(option)
-        for call in [*self.supervisors[-1:], *self.hooks]:
-            flags, _ = call.split()
-            if value := flags.get(option) or call.variables.get(variable):
-                return None if "$" in value else value
-        return self.env.get(variable, None if self.spec.get("envFrom") else "")
+        for flags, variables in self._given:
+            if value := flags.get(option) or variables.get(variable):
+                return None if "$" in value or "{{" in value else value[:LONGEST_SETTING]
+        found = self.env.get(variable, None if self.spec.get("envFrom") else "")
+        return found and found[:LONGEST_SETTING]
 
     def pre_stop_sleep(self) -> float:
         """The seconds that pass before tfinit hears of the stop."""
-        durations = [] if self._sleep is None else [str(self._sleep)]
+        durations = [] if self._sleep is None else [text(self._sleep)]
         for call in self.pre_stop:
-            if call in self.hooks:
+            if self.hooks and call is self.hooks[0]:
                 break
             durations += call.argv[1:] if call.program == "sleep" else []
         seconds = 0.0
-        for text in durations:
+        for duration in durations:
             with suppress(ValueError):
-                seconds += parse_duration(text)
+                seconds += parse_duration(duration[:LONGEST_SETTING])
         return seconds
 
     def mount_at(self, path: str) -> dict[str, Any] | None:
         def point(mount: dict[str, Any]) -> str:
-            return posixpath.normpath(str(mount.get("mountPath"))).rstrip("/") + "/"
+            return posixpath.normpath(text(mount.get("mountPath"))).rstrip("/") + "/"
 
-        path = posixpath.normpath(posixpath.join(str(self.spec.get("workingDir") or "/"), path))
-        mounts = mappings(self.spec.get("volumeMounts"))
-        above = [mount for mount in mounts if f"{path}/".startswith(point(mount))]
+        path = posixpath.normpath(posixpath.join(text(self.spec.get("workingDir")) or "/", path))
+        mounts, path = mappings(self.spec.get("volumeMounts")), path + "/"
+        above = [mount for mount in mounts if path.startswith(point(mount))]
         return max(above, key=point, default=None)
 
     def volume_kind(self, mount: dict[str, Any]) -> str:
-        if mount.get("name") in self.pod.claims:
-            return "persistentVolumeClaim"
-        for volume in mappings(self.pod.spec.get("volumes")):
-            if volume.get("name") == mount.get("name"):
-                return str(next((key for key in volume if key != "name"), "emptyDir"))
-        return "unknown"
+        return self.pod.volume_kind(text(mount.get("name")))
 
     def _value(self, entry: dict[str, Any]) -> str | None:
         if not entry.get("valueFrom"):
-            return "" if entry.get("value") is None else str(entry["value"])
-        path = str(mapping(entry, "valueFrom", "fieldRef").get("fieldPath"))
+            value = text(entry.get("value"))
+            return None if self._is_out_of_sight(value) else self._expanded(value)
+        path = text(mapping(entry, "valueFrom", "fieldRef").get("fieldPath"))
         if field := re.fullmatch(r"metadata\.(annotations|labels)\['(.*)'\]", path):
-            return str(mapping(self.pod.metadata, field[1]).get(field[2], ""))
+            return self._allowance.spend(text(mapping(self.pod.metadata, field[1]).get(field[2])))
         return None
 
-    def _words(self, value: Any) -> list[str]:
-        def expand(reference: re.Match[str]) -> str:
-            return self.env.get(reference[1]) or reference[0]
+    def _is_out_of_sight(self, value: str) -> bool:
+        missing = None if self.spec.get("envFrom") else ""
+        referred = filter(None, _REFERENCE.findall(value))
+        return "{{" in value or any(self.env.get(name, missing) is None for name in referred)
 
-        words = value if isinstance(value, list) else []
-        return [re.sub(r"\$\((\w+)\)", expand, str(word)) for word in words]
+    def _expanded(self, value: str) -> str:
+        def expand(reference: re.Match[str]) -> str:
+            found = self.env.get(reference[1]) if reference[1] else "$"
+            return reference[0] if found is None else self._allowance.spend(found)
+
+        return _REFERENCE.sub(expand, value)
+
+    def _words(self, value: Any) -> list[str]:
+        words = [self._expanded(text(word)) for word in (value if isinstance(value, list) else [])]
+        if sum(map(len, words)) > LONGEST_COMMAND:
+            raise ValueError(f"{self.pod.owner} has a command line of more than 1 MiB")
+        return words
