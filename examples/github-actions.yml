@@ -22,3 +22,12 @@ jobs:
       - if: always()
         shell: bash
         run: tfinit recover --grace 4m
+      # A state that could not be uploaded. It holds secrets, and all who can read the repository
+      # can download it.
+      - if: always() && github.event.repository.private
+        uses: actions/upload-artifact@v4
+        with:
+          name: rescued-state
+          path: ${{ runner.temp }}/tfinit/state/rescued
+          if-no-files-found: ignore
+          retention-days: 3

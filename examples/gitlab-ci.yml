@@ -10,7 +10,11 @@ apply:
     # The docker executor allows 10 s; the shell executor 10m, and -g spares the providers there.
     - tfinit -g --grace 10s --report tfinit.json terraform apply -input=false -auto-approve
   after_script:
-    - tfinit recover --grace 4m
+    # The docker executor runs this in a new container, once the first is gone. Nothing in here can
+    # prove that, so say it.
+    - tfinit recover --grace 4m --assume-dead-after 5s
   artifacts:
     when: always
-    paths: [tfinit.json]
+    access: developer # a state that could not be uploaded holds secrets
+    expire_in: 3 days
+    paths: [tfinit.json, .tfinit/rescued/, .tfinit/imports/]

@@ -12,6 +12,7 @@ spec:
   path: ./network
   sourceRef: {kind: GitRepository, name: infra}
   runnerTerminationGracePeriodSeconds: 120
+  alwaysCleanupRunnerPod: false # or the controller deletes the pod with 1 s of grace after each run
   runnerPodTemplate:
     spec:
       image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.tofu-controller

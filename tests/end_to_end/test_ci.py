@@ -117,7 +117,11 @@ def test_the_death_of_the_parent(either_path):
 
 @pytest.mark.parametrize(
     "env",
-    [{"ARGO_TERMINATION_GRACE_PERIOD_SECONDS": "7"}, {"BUILDKITE_CANCEL_SIGNAL_TIMEOUT": "7s"}],
+    [
+        {"ARGO_TERMINATION_GRACE_PERIOD_SECONDS": "7"},
+        {"BUILDKITE_CANCEL_SIGNAL_TIMEOUT": "7s"},
+        {"BUILDKITE_SIGNAL_GRACE_PERIOD_SECONDS": "7"},
+    ],
 )
 def test_the_budget_comes_from_the_platform(site, env):
     running = step(site, options=["--reserve=3.5s"], env=env)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab import servers
+from lab import recovering, servers
 from lab.sites import TFINIT
 from lab.tools import tool
 
@@ -71,3 +71,14 @@ def test_systemd_accepts_the_unit(system_tool, tmp_path):
     unit.write_text(text.replace("/usr/local/bin/tfinit", TFINIT))
     done = subprocess.run([system_tool("systemd-analyze"), "verify", unit], stdout=-1, stderr=-2)
     assert (done.returncode, b"apply.service" in done.stdout) == (0, False), done.stdout
+
+
+def test_gitlabs_last_step_releases_from_a_new_container(site):
+    job = yaml.safe_load((EXAMPLES / "gitlab-ci.yml").read_text())["apply"]
+    site.put_on_path()
+    env = {"TFINIT_STATE_DIR": str(site.state_dir), "TFINIT_VERBOSE": "1"}
+    script = site.start("sh", "-c", job["script"][-1] + " -no-color; :", env=env, namespace=True)
+    with open(f"/proc/{script.identified().main.pid}/ns/pid"):  # so that its number is not reused
+        recovering.kill_container(script)
+        last = site.start("sh", "-c", job["after_script"][0], env=env, namespace=True)
+        assert (last.wait(), site.backend.lock()) == (0, None)

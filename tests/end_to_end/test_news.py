@@ -146,3 +146,9 @@ def test_status_and_a_dry_run_promise_only_what_recover_does(site, change):
     rehearsed = "would be released" in recovering.recover(site, "--dry-run")[1]
     recovering.recover(site)
     assert promised == rehearsed == (site.backend.lock() is None) == (change == "nothing")
+
+
+def test_a_start_that_waits_for_a_backend_says_so(proxied, proxy):
+    recovering.evict(proxied)
+    proxy.fault = lambda request: proxy.hang()
+    recovering.in_new_container(proxied, "true").wait_for("the backend may be down")

@@ -111,3 +111,13 @@ def test_the_example_shim(new_site, registry, cache):
         assert site.supervise(shim, "plan", env=env).wait() == 0
         assert site.verdict()["executable"] == site.engine
     assert registry.downloads == 1
+
+
+def test_a_warning_about_the_cache_is_in_the_style_of_the_log(make_site):
+    site = make_site()
+    site.write()
+    words = "--plugin-cache=/proc/none", site.engine, "init"
+    quiet, as_json = (site.start(TFINIT, style, *words) for style in ("-q", "--log-format=json"))
+    quiet.wait(), as_json.wait()
+    assert "plugin cache" not in quiet.output()
+    assert '"code": "plugin_cache_failed"' in as_json.output()

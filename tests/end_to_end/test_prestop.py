@@ -166,3 +166,11 @@ def test_the_termination_message_fits_and_puts_what_needs_attention_first():
     assert len(message) <= 4096
     assert message.decode().splitlines()[2].endswith("force-unlock 1234")
     assert message.endswith(b"more runs; see the log\n")
+
+
+def test_a_standalone_prestop_does_not_give_its_exit_code_as_the_engines(site):
+    before = with_termination_log(message := site.root / "message")
+    server = "sh", "-c", f"{wrappers.SCRIPT}; exec sleep 600"
+    running = site.start(*before, *server, namespace=True).wait_for(MID_APPLY)
+    assert prestop(site, running, "--grace=30s").wait() == 0
+    assert message.read_text().startswith("tfinit: stopped\n")

@@ -8,7 +8,7 @@ from typing import Any
 from tfinit.cli import options
 from tfinit.supervisor import init
 from tfinit.supervisor.command import Command, Program
-from tfinit.system import host, is_single_file
+from tfinit.system import host, is_single_file, log
 from tfinit.terraform import names
 
 
@@ -32,7 +32,8 @@ def supervise(given: Mapping[str, Any], argv: tuple[str, ...], blocked: frozense
 
 
 def _with_cache(program: Program, cache: str) -> Program:
-    argv = (names.PLUGIN_CACHE, cache, *program.argv)
+    verbosity, is_json = log.style()
+    argv = (names.PLUGIN_CACHE, cache, f"{verbosity},{is_json:d}", *program.argv)
     if is_single_file:
         return program._replace(argv=argv, file=os.path.abspath(sys.executable))
     isolation = "-I" if sys.flags.isolated else "-P"

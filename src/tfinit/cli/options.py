@@ -10,7 +10,11 @@ from tfinit.core.settings import BadInput, Settings
 from tfinit.system import log, tree
 from tfinit.system.threads import briefly
 
-PLATFORM_GRACE = ("ARGO_TERMINATION_GRACE_PERIOD_SECONDS", "BUILDKITE_CANCEL_SIGNAL_TIMEOUT")
+PLATFORM_GRACE = (
+    "ARGO_TERMINATION_GRACE_PERIOD_SECONDS",
+    "BUILDKITE_CANCEL_SIGNAL_TIMEOUT",
+    "BUILDKITE_SIGNAL_GRACE_PERIOD_SECONDS",
+)
 FOR_DISK = 0.25
 
 
@@ -98,9 +102,13 @@ STOPPING = _section(
 RESULTS = _section(
     "Locks and results",
     True,
-    ("--unlock", _one_of(*settings.POLICIES), "Release our lock; only with a saved state; never."),
+    (
+        "--unlock",
+        _one_of(*settings.POLICIES),
+        "When to release a lock that our own run left (own).",
+    ),
     ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
-    ("--assume-dead-after", _LIMIT, "Take this long a silence for death."),
+    ("--assume-dead-after", _LIMIT, "Call a run dead after this silence."),
     ("--records", _one_of("directory", "kubernetes"), "Where run records live."),
     ("--state-dir", _DIR, "Keep run records and rescued state here."),
     ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),

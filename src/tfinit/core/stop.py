@@ -85,6 +85,7 @@ class Stop:
         self.wake = 0.0  # ask again at this time, or when anything changes
         self.times = Budget()
         self.exit_code: int | None = None  # until it is decided
+        self.has_command = True  # or the exit code is only our own
         self.stands_for_engine = False  # the command does, so no engine is its answer to a signal
         self._under_nohup = under_nohup
         self._later: list[Signal] = []  # other signals that were held back
@@ -400,6 +401,7 @@ class Stop:
 
     def _decide_exit_code(self, world: World) -> int:
         if world.command == "none":
+            self.has_command = False
             return world.code or 0
         code = 128 + SIGKILL if world.code is None else world.code
         if world.command == "waiting" or (code == 0 and self.held):

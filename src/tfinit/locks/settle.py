@@ -16,7 +16,7 @@ from tfinit.locks.engine import version_of
 from tfinit.system import host, log, tasks, tree
 from tfinit.terraform.access import why_none
 
-PAUSE = 0.25
+PAUSE, SLOW = 0.25, 4.0
 QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are
 RIVAL_PATIENCE = 3.0  # an engine that lost the race for the lock is about to give up
 
@@ -98,10 +98,17 @@ async def _settle_alone(case: Case) -> LockStatus:
             await case.save()
         if not await tasks.pause(0.02):
             return unsettled(case.run, "another tfinit is settling it", case.access)
+    reminder = tasks.start(_say_if_slow(case), "service")
     try:
         return await _settle(case, client)
     finally:
+        reminder.cancel()
         give_up()
+
+
+async def _say_if_slow(case: Case) -> None:
+    if case.retry and await tasks.pause(SLOW):
+        log.info("waiting", "still checking the lock; the backend may be down", **case.run.label)
 
 
 async def _settle(case: Case, client: Client) -> LockStatus:

@@ -83,7 +83,8 @@ class Results:
         while wanted and (self._changed or not self._finished):
             await tasks.until(lambda: self._changed)
             self._changed, stop = False, self._stop
-            text = termination.compose(list(self.verdicts.values()), stop.reason, stop.exit_code)
+            ending = stop.reason, stop.exit_code, stop.has_command
+            text = termination.compose(list(self.verdicts.values()), *ending)
             with log.contained("write the termination message"):
                 await off_loop(termination.write, text)
 

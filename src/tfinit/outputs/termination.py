@@ -25,7 +25,9 @@ def write(ours: bytes) -> None:
         file.truncate()
 
 
-def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> bytes:
+def compose(
+    verdicts: list[Verdict], reason: str, exit_code: int | None, has_command: bool = True
+) -> bytes:
     """Whole lines only, since half a command is worse than none; what needs attention first."""
     verdicts = [verdict for verdict in verdicts if verdict.run.locking or verdict.needs_attention]
     if reason == "exited" and not any(verdict.needs_attention for verdict in verdicts):
@@ -33,7 +35,7 @@ def compose(verdicts: list[Verdict], reason: str, exit_code: int | None) -> byte
     if exit_code is None:
         message = _line("not finished; if this is the last word, the container was killed")
     else:
-        message = _line(f"{reason}, exit code {exit_code}")
+        message = _line(f"{reason}, exit code {exit_code}" if has_command else reason)
     parts, left_out, room = [], 0, LIMIT - 128 - len(message)
     for verdict in sorted(verdicts, key=lambda one: (not one.needs_attention, -one.run.started)):
         run = verdict.run

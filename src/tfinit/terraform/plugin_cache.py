@@ -30,7 +30,9 @@ FICLONE = 0x40049409
 
 def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
     """``blocked``: the signal mask to go back to, if all are blocked now."""
-    cache, argv = Path(arguments[0]), arguments[1:]
+    cache, argv = Path(arguments[0]), arguments[2:]
+    verbosity, is_json = map(int, arguments[1].split(","))
+    log.configure(verbosity, bool(is_json))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if blocked is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
