@@ -12,7 +12,7 @@ from lab.cluster import Pod
 from lab.recovering import kill_container
 from lab.running import freeze
 from lab.servers import SECRET
-from lab.sites import APPLY
+from lab.sites import APPLY, TFINIT
 from lab.waiting import until
 
 pytestmark = pytest.mark.timeout(240)
@@ -241,3 +241,131 @@ def test_a_crash_is_still_released_while_the_api_hangs(site, namespace):
         running = pod.apply()
         running.engine.send_signal(signal.SIGKILL)
         assert (running.wait(), site.backend.lock()) == (137, None)
+
+
+def test_the_shield_by_its_variable_waits_for_the_release_too(site, namespace):
+    """The very settings at the top of docs/leases.md."""
+    pod = killed(Pod(namespace, site))
+    env = {"TFINIT_RECORDS": "kubernetes", "TFINIT_SHIELD": "true"}
+    running = pod.start(TFINIT, "-v", "sh", "-c", "terraform plan -no-color; exit $?", env=env)
+    assert running.wait() == 0
+    assert running.output().index("lock released") < running.output().index("found an engine")
+
+
+def test_an_accepted_lease_is_released_however_often_it_was_refused(site, namespace):
+    pod = killed(Pod(namespace, site), "--unlock=safe")
+    assert [pod.plan().wait(), pod.plan().wait()] == [1, 1]
+    assert pod.tfinit("recover", "--accept=all", cwd=site.root).wait() == 1
+    assert (pod.plan().wait(), site.backend.lock()) == (0, None)
+
+
+def test_a_kept_lock_is_news_once_under_a_server(site, namespace):
+    wait = "until [ -e ../news ]; do sleep 0.05; done"
+    script = f"terraform {' '.join(APPLY)}; {wait}; terraform plan -lock-timeout=8s; true"
+    news = f"--on-run=echo $TFINIT_LOCK >> {site.root}/news"
+    running = Pod(namespace, site).tfinit("--unlock=safe", news, "sh", "-c", script)
+    running.identified().engine.kill()
+    running.wait()
+    ids = [run["id"] for run in site.report()["runs"]]
+    assert ((site.root / "news").read_text(), len(ids)) == ("kept\n", len(set(ids)))
+
+
+def test_a_lease_cannot_keep_the_hook_from_running(site, namespace):
+    pod = killed(Pod(namespace, site))
+    site.run("force-unlock", "-force", site.backend.lock())
+    namespace.edit_record(lambda record: record["run"]["backend"]["settings"].update(key="a\0b"))
+    running = pod.plan(f"--hook=touch {site.root}/hooked", "--on-run=true")
+    assert (running.wait(), (site.root / "hooked").exists()) == (0, True)
+
+
+def test_one_lost_request_leaves_no_lease_and_no_false_alarm(make_site, namespace):
+    site = make_site(seconds=20).init()
+    pod = Pod(namespace, site)
+    hiccup, running = cluster.Hiccup(pod), pod.apply()
+    namespace.on_record("lock_id")
+    hiccup.once()
+    assert running.wait() == 0
+    left = len(namespace.leases())
+    later = Pod(namespace, site, "next")
+    until(lambda: (one := later.tfinit("status")).wait() == 0 and "live" not in one.output())
+    plan = later.plan("--on-run=echo ALARM $TFINIT_STATE")
+    assert (plan.wait(), left, "ALARM" in plan.output()) == (0, 0, False)
+
+
+def test_one_lost_request_does_not_make_a_live_run_look_dead(site, namespace):
+    pod = Pod(namespace, site)
+    hiccup, _ = cluster.Hiccup(pod), pod.apply()
+    lock = namespace.on_record("lock_id")
+    hiccup.once()
+    Pod(namespace, site, "next").tfinit("recover", "--assume-dead-after=30s").wait()
+    assert site.backend.lock() == lock
+
+
+def test_a_live_run_whose_lease_is_removed_makes_another_in_silence(site, namespace):
+    running = Pod(namespace, site).apply()
+    namespace.on_record("lock_id")
+    name = namespace.leases()[0]["metadata"]["name"]
+    namespace.call("DELETE", cluster.LEASES, f"leases/{name}")
+    until(lambda: namespace.leases() or "tfinit: error" in running.output())
+    assert "tfinit: error" not in running.output()
+
+
+def test_recover_says_which_state_it_looked_at(site, make_site, namespace):
+    pod, other = killed(Pod(namespace, site)), make_site().init()
+    running = pod.tfinit("recover", cwd=other.folder)
+    assert (running.wait(), len(namespace.leases())) == (0, 1)
+    assert f"nothing to recover for s3://state/{other.config['key']}" in running.output()
+
+
+def test_the_settlers_own_failed_upload_is_not_a_dead_runs(site, namespace):
+    pod = killed(Pod(namespace, site))
+    (other := site.root / "other").mkdir()
+    (other / "main.tf.json").write_text((site.folder / "main.tf.json").read_text())
+    assert pod.start(site.engine, "init", cwd=other).wait() == 0
+    (other / "errored.tfstate").write_text('{"version": 4}')
+    pod.plan(cwd=other).wait()
+    assert site.report()["runs"][0]["state"] == "unknown"
+
+
+def test_a_dry_run_on_a_lease_promises_only_what_recover_does(site, namespace):
+    """A provider has outlived its engine, and no process is killed on a Lease's word."""
+    script = f"tfinit -v terraform {' '.join(APPLY)}; until [ -e go ]; do sleep 0.05; done"
+    script += "; tfinit status; tfinit recover --dry-run; tfinit recover"
+    pod = Pod(namespace, site)
+    running = pod.start("sh", "-c", script, env={"TFINIT_RECORDS": "kubernetes"}).identified()
+    until(lambda: json.loads(namespace.note("tfinit/record"))["members"])
+    engine = running.engine
+    freeze(tfinit := engine.parent())
+    running.freeze_providers()
+    for process in (*running.canaries(), engine, tfinit):
+        process.kill()
+    (site.folder / "go").touch()
+    running.wait()
+    promised = "release its lock" in running.output(), "would be released" in running.output()
+    assert promised == (site.backend.lock() is None,) * 2
+
+
+@pytest.mark.parametrize("backend", ["azurerm", "remote"])
+def test_a_recovery_beside_an_engine_does_not_take_its_lock(make_site, namespace, backend):
+    site = make_site(backend=backend).init()
+    pod = Pod(namespace, site)
+    running = pod.tfinit("--", site.engine, *APPLY).holding()
+    namespace.on_record("seen_holding")
+    kill_container(running)
+    site.run("force-unlock", "-force", site.backend.lock())
+    (lease,) = namespace.leases()
+    metadata = {key: lease["metadata"][key] for key in ("name", "labels", "annotations")}
+    for _ in range(3):  # it is a race
+        assert pod.tfinit("sh", "-c", "$ENGINE plan -no-color; exit $?").wait() == 0
+        for left in namespace.leases() + namespace.leases("warning"):
+            namespace.call("DELETE", cluster.LEASES, f"leases/{left['metadata']['name']}")
+        namespace.call("POST", cluster.LEASES, "leases", metadata=metadata)
+
+
+def test_a_lease_cannot_have_a_lock_released_under_unlock_never(make_site, namespace):
+    site = make_site(backend="http-strict").init()
+    pod = killed(Pod(namespace, site))
+    lock = site.backend.lock()
+    namespace.edit_record(lambda record: record["run"].update(probe_id=lock))
+    pod.plan("--unlock=never").wait()
+    assert site.backend.lock() == lock

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab import recovering, standins
-from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.sites import APPLY, MID_APPLY, TFINIT, patched
 
 WEBHOOK = Path(__file__).parents[2] / "examples/webhook.sh"
 SERVER = f"terraform {' '.join(APPLY)}; terraform plan; echo serving; sleep 600"
@@ -152,3 +152,34 @@ def test_a_start_that_waits_for_a_backend_says_so(proxied, proxy):
     recovering.evict(proxied)
     proxy.fault = lambda request: proxy.hang()
     recovering.in_new_container(proxied, "true").wait_for("the backend may be down")
+
+
+def test_status_of_a_lock_creates_no_state(make_site):
+    site = make_site(backend="kubernetes").init()
+    site.put_on_path()
+    site.backend.workspace = "typo"
+    assert site.backend.state() is None
+    site.start(TFINIT, "status", "--lock", env={"TF_WORKSPACE": "typo"}, namespace=True).wait()
+    assert site.backend.state() is None
+
+
+def test_status_does_not_call_a_live_holder_dead_where_all_locks_have_one_id(make_site):
+    site = make_site(backend="remote").init()
+    site.put_on_path()
+    option = f"--state-dir={site.state_dir}"
+    running = site.supervise(options=[option, "--unlock=never"]).holding()
+    running.engine.kill()
+    running.wait()
+    site.run("force-unlock", "-force", site.backend.lock())
+    site.twin().wait_for(MID_APPLY)
+    status = site.start(TFINIT, "status", "--lock", option, namespace=True)
+    assert (status.wait(), "is dead:" in status.output()) == (0, False)
+
+
+def test_a_fault_in_naming_the_holder_is_not_a_free_lock(site):
+    site.put_on_path()
+    site.twin().wait_for(MID_APPLY)
+    patch = "from tfinit.supervisor import whose; whose.runs_in_sight = None"
+    status = site.start(*patched(patch), "status", "--lock", namespace=True)
+    status.wait()
+    assert "is not locked" not in status.output()

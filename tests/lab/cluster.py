@@ -1,8 +1,12 @@
 """Pods on a real API server with RBAC and pod-bound tokens. Namespaces stand in for the kubelet."""
 
+import contextlib
 import datetime
 import json
 import os
+import select
+import socket
+import threading
 import uuid
 import weakref
 from pathlib import Path
@@ -66,6 +70,12 @@ class Namespace:
 
     def note(self, key):
         return "".join(one["metadata"]["annotations"].get(key, "") for one in self.leases())
+
+    def on_record(self, field):
+        """Waits for it."""
+        return until(
+            lambda: json.loads(self.note("tfinit/record") or "{}").get("run", {}).get(field)
+        )
 
     def edit_record(self, change):
         (lease,) = self.leases()
@@ -152,3 +162,33 @@ def _now():
 
 def _json(**body):
     return json.dumps(body).encode()
+
+
+class Hiccup:
+    """A way to the API server that loses one request when it is told to, and is well otherwise."""
+
+    def __init__(self, pod):
+        self.armed = self.happened = False
+        self._port, self._server = pod.port, socket.create_server(("127.0.0.1", 0))
+        pod.port = self._server.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            threading.Thread(target=self._pass, args=self._server.accept()[:1], daemon=True).start()
+
+    def _pass(self, near):
+        with contextlib.suppress(OSError), near, socket.socket() as far:
+            far.connect(("127.0.0.1", self._port))
+            while data := (end := select.select([near, far], [], [])[0][0]).recv(65536):
+                if end is near and self.armed:
+                    self.armed = False
+                    while near.recv(65536):
+                        pass
+                    self.happened = True
+                    return
+                (far if end is near else near).sendall(data)
+
+    def once(self):
+        self.armed = True
+        until(lambda: self.happened)

@@ -53,7 +53,7 @@ def _shield(
     settings = options.configure(given, env)
     # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
     drain = settings.drain if os.getpid() == 1 else None
-    settings = settings._replace(drain=drain, forward_first=False, group=False)
+    settings = settings._replace(drain=drain, forward_first=False, group=False, shield=False)
     outputs: list[taps.Tap] = []
     with log.contained("put a pipe in front of the engine's output"):
         outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))

@@ -9,7 +9,7 @@ from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.run import Record
 from tfinit.core.settings import Settings
 from tfinit.core.verdict import why_kept
-from tfinit.locks.recorded import way_to
+from tfinit.locks.recorded import keeps_children, way_to
 from tfinit.locks.stocktake import at_a_glance
 from tfinit.outputs import messages
 from tfinit.outputs.report import timestamp, untracked_as_json
@@ -124,7 +124,8 @@ def _plan(
         return f"report it: {why_none(run)}"
     run = run._replace(version=run.version or "as a recovery would read it")
     source, others = liveness.source(record, signs), runs_in_sight(settings.engines, environ)
-    scene = ownership.Circumstances(life.condition == "dead", source, others, doubt=way.doubt)
+    is_dead = life.condition == "dead" and not keeps_children(store, record, signs)
+    scene = ownership.Circumstances(is_dead, source, others, doubt=way.doubt)
     owner = ownership.judge(run, ownership.lock_as_left(run), scene)
     policy = record.policy_with(settings.unlock)
     if not owner or owner.owner != "ours" or why_kept(run, "own" if policy == "safe" else policy):

@@ -77,6 +77,8 @@ class EngineClient(Client):
     async def peek(self, wanted: Callable[[], bool] = lambda: True) -> ProbeResult:
         if self._traits.probe == "state-rm":
             return ProbeResult(problem="it cannot be read without taking it")
+        if not self._exists and (instead := await self._look_for_state()):
+            return instead
         result = await self._in_scratch(_SHOW_HOLDER, *self._target())
         if "encrypt" in result.output.lower() and not holder.from_output(result.output):
             self._in_place = True

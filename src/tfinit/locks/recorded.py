@@ -15,7 +15,8 @@ from tfinit.core.run_events import VerdictReached
 from tfinit.core.stop import Stop
 from tfinit.core.verdict import LockStatus, verdict_on
 from tfinit.locks.case import Case
-from tfinit.locks.settle import pending, settle
+from tfinit.locks.client import probe_id_for
+from tfinit.locks.settle import RIVAL_PATIENCE, pending, settle
 from tfinit.locks.stocktake import Stocktake
 from tfinit.records.store import LifeWatch, Store, journal_of, note_end, note_outlived, retire
 from tfinit.system import host, log, tasks, tree
@@ -40,9 +41,10 @@ class Errand:
     on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
     dry_run: bool = False
     accept: Collection[str] = ()
-    own: access.Own | None = (
-        None  # the state that we have settings for, if the store is not trusted
-    )
+    # For a store that is not trusted: the state that we have settings for, and the run of ours
+    # that is about to lock it.
+    own: access.Own | None = None
+    beside: Case | None = None
 
     def accepts(self, run: Run) -> bool:
         return "all" in self.accept or run.id in self.accept
@@ -58,7 +60,18 @@ def way_to(
     """A recorded run as we may act on it, and the way to its lock."""
     if store.is_trusted:
         return run, access.for_record(run, environ, globs)
+    if (
+        run.probe_id
+    ):  # a lock under this ID is given back unjudged, so it is not the record's to say
+        run = run._replace(probe_id=probe_id_for(run._replace(probe_id=None)))
     return access.with_own_settings(run, own)
+
+
+def keeps_children(store: Store, record: Record, signs: Signs) -> bool:
+    """Nothing is killed on the word of a store that is not trusted."""
+    if store.is_trusted or not liveness.in_sight(record.place, signs.here):
+        return False
+    return any(host.presence(member) != "gone" for member in record.run.members)
 
 
 class RecordedRun(Case):
@@ -168,7 +181,8 @@ class RecordedRun(Case):
         if life.condition == "dead":
             policy = "safe" if settings.unlock == "safe" else record.policy
             self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
-            await self.rescue_state(None if self.dry_run else self._store, self.run.started)
+            if self.run.directory == record.run.directory:
+                await self.rescue_state(None if self.dry_run else self._store, self.run.started)
             await self.save()
             self._dead = await self._end_children()
         self.policy = self._record.policy_with(settings.unlock)
@@ -191,11 +205,10 @@ class RecordedRun(Case):
         return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
 
     async def _end_children(self) -> bool:
-        if self.dry_run or not liveness.in_sight(self._record.place, self._signs.here):
-            return True
-        if self._store.is_trusted:
+        is_in_sight = liveness.in_sight(self._record.place, self._signs.here)
+        if self._store.is_trusted and is_in_sight and not self.dry_run:
             return await tree.end_all(self.run.members)
-        return all(host.presence(member) == "gone" for member in self.run.members)
+        return not keeps_children(self._store, self._record, self._signs)
 
     async def _settle(self, accepted: bool) -> LockStatus:
         if not self.run.locking and self._life.condition == "unsure" and not accepted:
@@ -204,7 +217,19 @@ class RecordedRun(Case):
             return pending(self.run, "").lock
         if not (self.access or self._store.is_trusted):
             return LockStatus("unknown", NOT_HERE)  # with no command, which it could have forged
+        if (ours := self._recovery.beside) and await self._gets_lock(ours):
+            if self.access and not self.access.doubt and (self._dead or self.run.seen_holding):
+                return LockStatus("free", "the next run has taken it")
+            self.may_take_lock = False
         return await settle(self)
+
+    async def _gets_lock(self, ours: Case) -> bool:
+        """Where a probe takes the lock, it could fail our own engine. So that goes first."""
+        client = await self.client()
+        if not (client and client.takes_lock):
+            return False
+        await tasks.until(lambda: ours.run.seen_holding or ours.run.ended, 2 * RIVAL_PATIENCE)
+        return bool(ours.run.seen_holding) or ours.run.succeeded
 
     def way_to_lock(self) -> Access | None:
         return super().way_to_lock() if self._store.is_trusted else self.access

@@ -1,6 +1,7 @@
 """`--hook` and `--on-run`: a command through ``sh -c``, with the verdict in variables."""
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -15,6 +16,8 @@ from tfinit.system.threads import off_loop
 Entry = dict[str, Any]
 
 _PER_RUN = "LOCK BACKEND WORKSPACE WORKDIR STATE STATE_ADDRESS LOCK_ID"
+# A record can hold what no environment can, and the hook must start all the same.
+_UNFIT, LONGEST = re.compile("[\0\ud800-\udc7f\udd00-\udfff]"), 4096
 
 
 def variables(
@@ -29,7 +32,7 @@ def variables(
         values = [lock.word, run.backend.type if run.backend else "", run.workspace]
         values += [run.directory or "", verdict.state, run.state_address or ""]
         values += [lock.lock_id] if lock.word == "kept" and lock.lock_id else []
-        env |= zip(names, values, strict=False)
+        env |= zip(names, (_UNFIT.sub("?", value[:LONGEST]) for value in values), strict=False)
     return env
 
 

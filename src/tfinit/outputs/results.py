@@ -29,6 +29,10 @@ class Results:
         self._changed = True
         if not verdict:
             return
+        # A recovery may meet a run that we have watched.
+        for name, known in list(self.verdicts.items()) if verdict.settled else ():
+            if known.settled and known.run.id == verdict.run.id:
+                earlier = self.verdicts.pop(name)
         self.verdicts[key] = verdict
         if len(self.verdicts) > MOST_RUNS:
             # The oldest goes, but one that nobody needs to see goes first.

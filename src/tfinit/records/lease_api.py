@@ -25,16 +25,21 @@ class LeaseApi:
     def __init__(self, beside_run: bool) -> None:
         self._beside_run, self._api = beside_run, pods.api()
         self.now = self._api.now
+        self._made: set[str] = set()  # these are never left to look dead
 
-    def request(self, method: str, name: str = "", query: str = "", body: object = None) -> Any:
-        if self._beside_run and _has_happened("silence", REST):
+    def request(self, method: str, name: str = "", query: str = "", body: Any = None) -> Any:
+        if self._beside_run and name not in self._made and _has_happened("silence", REST):
             raise log.AlreadySaid(errno.EAGAIN, "the API server does not answer")
+        if method == "POST":
+            self._made.add(body["metadata"]["name"])
         try:
             namespace = self._api.namespace()
             path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}".rstrip("/")
             status, reply = self._api.request(method, f"{path}?{query}".rstrip("?"), body)
         except OSError as error:
             raise self._failure(str(error), isinstance(error, TimeoutError)) from None
+        if method == "DELETE":
+            self._made.discard(name)
         if status == 404 and name:
             raise FileNotFoundError(errno.ENOENT, "there is no such Lease")
         if status == 409:

@@ -115,7 +115,7 @@ class Leases:
         notes = {RECORD: _compact(record)}
         labels = {STATE: label_of(record.run.state_address), KIND: "run"}
         if not self._is_ours(name):
-            return self._change(name, notes)
+            return self._change(name, notes | {REFUSED: None})
         with suppress(FileNotFoundError):  # somebody who took us for dead has removed it
             if name in self._renewed:
                 return self._change(name, notes, labels)

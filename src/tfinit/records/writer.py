@@ -75,7 +75,10 @@ class RecordWriter:
                     await tasks.until(self._is_urgent, self.store.pause)
             if self.store.is_beat_due(self.name):
                 with log.contained("show that the runs live"):
-                    await off_loop(self.store.beat, self.name)
+                    try:
+                        await off_loop(self.store.beat, self.name)
+                    except FileNotFoundError:  # somebody has removed it
+                        self._saved = False
             await tasks.until(lambda: self._behind or self._keep is not None, HEARTBEAT)
         record = self._whole(self._wanted)._replace(given_up=True)
         with log.contained("close a run record"):

@@ -19,8 +19,7 @@ from tfinit.system.loop import Loop
 from tfinit.watch.tracker import Find, Tracker
 
 if TYPE_CHECKING:
-    from tfinit.core.backends import Access
-    from tfinit.core.run import Run
+    from tfinit.locks.case import Case
     from tfinit.outputs.results import Results
     from tfinit.supervisor.runs import Runs
 
@@ -199,7 +198,7 @@ class EngineDriver(Driver):
 
         return Runs(self.stop, self.tracker, self.found_late, self.on_new_run)
 
-    def on_new_run(self, run: "Run", way: "Access | None") -> None:
+    def on_new_run(self, ours: "Case") -> None:
         """One of our own that takes a lock."""
 
     def world(self) -> World:

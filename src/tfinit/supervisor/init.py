@@ -19,8 +19,7 @@ from tfinit.system.portable import attempt
 from tfinit.system.sockets import KEEPER
 
 if TYPE_CHECKING:
-    from tfinit.core.backends import Access
-    from tfinit.core.run import Run
+    from tfinit.locks.case import Case
     from tfinit.supervisor.recover import Recoveries
     from tfinit.system.relay import Relay
 
@@ -132,9 +131,9 @@ class Init(EngineDriver):
         if self._recoveries:
             await self._recoveries.wind_up()
 
-    def on_new_run(self, run: "Run", way: "Access | None") -> None:
+    def on_new_run(self, ours: "Case") -> None:
         if self._recoveries:
-            self._recoveries.on_new_run(run, way)
+            self._recoveries.on_new_run(ours)
 
     async def flush(self) -> None:
         for relay in self._relays:

@@ -24,7 +24,7 @@ class LockQuery(Driver):
 
     def __init__(self, environ: Mapping[str, str], settings: Settings, own: Own) -> None:
         super().__init__(environ, Stop(settings._replace(hook=None, on_run=None, report=None)))
-        self.problem: str | None = "there was no answer in time"
+        self.problem: str | None = "the check did not finish"
         self.holding: Holding | None = None
         tasks.start(self._ask(*own), "settle", PATIENCE)
 
@@ -34,13 +34,15 @@ class LockQuery(Driver):
             kind = run.backend and run.backend.type
             self.problem = f"on this {kind} backend, no lock outlasts its run or is to be read"
             return
-        result = ProbeResult() if client.peek_takes_lock else await client.peek()
-        if client.takes_lock and not result.holder:
+        may_peek = client.takes_lock and not client.peek_takes_lock
+        result = await client.peek() if may_peek else ProbeResult()
+        if not result.holder:
             result = await client.read()
-        self.problem = result.problem
+        problem = result.problem
         if result.stray:
             lock_id = probe_id_for(run) if client.access.type == "http" else "LOCK_ID"
-            self.problem = "tfinit took it to read it, and may not have given it back. If so, run"
-            self.problem += f": {client.manual(lock_id)}"
+            problem = "tfinit took it to read it, and may not have given it back. If so, run"
+            problem += f": {client.manual(lock_id)}"
         elif holder := result.holder:
             self.holding = await look_up(run, holder, client.manual(holder.id), self.settings)
+        self.problem = problem  # only now, or a fault would pass for a free lock

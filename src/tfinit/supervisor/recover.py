@@ -5,9 +5,9 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from tfinit.core import invocation
-from tfinit.core.backends import Access
 from tfinit.core.run import Run
 from tfinit.core.stop import Stop, World
+from tfinit.locks.case import Case
 from tfinit.locks.recover import BEFORE_COMMAND, BEFORE_ENGINE, FOR_LIST, Recovery
 from tfinit.records.directory import Directory
 from tfinit.records.store import Store, open_store
@@ -37,7 +37,9 @@ class Recover(Driver):
                 log.emit("warning" if exists else "error", "records_unavailable", complaint)
                 self.results.problems.append(complaint)
             elif not await self._recovery.run():
-                log.info("nothing_to_recover", "nothing to recover")
+                state = own[0].state_address if (own := self._recovery.own) else None
+                only = f" for {state}; tfinit status lists other states" if state else ""
+                log.info("nothing_to_recover", f"nothing to recover{only}")
             self._failed = not exists
 
 
@@ -58,9 +60,9 @@ class Recoveries:
             self._has_seen_to_command = True
             self._start(self._before(program))
 
-    def on_new_run(self, run: Run, way: Access | None) -> None:
+    def on_new_run(self, ours: Case) -> None:
         if self._settings.records == "kubernetes" and not self._has_seen_to_command:
-            self._start(self._recover_state((run, way)))
+            self._start(self._recover_state((ours.run, ours.access), ours))
 
     async def wind_up(self) -> None:
         for recovery in self._under_way:
@@ -79,12 +81,12 @@ class Recoveries:
                 own = await off_loop(access.here, os.path.abspath(path or file), asked, env)
             await self._recover_state(own)
 
-    async def _recover_state(self, own: access.Own) -> None:
+    async def _recover_state(self, own: access.Own, beside: Case | None = None) -> None:
         if own[1] and (store := open_store(self._settings, own[0].state_address)):
-            await self._recover(store, own)
+            await self._recover(store, own, beside)
 
-    async def _recover(self, store: Store, own: access.Own | None = None) -> None:
-        recovery = _recovery(self._driver, store, False, False, (), own)
+    async def _recover(self, store: Store, *ours: Any) -> None:
+        recovery = _recovery(self._driver, store, False, False, (), *ours)
         self._under_way = [one for one in self._under_way if not one.is_over] + [recovery]
         with log.contained("read the state directory" if store.is_trusted else "read the records"):
             in_background(store.mark_as_used)

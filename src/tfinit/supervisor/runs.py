@@ -12,7 +12,6 @@ from tfinit.core.holder import Holder
 from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, Sighting
 from tfinit.core.process import Process
-from tfinit.core.run import Run
 from tfinit.core.run_events import OuterJoined, OuterUsesLeases, RunEnded, RunSeen, VerdictReached
 from tfinit.core.settings import stricter
 from tfinit.core.stop import Stop
@@ -53,7 +52,7 @@ class Runs:
         stop: Stop,
         tracker: Tracker,
         found_late: bool,
-        on_new_run: Callable[[Run, backends.Access | None], None],
+        on_new_run: Callable[[LiveCase], None],
     ) -> None:
         self.stop, self.found_late, self.settings = stop, found_late, stop.settings
         self._on_new_run = on_new_run
@@ -68,7 +67,7 @@ class Runs:
             if event.run.key not in self.unsettled:
                 self.unsettled[event.run.key] = WatchedRun(self, event)
                 if event.owned and event.run.locking:
-                    self._on_new_run(event.run, event.access)
+                    self._on_new_run(self.unsettled[event.run.key])
             self.unsettled[event.run.key].observe(event)
         elif isinstance(event, RunEnded):
             self.unsettled[event.key].end(event)

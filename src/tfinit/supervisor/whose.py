@@ -36,10 +36,11 @@ def _in_records(run: Run, holding: Holding, settings: Settings) -> Holding | Non
                 continue
             life = liveness.judge(*LifeWatch(store, name).look(), settings.assume_dead_after)
             why = f"run {theirs.id} {_WORDS[life.condition]}: {life.why}"
-            if theirs.lock_id:
+            if theirs.lock_id and ownership.names_holder(theirs):
                 return holding._replace(status=life.condition, why=why, run_id=theirs.id)
             if life.condition == "live" or not found:  # a twin fits as well, so it proves nothing
-                found = holding._replace(why=f"it may be a recorded run's; {why}")
+                why = f"run {theirs.id} ({life.condition}) may hold it, but so may any later run"
+                found = holding._replace(why=why)
     return found
 
 
