@@ -307,10 +307,10 @@ def idle(minio):
 @part
 def scale(minio):
     """One TERM to many engines: seconds to exit, and tfinit's peak memory"""
-    samples = {5: [], 50: []}
-    for count in [*samples] * 3:
+    samples = {5: [], 50: [], 200: []}
+    for count in [5, 50] * 3 + [200]:
         with sites(lambda: backends.S3(minio), count) as made:
-            running = crowd(made, ["--grace=30s"])
+            running = crowd(made, ["--grace=60s"])
             main, peaks = running.main, []
             running.signal()
             while running.popen.poll() is None:
@@ -318,10 +318,12 @@ def scale(minio):
                 time.sleep(0.02)
             running.wait()
             assert not any(site.backend.lock() or not site.saved() for site in made)
+            assert {run["lock"] for run in made[0].report()["runs"]} == {"free"}
+            assert "lock unknown" not in running.output()
             samples[count].append((running.took, max(peaks) / 2**20))
     for count, values in samples.items():
         seconds, memory = map(statistics.median, zip(*values, strict=True))
-        print(f"  {count} engines: {seconds:.2f} s, {memory:.1f} MiB (of 3)")
+        print(f"  {count} engines: {seconds:.2f} s, {memory:.1f} MiB (of {len(values)})")
 
 
 @part

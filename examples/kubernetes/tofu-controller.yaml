@@ -1,6 +1,6 @@
 # The runner's template has no command and no preStop field, so tfinit is the image's ENTRYPOINT.
 # The runner never exits on SIGTERM: tfinit stops the engine at once and kills the runner near the
-# end of the budget.
+# end of the grace period.
 apiVersion: infra.contrib.fluxcd.io/v1alpha2
 kind: Terraform
 metadata:

@@ -10,6 +10,6 @@ from tools import chaos
 @pytest.mark.parametrize("fault", chaos.FAULTS)
 def test_a_fault_breaks_no_promise(minio, fault):
     seed = next(seed for seed in itertools.count() if chaos.fault_of(seed) == fault)
-    result = chaos.trial(seed, span=None, url=minio.url)
+    result = chaos.trial(seed, minio.url, aimed=True)
     assert result.violations == []
     assert result.hit

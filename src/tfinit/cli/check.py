@@ -87,24 +87,24 @@ def _budget(container: Container) -> Iterator[Problem]:
     if not container.has_tfinit:
         yield Problem(
             "no-tfinit",
-            "nothing shows that tfinit supervises the engine, or with what budget",
+            "nothing shows that tfinit supervises the engine, or with what --grace",
             "a stop that is slow, or never reaches the engine, ends in SIGKILL with the lock held",
             f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}",
         )
     elif grace == "":
-        yield Problem("no-budget", "tfinit has no budget (--grace or TFINIT_GRACE)", killed, fits)
+        yield Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
     elif grace:
         try:
             budget = parse_limit(grace)
         except ValueError as error:
-            yield Problem("bad-budget", f"the budget {error}", "tfinit exits 125 at once", fits)
+            yield Problem("bad-budget", f"--grace {error}", "tfinit exits 125 at once", fits)
             return
         limit = f"terminationGracePeriodSeconds ({period}{', the default' * (given is None)})"
         if budget > period:
-            problem = f"the budget of {budget:g}s is longer than {limit}"
+            problem = f"--grace of {budget:g}s is longer than {limit}"
             yield Problem("budget-too-long", problem, killed, fits)
         elif budget + sleep > period:
-            problem = f"a preStop sleep of {sleep:g}s and the budget of {budget:g}s exceed {limit}"
+            problem = f"a preStop sleep of {sleep:g}s and --grace of {budget:g}s exceed {limit}"
             yield Problem("prestop-sleep", problem, killed, f"drop the sleep, or {fits}")
 
 
@@ -126,7 +126,7 @@ def _settings(container: Container) -> Iterator[Problem]:
                 problem = f"{spelling} is {given}, but {variable} is {beaten}"
                 yield Problem("overridden", problem, "the flag wins in silence", "drop one of them")
     if values.get("--reserve", 0) >= values.get("--grace", inf):
-        problem, fix = "--reserve takes all of the budget", "make it a quarter of --grace or less"
+        problem, fix = "--reserve takes all of the grace period", "make it a quarter of --grace or less"
         yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
     mounts_token = text(container.pod.spec.get("automountServiceAccountToken")).lower() != "false"
     if values.get("--records") == "kubernetes" and not (

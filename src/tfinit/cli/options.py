@@ -114,7 +114,7 @@ RESULTS = _section(
     ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),
     ("--on-run", Value("CMD", str), "Run this for each run released or needing attention."),
     ("--hook-timeout", _LIMIT, "Kill either after this long (10s)."),
-    ("--report", _FILE, "Write the verdict here as JSON."),
+    ("--report", _FILE, "Write the outcome here as JSON."),
     ("--log-format", _one_of("text", "json"), "The format of the log on stderr."),
     ("--verbose -v", "count", "Log more."),
     ("--quiet -q", "flag", "Log only errors."),

@@ -159,4 +159,4 @@ def _no_proof(record: Record, signs: Signs) -> str:
         return "it ran on another machine, which is silent but may only be frozen or cut off"
     if not _same_file(record, signs):
         return "this state directory is a copy, or another mount, of the one that it used"
-    return "its tfinit is gone, but its engine would be out of sight from here"
+    return "its tfinit is gone, but its engine may still run where this tfinit cannot see it"
