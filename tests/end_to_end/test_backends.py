@@ -154,4 +154,5 @@ def test_an_unknown_backend_is_reported_and_left_to_the_hook(site):
     running.wait_for("found an engine").engine.kill()
     running.wait()
     assert (site.verdict()["lock"], site.verdict()["backend"]) == ("unknown", "future")
-    assert f"ATTENTION {site.folder} (future, default)" in running.output()
+    line = f"ATTENTION future:/{site.folder}/default: lock unknown: tfinit does not know the future"
+    assert line in running.output()

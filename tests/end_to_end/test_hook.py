@@ -32,6 +32,8 @@ def test_the_hook_is_told_the_verdict_after_the_release(make_site, policy, lock)
         "TFINIT_BACKEND": "s3",
         "TFINIT_WORKSPACE": "default",
         "TFINIT_WORKDIR": str(site.folder),
+        "TFINIT_STATE": "uncertain",
+        "TFINIT_STATE_ADDRESS": f"s3://state/{site.config['key']}",
     }
     assert json.loads((site.root / "hook.json").read_text())["runs"] == site.report()["runs"]
 

@@ -56,8 +56,8 @@ def test_status_and_dry_run_say_what_recover_then_does(site):
     assert status(site) == [("dead", "release its lock, if that is still held")]
     table = in_new_container(site, "status")
     table.wait()
-    heading, row = table.output().splitlines()
-    assert row.index("s3") == heading.index("BACKEND")
+    heading, row = table.output().splitlines()[:2]
+    assert row.index("s3://") == heading.index("STATE_ADDRESS")
     assert "would be released" in recover(site, "--dry-run")[1]
     assert site.backend.lock() and site.records()
     assert recover(site)[0] == 0

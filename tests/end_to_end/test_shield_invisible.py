@@ -270,7 +270,7 @@ echo ready; sleep 99 & wait"""
     site.put_on_path(wrappers.script(site, text))
     running = site.supervise("terraform", *APPLY, options=["--shield"])
     running.wait_for("ready").signal().wait(30)
-    assert "cleaned-0" in running.output()
+    assert (running.output().count("cleaned-"), site.backend.lock()) == (1, None)
 
 
 def test_a_shorter_grace_below_a_reserve_still_runs(make_site):

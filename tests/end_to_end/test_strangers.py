@@ -52,11 +52,12 @@ def test_a_twin_that_held_the_lock_first(each_site):
     assert each_site.verdict()["manual_command"] is None
 
 
-def test_a_run_that_is_refused_the_lock_adds_nothing_to_its_own_error(site):
+def test_a_run_that_is_refused_the_lock_adds_one_line_to_its_own_error(site):
     holder = twin_takes_lock(site)
     running = site.start(TFINIT, "--report", site.report_file, site.engine, *APPLY, namespace=True)
     assert running.wait() == 1
-    assert "tfinit:" not in running.output()
+    (line,) = [line for line in running.output().splitlines() if "tfinit:" in line]
+    assert line.startswith(f"tfinit: the lock is held by {holder['Who']} for apply")
     assert_spared(site, holder, "foreign", fools_the_simple_rule=False)
 
 

@@ -75,8 +75,10 @@ def as_format_1(site):
 def multiply(site, count):
     (record,) = site.records()
     owner, _, rest = record.name.partition("-")
+    document = json.loads(record.read_text())
     for number in range(count - 1):
-        record.with_name(f"{owner}-{number}{rest}").write_bytes(record.read_bytes())
+        document["run"]["started"] -= 1e-5  # which gives it an ID of its own
+        record.with_name(f"{owner}-{number}{rest}").write_text(json.dumps(document))
 
 
 def mark_as_refused(site, times):

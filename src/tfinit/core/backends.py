@@ -212,8 +212,8 @@ def _without_secrets(value: Any, name: str) -> Any:
 
 
 def keeps_locks(backend: Backend) -> bool:
-    """Whether a lock can outlive its engine here."""
-    traits, settings = TRAITS[backend.type], backend.settings
+    """Whether a lock is known to outlive its engine here."""
+    traits, settings = TRAITS.get(backend.type) or Traits("none"), backend.settings
     switched_on = not traits.needs or any(settings.get(name) for name in traits.needs.split())
     return traits.probe != "none" and switched_on and settings.get("lock") is not False
 

@@ -58,7 +58,7 @@ class Sighting(NamedTuple):
 def may_read_early(run: Run) -> bool:
     """Whether a read could teach us the ID of this run's lock, and harm nobody."""
     backend = run.backend
-    if not backend or backend.type not in TRAITS or not keeps_locks(backend):
+    if not backend or not keeps_locks(backend):
         return False
     if TRAITS[backend.type].probe == "state-rm" or run.backend_guessed or run.clock_stepped:
         return False

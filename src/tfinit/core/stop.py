@@ -367,6 +367,7 @@ class Stop:
 
     def _pause(self, world: World) -> Iterator[Action]:
         is_told = self.settings.forward_first or self.first.keyboard
+        is_told |= self.stands_for_engine and self._is_through  # or its trap would run again
         for engine in () if is_told and world.command == "running" else world.engines:
             if engine.reachable and not self._is_answer(engine, world):
                 # A drain pauses less than an interrupt does.

@@ -78,7 +78,7 @@ class Case(ABC):
 def client_for(run: Run, access: Access | None) -> Client | None:
     """None if there is no lock that we could read."""
     backend = run.backend
-    if not (access and backend and backend.type in TRAITS and keeps_locks(backend)):
+    if not (access and backend and keeps_locks(backend)):
         return None
     probe = TRAITS[backend.type].probe
     if probe == "http":

@@ -25,6 +25,7 @@ from tfinit.terraform import access
 
 PATIENCE = 30.0  # with a backend that fails
 FOR_PROBE = 3.0  # what a wait for proof leaves over
+FOR_STOP = 300.0  # as long as a keeper takes if it knows no grace period
 POLL = 0.05
 NOT_HERE = "a Lease is settled only by an engine on its state, or in a directory initialised for it"
 LAST_SIGN = "a run's last sign of life"
@@ -120,8 +121,7 @@ class RecordedRun(Case):
         while True:
             await self._look()
             life, orphaned = self._life, self._life.condition == "orphaned"
-            # A keeper goes on with its stop after the step that started it has been killed.
-            stopping = life.condition == "live" and self.run.interrupts > 0 and not self.dry_run
+            stopping = self._is_stopping_here() and not self.dry_run
             worth = life.proof_due or (on_demand and (life.provisional or orphaned or stopping))
             in_time = self._may_wait(0 if on_demand else FOR_PROBE)
             if not worth or not in_time or (orphaned and self.dry_run):
@@ -134,6 +134,12 @@ class RecordedRun(Case):
             if orphaned and self._signs.engine == "alive" and not life.proof_due:
                 await self._see_it_end(Process(self.run.pid, self.run.born))
             await tasks.until(lambda: self._recovery.stop.began is not None, self._store.poll)
+
+    def _is_stopping_here(self) -> bool:
+        """A keeper goes on with its stop after the step that started it has been killed."""
+        lately = time.time() < (self.run.interrupted or 0) + FOR_STOP
+        is_here = liveness.in_sight(self._record.place, self._signs.here)
+        return self._life.condition == "live" and lately and is_here
 
     async def _see_it_end(self, engine: Process) -> None:
         """In place of its canary, which is dead too."""
