@@ -6,7 +6,7 @@ TIED := exec setpriv --pdeathsig KILL
 RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
 PYTEST := $(TIED) $(BIN)/pytest -n 3
 
-.PHONY: demo test test-fast test-end-to-end test-slow test-binary lint chaos kills bench binary install
+.PHONY: demo test test-fast test-end-to-end test-slow test-binary lint chaos kills bench kubelet binary install
 
 demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
@@ -34,6 +34,10 @@ lint: install
 
 chaos kills bench: install
 	$(RUN) tools.$@ $(ARGS)
+
+kubelet: install
+	$(BIN)/python -m binary.build
+	$(RUN) tools.kubelet $(ARGS)
 
 binary: install
 	$(BIN)/python -m binary.build $(ARGS)

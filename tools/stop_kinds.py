@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -27,7 +28,7 @@ class Scene:
     def __init__(self, site, init):
         self.site, self.init, self.ours = site, init, init == TFINIT
         site.env |= {"TFINIT_GRACE": str(BUDGET), "TFINIT_STATE_DIR": str(site.state_dir)}
-        self.terminal = None
+        self.terminal, self.steps = None, []  # what its script has to write to `steps`
 
     def start(self, *command, before=(), ours=(), namespace=True):
         command = command or (self.site.engine, *APPLY)
@@ -44,11 +45,11 @@ class Scene:
         return self.terminal
 
     @contextlib.contextmanager
-    def slow(self):
-        """The provider takes two seconds to stop."""
+    def slow(self, seconds=2):
+        """The provider takes this long to stop."""
         providers = self.running.freeze_providers()
         yield
-        time.sleep(2)
+        time.sleep(seconds)
         for provider in providers:
             attempt(provider.resume)
 
@@ -65,11 +66,13 @@ def outcome(name, init, minio):
             left = BUDGET - (time.monotonic() - (running.signalled_at or time.monotonic()))
             with contextlib.suppress(TimeoutError):
                 until(lambda: not running.survivors(), timeout=left)
+            steps = attempt((site.folder / "steps").read_text, "").split()
             faults = {
                 "overran": running.survivors(),
                 "lock held": site.backend.lock(),
                 "state lost": state_survives and "time_static" not in site.saved(),
                 "2 interrupts": state_survives and running.interrupts() > 1,
+                "wrong steps": steps != scene.steps,
             }
             return ", ".join(text for text, found in faults.items() if found) or "clean"
         finally:
@@ -235,3 +238,56 @@ def _(scene):
     scene.start().signal(signal.SIGKILL).wait()
     scene.running = scene.site.start(scene.init, "--", "true", namespace=True)
     scene.running.wait()
+
+
+# Where an init that does more than tini could do worse.
+
+
+@kind("TERM, `apply \\| tee; next` must not go on")
+def _(scene):
+    scene.start("sh", "-ec", f"{wrappers.SCRIPT} | tee log; echo next > steps").signal()
+
+
+@kind("TERM, a trap runs `destroy` (lock only)", state_survives=False)
+def _(scene):
+    destroy = '"$ENGINE" destroy -auto-approve && echo destroyed > steps; exit'
+    scene.steps, scene.site.resources["time_sleep"]["slow"]["create_duration"] = ["destroyed"], "4s"
+    scene.site.write()
+    scene.start("sh", "-c", f"trap '{destroy}' TERM; {wrappers.SCRIPT}").signal()
+
+
+@kind("`plan \\| grep -q; next` must go on (lock only)", state_survives=False)
+def _(scene):
+    scene.steps, script = ["next"], '"$ENGINE" plan | grep -q Plan:; echo next > steps'
+    scene.running = scene.site.start(scene.init, "--", "sh", "-c", script, namespace=True)
+
+
+CANCELS_A_RUN = f"""
+import signal, subprocess, sys, time
+engine = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+while b"{MID_APPLY}" not in engine.stdout.readline():
+    pass
+engine.stdout.close(), engine.send_signal(signal.SIGINT), engine.wait(), time.sleep(1)
+print("alive", file=open("steps", "w"))
+"""
+
+
+@kind("server closes a run's pipe and interrupts it")
+def _(scene):
+    argv = scene.init, "--", sys.executable, "-c", CANCELS_A_RUN, scene.site.engine, *APPLY
+    scene.steps, scene.running = ["alive"], scene.site.start(*argv, namespace=True)
+
+
+@kind("one of two readers quits; the apply must finish")
+def _(scene):
+    scene.steps, scene.site.resources["time_sleep"]["slow"]["create_duration"] = ["done"], "4s"
+    scene.site.write()
+    script = f"{{ {wrappers.SCRIPT} && echo done > steps; }} | cat"
+    open(f"/proc/{scene.start('sh', '-c', script).engine.pid}/fd/1", "rb").close()
+
+
+@kind("TERM, provider needs 7 s of 10")
+def _(scene):
+    running = scene.start()
+    with scene.slow(7):
+        running.signal()

@@ -22,6 +22,7 @@ from lab.waiting import until
 
 ROLES = Path(__file__).parents[2] / "examples/kubernetes/rbac/roles.yaml"
 LEASES = "apis/coordination.k8s.io/v1"
+MERGE = "application/merge-patch+json"
 RBAC = "apis/rbac.authorization.k8s.io/v1"
 # What the kubernetes backend itself needs.
 BACKEND = [
@@ -83,7 +84,7 @@ class Namespace:
         change(record)
         notes = {"annotations": {"tfinit/record": json.dumps(record)}}
         path = f"leases/{lease['metadata']['name']}"
-        self.call("PATCH", LEASES, path, "application/merge-patch+json", metadata=notes)
+        self.call("PATCH", LEASES, path, MERGE, metadata=notes)
 
     def requests(self):
         """tfinit's own, by the server's audit log."""
@@ -152,7 +153,7 @@ class Pod:
         times = {"startedAt": started or self.created, "finishedAt": finished or _now()}
         status = {"name": "main", "image": "none", "imageID": "", "ready": False, "restartCount": 0}
         status["state"] = {"terminated": times | {"exitCode": 137}}
-        how = "PATCH", "api/v1", f"pods/{self.name}/status", "application/merge-patch+json"
+        how = "PATCH", "api/v1", f"pods/{self.name}/status", MERGE
         self.namespace.call(*how, status={"containerStatuses": [status]})
 
 

@@ -243,6 +243,8 @@ class Postgres(Server):
 
 
 class Kubernetes(Server):
+    admission = ("--disable-admission-plugins=ServiceAccount",)
+
     def start(self):
         client, peer, port = free_ports(3)
         etcd, peers = f"http://127.0.0.1:{client}", f"http://127.0.0.1:{peer}"
@@ -268,7 +270,7 @@ class Kubernetes(Server):
             *(f"--secure-port={port}", f"--tls-cert-file={cert}", f"--tls-private-key-file={key}"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=lab", "--endpoint-reconciler-type=none"),
-            *("--disable-admission-plugins=ServiceAccount", "--authorization-mode=RBAC"),
+            *(*self.admission, "--authorization-mode=RBAC"),
             *("--audit-policy-file=policy", "--audit-log-path=audit"),
             ready=lambda: fetch(f"{self.url}/api/v1/namespaces/default"),
         )

@@ -27,6 +27,7 @@ TOOLS = {
     "consul": ("consul=1.7.3", "bin/consul"),
     "etcd": ("etcd=3.4.16", "bin/etcd"),
     "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
+    "kubelet": ("kubernetes-node=1.34.3", "bin/kubelet"),  # only for `make kubelet`
     "postgres": ("postgresql=17.10", "bin/postgres"),
     "tini": ("tini=0.19.0", "bin/tini"),  # built without -s
     "glibc-2.17": ("sysroot_linux-64=2.17", "x86_64-conda-linux-gnu/sysroot/lib64"),
@@ -84,5 +85,5 @@ def _install_from_npm(package, prefix, node):
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or TOOLS:
+    for wanted in sys.argv[1:] or [name for name in TOOLS if name != "kubelet"]:
         tool(wanted)

@@ -126,7 +126,10 @@ def _settings(container: Container) -> Iterator[Problem]:
                 problem = f"{spelling} is {given}, but {variable} is {beaten}"
                 yield Problem("overridden", problem, "the flag wins in silence", "drop one of them")
     if values.get("--reserve", 0) >= values.get("--grace", inf):
-        problem, fix = "--reserve takes all of the grace period", "make it a quarter of --grace or less"
+        problem, fix = (
+            "--reserve takes all of the grace period",
+            "make it a quarter of --grace or less",
+        )
         yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
     mounts_token = text(container.pod.spec.get("automountServiceAccountToken")).lower() != "false"
     if values.get("--records") == "kubernetes" and not (

@@ -1,0 +1,1 @@
+"""The parts of the trials on a real kubelet."""

@@ -1,0 +1,128 @@
+"""What happens to pods. Each case asserts what must follow, and returns it for the table."""
+
+import re
+
+from lab import cluster
+from tools.node.pods import example, wait
+
+CASES = {}
+ID_IS_READ = "lock_id="
+
+
+def case(function):
+    CASES[function.__name__] = function
+
+
+def applying(scene, spec, **env):
+    return scene.start(spec, **env).half_done().wait_for(ID_IS_READ)
+
+
+def warnings(pod):
+    return {event["reason"] for event in pod.events() if event["type"] == "Warning"}
+
+
+def after_a_stop(scene, pod, message, expected=()):
+    site = scene.site
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
+    assert re.search("lock (free|released)", message), message
+    assert pod.log().count("Interrupt received") == 1 and "Two interrupts" not in pod.log()
+    assert "Killing" in {event["reason"] for event in pod.events()}
+    assert warnings(pod) == set(expected), warnings(pod)
+    return "free", "saved", pod, message
+
+
+def after_a_kill(scene, pod, message, successor_log, old_lock):
+    assert "not finished" in message and "lock unknown" in message, message
+    assert "lock released" in successor_log and scene.site.backend.lock() != old_lock
+    assert "time_static.done" in successor_log.partition("Initializing the backend")[0] or (
+        "created but not in the state: time_static.done" in successor_log
+    )
+    assert not warnings(pod) - {"BackOff"}, warnings(pod)
+    return "released by the next start", "not saved; the lost resource is named", pod, message
+
+
+def run_out_of_memory(pod):
+    """By a process in the container's cgroup. The kernel then kills all of them."""
+    group = f"/sys/fs/cgroup$(cut -d: -f3 /proc/{pod.pid()}/cgroup)"
+    hog = f"echo 0 > {group}/cgroup.procs; exec dd if=/dev/zero of=/dev/null bs=1G count=1"
+    pod.node.sh(f"({hog}) || :")
+    ended = pod.ended("lastState")
+    assert (ended["reason"], ended["exitCode"]) == ("OOMKilled", 137), ended
+    return ended["message"]
+
+
+def with_memory_limit(spec):
+    spec["containers"][0]["resources"] = {"limits": {"memory": "600Mi"}}
+    return spec
+
+
+@case
+def deletion(scene):
+    """Deletion | `job.yaml`"""
+    pod = applying(scene, example("job.yaml"))
+    pod.delete()
+    ended = pod.ended()
+    assert ended["exitCode"] == 143 and "time_sleep.slow" in ended["message"], ended
+    return after_a_stop(scene, pod, ended["message"])
+
+
+@case
+def prestop(scene):
+    """Deletion, with only preStop | `prestop-only.yaml`"""
+    pod = scene.start(example("prestop-only.yaml")).half_done()
+    pod.delete()
+    return after_a_stop(scene, pod, pod.ended().get("message", ""))
+
+
+@case
+def eviction(scene):
+    """Eviction for storage, with 2 s | `job.yaml`"""
+    spec = example("job.yaml")
+    spec["volumes"][-1]["emptyDir"] = {"sizeLimit": "10Mi"}
+    pod = applying(scene, spec)
+    pod.node.sh(f"head -c 20M /dev/zero > /proc/{pod.pid()}/root/tmp/filler")
+    wait(lambda: pod.read()["status"].get("reason") == "Evicted", "the eviction")
+    return after_a_stop(scene, pod, pod.ended().get("message") or pod.last_message(), ["Evicted"])
+
+
+@case
+def forced(scene):
+    """Forced deletion, with 2 s | `job.yaml`"""
+    pod = applying(scene, example("job.yaml"))
+    pod.delete(0)
+    wait(pod.is_off_the_node, "the container to end")
+    return after_a_stop(scene, pod, pod.last_message())
+
+
+@case
+def oom(scene):
+    """OOM kill and restart | `atlantis.yaml`"""
+    pod = applying(scene, with_memory_limit(example("atlantis.yaml")))
+    lock, message = scene.site.backend.lock(), run_out_of_memory(pod)
+    return after_a_kill(scene, pod, message, pod.wait_for("Plan: ", 1).log(1), lock)
+
+
+@case
+def oom_with_leases(scene):
+    """OOM kill and restart, no volume | `tofu-controller.yaml`"""
+    pod = applying(scene, with_memory_limit(example("tofu-controller.yaml")))
+    wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
+    lock, message = scene.namespace.on_record("lock_id"), run_out_of_memory(pod)
+    return after_a_kill(scene, pod, message, pod.wait_for("Plan: ", 1).log(1), lock)
+
+
+@case
+def replacement(scene):
+    """Killed outright and replaced, no volume | `tofu-controller.yaml`"""
+    site, spec = scene.site, example("tofu-controller.yaml") | {"restartPolicy": "Never"}
+    site.backend = cluster.InCluster(scene.namespace)
+    site.config = site.backend.config(site.name)
+    old = applying(scene, spec)
+    wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
+    lock = scene.namespace.on_record("lock_id")
+    old.node.sh(f"kill -KILL {old.pid()}")
+    message = old.ended()["message"]
+    old.delete(0)
+    new = scene.start(spec, STEP="plan").wait_for("the engine has ended with")
+    assert "the engine has ended with 0" in new.log() and not scene.namespace.leases()
+    return after_a_kill(scene, old, message, new.log(), lock)
