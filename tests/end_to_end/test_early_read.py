@@ -279,3 +279,18 @@ def test_a_workspace_with_an_empty_key_prefix_is_recovered(site):
     kill_container(site.supervise(options=["--state-dir", site.state_dir]).identified())
     shutil.rmtree(site.folder / ".terraform")
     assert (recover(site)[0], site.verdict()["lock"]) == (0, "released")
+
+
+def test_a_read_that_meets_a_passing_fault_is_made_again(proxied, proxy):
+    proxied.config["max_retries"] = 1
+    refused = []
+
+    def refuse_twice(request):
+        if request.method == "GET" and ".tflock" in request.target and len(refused) < 2:
+            refused.append(request)
+            return 503
+
+    running = proxied.init("-reconfigure").supervise()
+    proxy.fault = refuse_twice
+    running.wait_for("probed the lock early")
+    assert (len(refused), "held=True" in running.output()) == (2, True)

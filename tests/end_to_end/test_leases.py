@@ -12,7 +12,7 @@ from lab.cluster import Pod
 from lab.recovering import kill_container
 from lab.running import freeze
 from lab.servers import SECRET
-from lab.sites import APPLY, TFINIT
+from lab.sites import APPLY, TFINIT, patched
 from lab.waiting import until
 
 pytestmark = pytest.mark.timeout(240)
@@ -37,7 +37,9 @@ def in_cluster(make_site, namespace, engine="terraform"):
 
 
 def killed(pod, *options):
-    kill_container(pod.apply(*options))
+    running = pod.apply(*options)
+    pod.namespace.on_record("lock_id")
+    kill_container(running)
     assert pod.site.backend.lock()
     return pod
 
@@ -369,3 +371,93 @@ def test_a_lease_cannot_have_a_lock_released_under_unlock_never(make_site, names
     namespace.edit_record(lambda record: record["run"].update(probe_id=lock))
     pod.plan("--unlock=never").wait()
     assert site.backend.lock() == lock
+
+
+def test_a_settler_with_locking_switched_off_does_not_call_a_held_lock_free(site, namespace):
+    pod = killed(Pod(namespace, site))
+    site.config["use_lockfile"] = False
+    site.init("-reconfigure")
+    assert pod.plan().wait() == 0
+    run = site.report()["runs"][0]
+    assert (run["lock"], len(namespace.leases())) == ("unknown", 1)
+
+
+LOSE_THE_DELETE = """
+from tfinit.system import cluster
+real, lost = cluster.Api.request, []
+def request(self, method, *rest):
+    if method == "DELETE" and not lost:
+        lost.append(method)
+        raise TimeoutError("the API server did not answer in 2s")
+    return real(self, method, *rest)
+cluster.Api.request = request
+"""
+
+
+def test_a_lost_delete_leaves_no_false_alarm(make_site, namespace):
+    site = make_site(seconds=1).init()
+    pod = Pod(namespace, site)
+    argv = *patched(LOSE_THE_DELETE), "--records=kubernetes", site.engine, *APPLY
+    assert pod.start(*argv).wait() == 0
+    plan = pod.plan("--on-run=echo ALARM $TFINIT_STATE")
+    assert (plan.wait(), "ALARM" in plan.output()) == (0, False), plan.output()
+
+
+def test_a_removed_lease_of_an_apply_that_makes_progress_is_made_again(make_site, namespace):
+    site = make_site()
+    for number in range(45):
+        after = [f"time_sleep.s{number - 1}"] if number else []
+        site.resources["time_sleep"][f"s{number}"] = {"create_duration": "1s", "depends_on": after}
+    running = Pod(namespace, site.init()).apply("--shield")
+    namespace.on_record("lock_id")
+    until(lambda: namespace.on_record("id_proof") == "firm")  # the record's last change
+    name = namespace.leases()[0]["metadata"]["name"]
+    namespace.call("DELETE", cluster.LEASES, f"leases/{name}")
+    until(lambda: namespace.leases() or "time_sleep.s44: Creating" in running.output(), timeout=90)
+    errors = [line for line in running.output().splitlines() if "tfinit: error" in line]
+    assert (len(namespace.leases()), errors) == (1, [])
+
+
+def killed_on_azure(make_site, namespace):
+    pod = Pod(namespace, make_site(backend="azurerm").init())
+    running = pod.tfinit("--", pod.site.engine, *APPLY).holding()
+    namespace.on_record("seen_holding")
+    kill_container(running)
+    return pod
+
+
+def test_a_guessed_backend_is_not_called_free_beside_an_engine(make_site, namespace):
+    pod = killed_on_azure(make_site, namespace)
+    pod.site.run("force-unlock", "-force", pod.site.backend.lock())
+    namespace.edit_record(lambda record: record["run"].update(backend_guessed=True))
+    assert pod.tfinit("sh", "-c", "$ENGINE plan -no-color; exit $?").wait() == 0
+    (run,) = [run for run in pod.site.report()["runs"] if run["operation"] == "apply"]
+    assert run["lock"] == "unknown", run["why"]
+
+
+def test_a_success_on_a_local_file_does_not_show_the_backends_lock_free(make_site, namespace):
+    pod = killed_on_azure(make_site, namespace)
+    site = pod.site
+    instances = [{"schema_version": 0, "attributes": {"id": "x"}}]
+    provider = 'provider["registry.terraform.io/hashicorp/time"]'
+    common = {"mode": "managed", "type": "time_static", "provider": provider}
+    resources = [common | {"name": f"r{n}", "instances": instances} for n in range(3000)]
+    state = {"version": 4, "serial": 1, "lineage": "x", "resources": resources}
+    (site.folder / "copy.tfstate").write_text(json.dumps(state))
+    running = pod.tfinit("sh", "-c", "$ENGINE state rm -state=copy.tfstate time_static.r0; exit $?")
+    assert running.wait() == 0, running.output()
+    (run,) = [run for run in site.report()["runs"] if run["operation"] == "apply"]
+    assert run["lock"] == ("unknown" if site.backend.lock() else "released")
+
+
+def test_a_settler_with_one_of_two_locks_does_not_call_both_released(make_site, namespace):
+    site = make_site(backend="s3+dynamodb").init()
+    pod, both = killed(Pod(namespace, site)), dict(site.config)
+    del site.config["dynamodb_table"]
+    site.init("-reconfigure")
+    pod.plan().wait()
+    word, left = site.report()["runs"][0]["lock"], len(namespace.leases())
+    site.config = both
+    site.init("-reconfigure")
+    after = pod.plan()
+    assert (word, left, after.wait()) == ("unknown", 1, 0)

@@ -183,3 +183,19 @@ def test_a_fault_in_naming_the_holder_is_not_a_free_lock(site):
     status = site.start(*patched(patch), "status", "--lock", namespace=True)
     status.wait()
     assert "is not locked" not in status.output()
+
+
+def test_status_does_not_call_a_live_twin_dead_by_a_provisional_id(site):
+    """The record is that of a run which failed, unlocked and lingered, and read its twin's ID."""
+    site.put_on_path()
+    option = f"--state-dir={site.state_dir}"
+    running = recovering.recorded(site, options=["--unlock=never"])
+    running.engine.kill()
+    running.wait()
+    site.run("force-unlock", "-force", site.backend.lock())
+    site.twin().wait_for(MID_APPLY)
+    facts = {"lock_id": site.backend.lock(), "id_proof": "provider", "status": 256}
+    recovering.edit_record(site, lambda record: record["run"].update(facts, left_providers=False))
+    assert "may have unlocked before its ID was read" in recovering.recover(site)[1]
+    status = site.start(TFINIT, "status", "--lock", option, namespace=True)
+    assert (status.wait(), "is dead:" in status.output()) == (0, False), status.output()

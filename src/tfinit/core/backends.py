@@ -218,6 +218,16 @@ def keeps_locks(backend: Backend) -> bool:
     return traits.probe != "none" and switched_on and settings.get("lock") is not False
 
 
+def covers(ours: Backend, theirs: Backend) -> bool:
+    """Whether our settings lead to every lock that theirs take, on the same state."""
+    if not keeps_locks(theirs):
+        return True
+    used = [name for name in TRAITS[theirs.type].free if theirs.settings.get(name)]
+    return keeps_locks(ours) and all(
+        ours.settings.get(name) == theirs.settings[name] for name in used
+    )
+
+
 def may_be_same(one: Backend | None, other: Backend | None) -> bool:
     """Whether two addresses could be one lock: nothing that both state tells them apart."""
     if one is None or other is None:

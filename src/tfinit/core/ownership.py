@@ -85,7 +85,7 @@ def trusts(run: Run, read: EarlyRead, sighting: Sighting) -> IdProof | None:
 
 def judge(run: Run, holder: Holder | None, around: Circumstances) -> Ownership | None:
     """None if there is no lock, and that is shown."""
-    if around.doubt and not (holder and holder.id == run.lock_id and names_holder(run)):
+    if around.doubt and not (holder and holder.id == run.lock_id and _names_holder(run)):
         return Ownership("unknown", around.doubt)
     if not around.dead and run.ended is None and run.seen_holding is None:
         return NOT_YET
@@ -96,7 +96,7 @@ def judge(run: Run, holder: Holder | None, around: Circumstances) -> Ownership |
     unrecorded = around.source != "watched" and holder.operation == "state-rm"
     if unrecorded or (run.probe_id and may_be_a_probes(run, holder)):
         return Ownership("unknown", "it may be from a probe of tfinit's that was cut short", True)
-    by_id = bool(run.lock_id) and names_holder(run)
+    by_id = bool(run.lock_id) and _names_holder(run)
     misfit = None if by_id else _misfit(run, holder)
     if by_id and run.lock_id != holder.id:
         misfit = _successor(run, holder, "the run held its lock under another ID")
@@ -120,8 +120,8 @@ def judge_end(run: Run, around: Circumstances) -> Ownership:
         return Ownership("unknown", "the run and its children are not shown to be dead")
     if run.backend_guessed:
         return Ownership("unknown", "the saved plan is unreadable, so its backend is not known")
-    if run.lock_id and names_holder(run):
-        if run.id_proof != "firm" and _ended_by_itself(run):
+    if run.lock_id and _names_holder(run):
+        if not has_sure_id(run):
             why = "the run failed so soon that it may have unlocked before its ID was read"
             return Ownership("unknown", why)
         return Ownership("ours", "it has the ID that the run held it under")
@@ -132,9 +132,15 @@ def judge_end(run: Run, around: Circumstances) -> Ownership:
         why = "its ID was not read in time, and another tfinit may have released the run's lock"
         return Ownership("unknown", why)
     just_now = around.source == "watched" and around.since_end < STRAIGHT_AFTER
-    if not names_holder(run) and not (just_now and run.left_providers):
+    if not _names_holder(run) and not (just_now and run.left_providers):
         return Ownership("unknown", "it names no holder, and the run was not killed just now")
     return Ownership("ours", "the run was seen holding it, and died before it could unlock")
+
+
+def has_sure_id(run: Run) -> bool:
+    """Whether a lock with its ID can only be its own."""
+    is_vouched_for = run.id_proof == "firm" or not _ended_by_itself(run)
+    return bool(run.lock_id) and _names_holder(run) and is_vouched_for
 
 
 def may_be_from(run: Run, holder: Holder) -> bool:
@@ -150,14 +156,14 @@ def lock_as_left(run: Run) -> Holder:
 
 
 def may_be_a_probes(run: Run, holder: Holder) -> bool:
-    return holder.id == run.probe_id or holder.operation == "state-rm" or not names_holder(run)
+    return holder.id == run.probe_id or holder.operation == "state-rm" or not _names_holder(run)
 
 
 def may_share_state(one: Run, other: Run) -> bool:
     if not other.locking or not may_be_same(other.backend, one.backend):
         return False
     # One remote workspace goes by several local names.
-    return other.backend is None or other.workspace == one.workspace or not names_holder(one)
+    return other.backend is None or other.workspace == one.workspace or not _names_holder(one)
 
 
 def heir_of(run: Run, others: Sequence[Run]) -> Run | None:
@@ -180,7 +186,7 @@ _NEVER_SEEN = Ownership("unknown", "the run was never seen holding a lock", True
 
 def _misfit(run: Run, holder: Holder) -> Ownership | None:
     """Why this lock is not, or not surely, the one that the run was seen holding."""
-    if not names_holder(run):
+    if not _names_holder(run):
         return None if run.seen_holding else Ownership("unknown", _NEVER_SEEN.why)
     if holder.created is None:
         return Ownership("unknown", "it does not say when it was created")
@@ -223,7 +229,7 @@ def _successor(run: Run, holder: Holder, why: str) -> Ownership:
     return Ownership("unknown" if could_be_ours else "foreign", why)
 
 
-def names_holder(run: Run) -> bool:
+def _names_holder(run: Run) -> bool:
     return run.backend is None or TRAITS[run.backend.type].names_holder
 
 

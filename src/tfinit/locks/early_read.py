@@ -8,12 +8,12 @@ from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.ownership import EarlyRead, Sighting, may_read_early, trusts
 from tfinit.core.run_events import ReleaseTimed
 from tfinit.locks.case import Case
-from tfinit.locks.client import Client
+from tfinit.locks.client import Client, may_pass
 from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.system import host, log, tasks
 
 AFTER = 0.5  # a short run is over by then, and costs no probe
-PATIENCE = 10.0
+PATIENCE, RETRY_AFTER = 10.0, (0.5, 2.0)
 POLL, SLOW_POLL = 0.02, 0.5
 
 _under_way: set["LiveCase"] = set()
@@ -63,8 +63,8 @@ async def _read(case: LiveCase) -> Holder | None:
         return None
     with tasks.patience(PATIENCE):
         case.learn(version=case.run.version or await version_of(client.access))
-        if not client.peek_takes_lock:
-            return _timed(client, await client.peek())
+    if not client.peek_takes_lock:
+        return await _peek(client)
     while await tasks.pause(POLL) and may_read_early(case.run):  # it may be between two providers
         if case.sighting():
             with tasks.patience(PATIENCE):
@@ -72,6 +72,17 @@ async def _read(case: LiveCase) -> Holder | None:
             if sighted[-1:] != [False]:
                 return holder
     return None
+
+
+async def _peek(client: Client) -> Holder | None:
+    """One passing fault must not cost a long run its proof."""
+    for pause in (0, *RETRY_AFTER):
+        await tasks.until(seconds=pause)
+        with tasks.patience(PATIENCE):
+            result = await client.peek()
+        if not (result.problem and may_pass(result.problem)):
+            break
+    return _timed(client, result)
 
 
 def _timed(client: Client, result: ProbeResult) -> Holder | None:

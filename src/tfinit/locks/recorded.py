@@ -27,7 +27,7 @@ PATIENCE = 30.0  # with a backend that fails
 FOR_PROBE = 3.0  # what a wait for proof leaves over
 FOR_STOP = 300.0  # as long as a keeper takes if it knows no grace period
 POLL = 0.05
-NOT_HERE = "a Lease is settled only by an engine on its state, or in a directory initialised for it"
+NOT_HERE = "a Lease is settled only with the backend settings of its state and its locks"
 LAST_SIGN = "a run's last sign of life"
 
 
@@ -224,7 +224,8 @@ class RecordedRun(Case):
         if not (self.access or self._store.is_trusted):
             return LockStatus("unknown", NOT_HERE)  # with no command, which it could have forged
         if (ours := self._recovery.beside) and await self._gets_lock(ours):
-            if self.access and not self.access.doubt and (self._dead or self.run.seen_holding):
+            is_same = self.access and not (self.access.doubt or self.run.backend_guessed)
+            if is_same and (self._dead or self.run.seen_holding):
                 return LockStatus("free", "the next run has taken it")
             self.may_take_lock = False
         return await settle(self)
@@ -235,7 +236,7 @@ class RecordedRun(Case):
         if not (client and client.takes_lock):
             return False
         await tasks.until(lambda: ours.run.seen_holding or ours.run.ended, 2 * RIVAL_PATIENCE)
-        return bool(ours.run.seen_holding) or ours.run.succeeded
+        return bool(ours.run.seen_holding)
 
     def way_to_lock(self) -> Access | None:
         return super().way_to_lock() if self._store.is_trusted else self.access

@@ -33,6 +33,8 @@ class Results:
         for name, known in list(self.verdicts.items()) if verdict.settled else ():
             if known.settled and known.run.id == verdict.run.id:
                 earlier = self.verdicts.pop(name)
+        if earlier and earlier.run.untracked and earlier.run.untracked.imports:
+            verdict = verdict._replace(run=verdict.run._replace(untracked=earlier.run.untracked))
         self.verdicts[key] = verdict
         if len(self.verdicts) > MOST_RUNS:
             # The oldest goes, but one that nobody needs to see goes first.

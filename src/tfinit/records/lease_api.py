@@ -28,10 +28,11 @@ class LeaseApi:
         self._made: set[str] = set()  # these are never left to look dead
 
     def request(self, method: str, name: str = "", query: str = "", body: Any = None) -> Any:
-        if self._beside_run and name not in self._made and _has_happened("silence", REST):
+        subject = body["metadata"]["name"] if method == "POST" else name
+        if self._beside_run and subject not in self._made and _has_happened("silence", REST):
             raise log.AlreadySaid(errno.EAGAIN, "the API server does not answer")
         if method == "POST":
-            self._made.add(body["metadata"]["name"])
+            self._made.add(subject)
         try:
             namespace = self._api.namespace()
             path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}".rstrip("/")

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
@@ -130,9 +131,9 @@ class Leases:
             self._change(name, notes, labels)
 
     def remove(self, name: str) -> None:
-        self._renewed.pop(name, None)
         with suppress(FileNotFoundError):
             self._api.request("DELETE", name)
+        self._renewed.pop(name, None)
 
     def claim(self, name: str) -> Callable[[], None] | None:
         self._seen[name] = lease = self._api.request("GET", name)
@@ -224,7 +225,12 @@ class Leases:
         manager = "tfinit" if self._is_ours(name) else "tfinit-settler"
         if self._is_ours(name):
             patch["spec"], self._renewed[name] = {"renewTime": _stamp()}, time.monotonic()
-        self._api.request("PATCH", name, f"fieldManager={manager}", patch)
+        try:
+            self._api.request("PATCH", name, f"fieldManager={manager}", patch)
+        except FileNotFoundError:
+            if name in self._renewed:
+                self._renewed[name] = -inf  # so that the next heartbeat, which notices, is now
+            raise
 
     def _silence(self, lease: Any, anybody: bool = False) -> float:
         """Since its last heartbeat by the server's own clock, which counts whole seconds."""

@@ -7,6 +7,7 @@ from tfinit.core.holder import Holder
 from tfinit.core.holding import Holding
 from tfinit.core.run import Run
 from tfinit.core.settings import Settings
+from tfinit.locks.recorded import keeps_children
 from tfinit.records.store import LifeWatch, open_store
 from tfinit.system.threads import off_loop
 from tfinit.watch.finder import runs_in_sight
@@ -34,9 +35,14 @@ def _in_records(run: Run, holding: Holding, settings: Settings) -> Holding | Non
         with suppress(FileNotFoundError, ValueError):
             if not store or not _may_hold(theirs := store.load(name).run, run, holding.holder):
                 continue
-            life = liveness.judge(*LifeWatch(store, name).look(), settings.assume_dead_after)
+            record, signs = LifeWatch(store, name).look()
+            life = liveness.judge(record, signs, settings.assume_dead_after)
+            if life.condition == "dead" and keeps_children(store, record, signs):
+                life = liveness.Liveness(
+                    "unsure", "its engine is gone, but a child of it still runs"
+                )
             why = f"run {theirs.id} {_WORDS[life.condition]}: {life.why}"
-            if theirs.lock_id and ownership.names_holder(theirs):
+            if ownership.has_sure_id(theirs):
                 return holding._replace(status=life.condition, why=why, run_id=theirs.id)
             if life.condition == "live" or not found:  # a twin fits as well, so it proves nothing
                 why = f"run {theirs.id} ({life.condition}) may hold it, but so may any later run"

@@ -59,6 +59,8 @@ def with_own_settings(run: Run, own: Own | None) -> Own:
         return run, None
     if run._replace(directory=ours.directory).state_address != ours.state_address:
         return run, None
+    if not backends.covers(ours.backend, run.backend):
+        return run, None
     theirs = run.backend.marks
     doubt = marks.doubt(theirs, marks.of(access, theirs.get("salt")))
     if doubt is None or run.backend.settings != ours.backend.settings:
