@@ -16,7 +16,7 @@ from lab.sites import Site
 from lab.tools import tool
 from tools.node import guest, images
 from tools.node.cases import CASES
-from tools.node.pods import Scene
+from tools.node.pods import Scene, SlowData
 
 NEEDED = ("qemu-system-x86_64", "mmdebstrap", "mke2fs", "ip", "busybox")
 INSIDE = "LAB_HAS_OWN_NETWORK"
@@ -26,10 +26,10 @@ class Api(servers.Kubernetes):
     admission = ()  # so that pods get their tokens
 
 
-def play(case, node, minio, folder):
+def play(case, node, minio, data, folder):
     """Returns the table's row."""
     site = Site(folder, "terraform", backends.S3(minio), seconds=3000)
-    scene = Scene(node, cluster.Namespace(node.api), site)
+    scene = Scene(node, data, cluster.Namespace(node.api), site)
     try:
         lock, state, pod, message = case(scene)
         events = sorted({one["reason"] for one in pod.events()} - {"Pulled", "Created", "Started"})
@@ -51,12 +51,13 @@ def main(names):
         tempfile.TemporaryDirectory(prefix="kubelet-") as folder,
         servers.Minio() as minio,
         Api() as api,
-        guest.Guest(images.build(Path(folder)), api, minio) as node,
+        SlowData() as data,
+        guest.Guest(images.build(Path(folder)), api, minio, data) as node,
     ):
         print(node.sh("uname -r; nproc; kubelet --version; containerd --version"), flush=True)
         print("| What happens | Example | Lock | State | Events | Termination message |")
         for name in names:
-            print(row := play(CASES[name], node, minio, Path(folder, name)), flush=True)
+            print(row := play(CASES[name], node, minio, data, Path(folder, name)), flush=True)
             failed |= "FAILED" in row
     return failed
 

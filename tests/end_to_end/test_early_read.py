@@ -5,12 +5,13 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 
 import pytest
 
 from lab import standins, wrappers
 from lab.backends import Http
-from lab.recovering import kill_container, record_of, recover
+from lab.recovering import in_new_container, kill_container, record_of, recover
 from lab.running import attempt, is_alive, is_probe
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.waiting import until
@@ -294,3 +295,21 @@ def test_a_read_that_meets_a_passing_fault_is_made_again(proxied, proxy):
     proxy.fault = refuse_twice
     running.wait_for("probed the lock early")
     assert (len(refused), "held=True" in running.output()) == (2, True)
+
+
+def test_a_slow_read_is_not_cut_off(proxied, proxy):
+    """As in a pod with little CPU. A provider that starts later can still vouch for it."""
+    running = proxied.supervise()
+    proxy.fault = lambda request: time.sleep(11) if reads_lock(request) else None
+    running.wait_for("probed the lock early")
+    assert "held=True" in running.output()
+
+
+def test_a_start_finishes_a_slow_release_before_its_command(proxied, proxy):
+    """Each request has the time that it needs, but together they take longer than a start waits."""
+    kill_container(proxied.supervise(options=["--state-dir", proxied.state_dir]).identified())
+    proxy.fault = lambda request: time.sleep(3.5) if ".tflock" in request.target else None
+    running = in_new_container(proxied, "echo", "the command")
+    assert running.wait() == 0
+    assert "lock released" in running.output().partition("the command")[0]
+    assert not proxied.backend.lock()

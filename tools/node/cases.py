@@ -14,17 +14,22 @@ def case(function):
 
 
 def applying(scene, spec, **env):
-    return scene.start(spec, **env).half_done().wait_for(ID_IS_READ)
+    scene.data.given.clear()
+    pod = scene.start(spec, **env).wait_for("probed the lock early")
+    scene.data.given.set()
+    return pod.half_done().wait_for(ID_IS_READ)
 
 
 def warnings(pod):
     return {event["reason"] for event in pod.events() if event["type"] == "Warning"}
 
 
-def after_a_stop(scene, pod, message, expected=()):
+def after_a_stop(scene, pod, message, expected=(), cut_short=False):
+    """``cut_short``: the kubelet's SIGKILL may come before an emulated probe has even started."""
     site = scene.site
-    assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
-    assert re.search("lock (free|released)", message), message
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static", "terraform_remote_state"})
+    is_unchecked = cut_short and "not finished" in message and "lock unknown" in message
+    assert is_unchecked or re.search("lock (free|released)", message), message
     assert pod.log().count("Interrupt received") == 1 and "Two interrupts" not in pod.log()
     assert "Killing" in {event["reason"] for event in pod.events()}
     assert warnings(pod) == set(expected), warnings(pod)
@@ -82,7 +87,8 @@ def eviction(scene):
     pod = applying(scene, spec)
     pod.node.sh(f"head -c 20M /dev/zero > /proc/{pod.pid()}/root/tmp/filler")
     wait(lambda: pod.read()["status"].get("reason") == "Evicted", "the eviction")
-    return after_a_stop(scene, pod, pod.ended().get("message") or pod.last_message(), ["Evicted"])
+    pod.ended()  # the kubelet has removed the container by then, and shows no message of ours
+    return after_a_stop(scene, pod, pod.last_message(), ["Evicted"], cut_short=True)
 
 
 @case
@@ -91,7 +97,7 @@ def forced(scene):
     pod = applying(scene, example("job.yaml"))
     pod.delete(0)
     wait(pod.is_off_the_node, "the container to end")
-    return after_a_stop(scene, pod, pod.last_message())
+    return after_a_stop(scene, pod, pod.last_message(), cut_short=True)
 
 
 @case

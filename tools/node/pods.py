@@ -1,12 +1,14 @@
 """A shipped example as a pod on the guest. We stand in for its controller, and for its storage."""
 
 import copy
+import threading
 import time
 
 import yaml
 
 from lab import cluster
 from lab.sites import MID_APPLY
+from lab.standins import Web
 from lab.waiting import until
 from tools.node import guest, images
 
@@ -42,11 +44,29 @@ def wait(condition, what):
     return until(lambda: condition() or time.sleep(1), what, PATIENCE)
 
 
+class SlowData(Web):
+    """What each plan reads. It keeps the plan as much longer than a probe as it is in real life.
+
+    Under emulation an engine takes so long to start that tfinit reads the lock late. Only the
+    providers of the apply can then vouch for the lock's ID, and only if they start after the read.
+    """
+
+    def __init__(self):
+        self.given = threading.Event()
+        self.given.set()
+
+    def answer(self, request):
+        self.given.wait()
+        return 200, {"version": 4, "serial": 1, "lineage": "lab", "outputs": {}, "resources": []}
+
+
 class Scene:
     """One state, and a namespace for the pods that work on it."""
 
-    def __init__(self, node, namespace, site):
-        self.node, self.namespace, self.site = node, namespace, site
+    def __init__(self, node, data, namespace, site):
+        self.node, self.data, self.namespace, self.site = node, data, namespace, site
+        source = {"backend": "http", "config": {"address": data.url}}
+        site.blocks = {"data": {"terraform_remote_state": {"slow": source}}}
         self.folder, self.pods = f"/lab/{namespace.name}", []
         authority = {"ca.crt": (node.api.folder / "cert.pem").read_text()}
         named = {"name": "kube-root-ca.crt"}
@@ -79,6 +99,7 @@ class Scene:
         return spec
 
     def close(self):
+        self.data.given.set()
         for pod in self.pods:
             if pod.read():
                 pod.delete(0)

@@ -32,6 +32,7 @@ class Client(ABC):
     takes_lock = False  # reading a free lock takes it for a moment
     peek_takes_lock = False
     to_take_lock = 1.0  # at least this must be left for a probe that could leave a lock if killed
+    to_answer = ATTEMPT  # for a job that takes no lock
     most_output = jobs.MOST_OUTPUT
 
     def __init__(self, run: Run, access: Access) -> None:
@@ -70,7 +71,7 @@ class Client(ABC):
             self._started = tasks.time_left() > needed and wanted()
             return self._started
 
-        timeout = inf if takes_lock else ATTEMPT
+        timeout = inf if takes_lock else self.to_answer
         # An unlock that outlived us would outlive our claim; a probe has its lock to give back.
         job = Job(work, env, directory, timeout, None, admit, not takes_lock, self.most_output)
         result = await jobs.run(job)

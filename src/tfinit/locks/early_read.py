@@ -13,7 +13,10 @@ from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.system import host, log, tasks
 
 AFTER = 0.5  # a short run is over by then, and costs no probe
-PATIENCE, RETRY_AFTER = 10.0, (0.5, 2.0)
+PATIENCE = 10.0  # for a read that may take the lock
+# The pause before each try of any other, and its time: an engine starts slowly where CPU is short.
+TRIES = ((0.0, 10.0), (0.5, 20.0), (2.0, 40.0))
+FOR_VERSION = 60.0
 POLL, SLOW_POLL = 0.02, 0.5
 
 _under_way: set["LiveCase"] = set()
@@ -61,7 +64,7 @@ async def _read(case: LiveCase) -> Holder | None:
 
     if not (client := await case.client()) or client.access.doubt:
         return None
-    with tasks.patience(PATIENCE):
+    with tasks.patience(FOR_VERSION):
         case.learn(version=case.run.version or await version_of(client.access))
     if not client.peek_takes_lock:
         return await _peek(client)
@@ -76,9 +79,10 @@ async def _read(case: LiveCase) -> Holder | None:
 
 async def _peek(client: Client) -> Holder | None:
     """One passing fault must not cost a long run its proof."""
-    for pause in (0, *RETRY_AFTER):
+    for pause, seconds in TRIES:
         await tasks.until(seconds=pause)
-        with tasks.patience(PATIENCE):
+        client.to_answer = seconds
+        with tasks.patience(seconds):
             result = await client.peek()
         if not (result.problem and may_pass(result.problem)):
             break

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tfinit.core import liveness
 from tfinit.core.backends import Access
@@ -24,6 +25,7 @@ from tfinit.system.threads import in_background, off_loop
 from tfinit.terraform import access
 
 PATIENCE = 30.0  # with a backend that fails
+TO_FINISH = 30.0  # more, for a start that has begun to release a lock which its command may need
 FOR_PROBE = 3.0  # what a wait for proof leaves over
 FOR_STOP = 300.0  # as long as a keeper takes if it knows no grace period
 POLL = 0.05
@@ -90,6 +92,11 @@ class RecordedRun(Case):
     @property
     def releasing(self) -> bool:
         return bool(self._learned.get("unlock_sent"))
+
+    def learn(self, **facts: Any) -> None:
+        if facts.get("unlock_sent") and not (self.releasing or self._recovery.on_demand):
+            tasks.extend(TO_FINISH)
+        super().learn(**facts)
 
     async def recover(self) -> bool:
         """True if nothing is left to do about its record."""

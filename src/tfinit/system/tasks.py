@@ -33,12 +33,13 @@ class _Wait:
 class Task:
     def __init__(self, work: Coroutine[Any, Any, object], kind: Kind, deadline: float) -> None:
         self.work, self.kind, self.own_deadline = work, kind, deadline
+        self.block_deadline = inf  # of the `patience` that it is in
         self.wait = _Wait(bool, -inf)
         self.done = self._cancelled = False
 
     @property
     def deadline(self) -> float:
-        return min(self.own_deadline, _state.limits.get(self.kind, inf))
+        return min(self.own_deadline, self.block_deadline, _state.limits.get(self.kind, inf))
 
     def cancel(self) -> None:
         """End it now; its ``finally`` blocks run. One that is running ends at its next wait."""
@@ -143,12 +144,17 @@ def time_left() -> float:
 @contextmanager
 def patience(seconds: float) -> Iterator[None]:
     """Bring the task's deadline forward, for this block."""
-    task, before = _state.current, _state.current.own_deadline
-    task.own_deadline = min(before, time.monotonic() + seconds)
+    task, before = _state.current, _state.current.block_deadline
+    task.block_deadline = min(before, time.monotonic() + seconds)
     try:
         yield
     finally:
-        task.own_deadline = before
+        task.block_deadline = before
+
+
+def extend(seconds: float) -> None:
+    """The time that the task was started with. A `patience` and a stop still limit it."""
+    _state.current.own_deadline += seconds
 
 
 async def until(condition: Callable[[], object] = bool, seconds: float = inf, fd: int = -1) -> bool:
