@@ -313,3 +313,20 @@ def test_a_start_finishes_a_slow_release_before_its_command(proxied, proxy):
     assert running.wait() == 0
     assert "lock released" in running.output().partition("the command")[0]
     assert not proxied.backend.lock()
+
+
+def test_at_a_start_a_slow_state_takes_no_time_from_the_lock(proxied, proxy):
+    kill_container(
+        proxied.supervise(options=["--shield", "--state-dir", proxied.state_dir]).identified()
+    )
+    seen = set()
+
+    def dawdle(request):
+        """The first request for the state, and the first for its lock."""
+        if proxied.config["key"] in request.path and request.path not in seen:
+            seen.add(request.path)
+            time.sleep(6)
+
+    proxy.fault = dawdle
+    running = in_new_container(proxied, "true")
+    assert (running.wait(), proxied.backend.lock()) == (0, None), running.output()

@@ -39,9 +39,8 @@ def after_a_stop(scene, pod, message, expected=(), cut_short=False):
 def after_a_kill(scene, pod, message, successor_log, old_lock):
     assert "not finished" in message and "lock unknown" in message, message
     assert "lock released" in successor_log and scene.site.backend.lock() != old_lock
-    assert "time_static.done" in successor_log.partition("Initializing the backend")[0] or (
-        "created but not in the state: time_static.done" in successor_log
-    )
+    assert "Error: " not in successor_log
+    assert re.search("tfinit: .*created.*: time_static.done", successor_log)
     assert not warnings(pod) - {"BackOff"}, warnings(pod)
     return "released by the next start", "not saved; the lost resource is named", pod, message
 
@@ -105,7 +104,7 @@ def oom(scene):
     """OOM kill and restart | `atlantis.yaml`"""
     pod = applying(scene, with_memory_limit(example("atlantis.yaml")))
     lock, message = scene.site.backend.lock(), run_out_of_memory(pod)
-    return after_a_kill(scene, pod, message, pod.wait_for("Plan: ", 1).log(1), lock)
+    return after_a_kill(scene, pod, message, pod.wait_for("Plan: |Error: ", 1).log(1), lock)
 
 
 @case
@@ -114,7 +113,7 @@ def oom_with_leases(scene):
     pod = applying(scene, with_memory_limit(example("tofu-controller.yaml")))
     wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
     lock, message = scene.namespace.on_record("lock_id"), run_out_of_memory(pod)
-    return after_a_kill(scene, pod, message, pod.wait_for("Plan: ", 1).log(1), lock)
+    return after_a_kill(scene, pod, message, pod.wait_for("Plan: |Error: ", 1).log(1), lock)
 
 
 @case

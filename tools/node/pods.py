@@ -1,6 +1,7 @@
 """A shipped example as a pod on the guest. We stand in for its controller, and for its storage."""
 
 import copy
+import re
 import threading
 import time
 
@@ -12,7 +13,7 @@ from lab.standins import Web
 from lab.waiting import until
 from tools.node import guest, images
 
-PATIENCE = 600
+PATIENCE = 300
 LAB_ENV = {
     "CHECKPOINT_DISABLE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -136,10 +137,10 @@ class Pod:
         lines = self.node.sh(f"exec 2>&-; ln {self.logs}/{start}.log {kept} || :; cat {kept} || :")
         return "\n".join(line.split(" ", 3)[-1] for line in lines.splitlines())
 
-    def wait_for(self, text, start=0):
+    def wait_for(self, pattern, start=0):
         wait(
-            lambda: text in self.log(start),
-            lambda: f"{text}: {[one['message'] for one in self.events()]}",
+            lambda: re.search(pattern, self.log(start)),
+            lambda: f"{pattern}: {[one['message'] for one in self.events()]}",
         )
         return self
 

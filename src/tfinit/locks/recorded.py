@@ -94,9 +94,14 @@ class RecordedRun(Case):
         return bool(self._learned.get("unlock_sent"))
 
     def learn(self, **facts: Any) -> None:
-        if facts.get("unlock_sent") and not (self.releasing or self._recovery.on_demand):
-            tasks.extend(TO_FINISH)
+        if facts.get("unlock_sent") and not self.releasing:
+            self._allow(TO_FINISH)
         super().learn(**facts)
+
+    def _allow(self, seconds: float) -> None:
+        """More time before a command starts. `tfinit recover` has its grace period."""
+        if not self._recovery.on_demand:
+            tasks.extend(seconds)
 
     async def recover(self) -> bool:
         """True if nothing is left to do about its record."""
@@ -201,7 +206,9 @@ class RecordedRun(Case):
         self.policy = self._record.policy_with(settings.unlock)
         journal = await off_loop(journal_of, self._store, self._name, record, self._signs)
         stocktake = Stocktake(self, journal, self._store)
+        began = time.monotonic()
         await stocktake.before_release()
+        self._allow(time.monotonic() - began)
         await self.save()
         with tasks.patience(PATIENCE):
             lock = await self._settle(accepted)

@@ -10,6 +10,7 @@ from tfinit.core.stop import Stop, World
 from tfinit.locks.case import Case
 from tfinit.locks.recorded import TO_FINISH
 from tfinit.locks.recover import BEFORE_COMMAND, BEFORE_ENGINE, FOR_LIST, Recovery
+from tfinit.locks.stocktake import FOR_STATE
 from tfinit.records.directory import Directory
 from tfinit.records.store import Store, open_store
 from tfinit.supervisor.command import Program
@@ -71,7 +72,7 @@ class Recoveries:
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         seconds = BEFORE_COMMAND if self._settings.records == "directory" else BEFORE_ENGINE
-        tasks.start(work, "settle", seconds + TO_FINISH + 1)
+        tasks.start(work, "settle", seconds + FOR_STATE + TO_FINISH + 1)
 
     async def _before(self, program: Program) -> None:
         env, file = dict(program.env), program.file or program.argv[0]
