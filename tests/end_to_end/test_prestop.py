@@ -146,6 +146,7 @@ def test_a_sigkill_in_mid_stop_leaves_the_truth_so_far(site):
     running.signal(signal.SIGKILL).wait()
     assert "not finished" in message.read_text()
     assert "lock unknown" in message.read_text()
+    assert "no journal" not in message.read_text()  # which only a recovery can know
 
 
 def test_a_successful_run_leaves_the_commands_own_message_alone(site):

@@ -55,6 +55,12 @@ def run_out_of_memory(pod):
     return ended["message"]
 
 
+def with_state_in_cluster(scene):
+    """As tofu-controller has it by default."""
+    scene.site.backend = cluster.InCluster(scene.namespace)
+    scene.site.config = scene.site.backend.config(scene.site.name)
+
+
 def with_memory_limit(spec):
     spec["containers"][0]["resources"] = {"limits": {"memory": "600Mi"}}
     return spec
@@ -110,6 +116,7 @@ def oom(scene):
 @case
 def oom_with_leases(scene):
     """OOM kill and restart, no volume | `tofu-controller.yaml`"""
+    with_state_in_cluster(scene)
     pod = applying(scene, with_memory_limit(example("tofu-controller.yaml")))
     wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
     lock, message = scene.namespace.on_record("lock_id"), run_out_of_memory(pod)
@@ -119,9 +126,8 @@ def oom_with_leases(scene):
 @case
 def replacement(scene):
     """Killed outright and replaced, no volume | `tofu-controller.yaml`"""
-    site, spec = scene.site, example("tofu-controller.yaml") | {"restartPolicy": "Never"}
-    site.backend = cluster.InCluster(scene.namespace)
-    site.config = site.backend.config(site.name)
+    with_state_in_cluster(scene)
+    spec = example("tofu-controller.yaml") | {"restartPolicy": "Never"}
     old = applying(scene, spec)
     wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
     lock = scene.namespace.on_record("lock_id")

@@ -45,15 +45,18 @@ def state_line(verdict: Verdict) -> str:
         if verdict.run.read_only:
             hidden = "a failed upload leaves none in a read-only directory"
         return f"state unknown: there is no sign of a loss, but {hidden}"
-    line = ": ".join(filter(None, (f"state {verdict.state}", why(verdict.run, verdict.state))))
+    cause = why(verdict.run, verdict.state, is_final=verdict.settled is not None)
+    line = ": ".join(filter(None, (f"state {verdict.state}", cause)))
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
 
 
-def why(run: Run, state: State) -> str:
+def why(run: Run, state: State, is_final: bool = True) -> str:
     """What is wrong with a state."""
     untracked = run.untracked
     if state in ("saved", "errored") or not has_journal(run.operation):
         return _STATES[state]
+    if untracked is None and not is_final:
+        return f"{_STATES[state]}. If the run kept a journal, its recovery will name them"
     if untracked is None:
         return (
             f"{_STATES[state]}. There is no journal, so tfinit cannot say which: compare the "
