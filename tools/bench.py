@@ -108,7 +108,7 @@ def shields(engine):
 
 @part
 def shield(minio):
-    """`terraform version` through the shield; the keeper's CPU time for 50 MB of output"""
+    """`terraform version` through the shield"""
     with shields(tool("terraform")) as links:
         medians(
             *(201, "ms", 1e3),
@@ -117,22 +117,36 @@ def shield(minio):
             **{name: partial(timed, link, "version") for name, link in links.items()},
         )
 
-    def relay(link):
-        with sites(backends.Backend) as (site,):
-            flood = f"yes {'x' * 70} | head -n 500000; echo over; sleep 600"  # 100 bytes a line
-            site.resources = {
-                "terraform_data": {"x": {"provisioner": {"local-exec": {"command": flood}}}}
-            }
-            running = site.init().start(link, *APPLY, stdout=subprocess.PIPE)
-            tail, size = b"", 0
-            while not tail.endswith(b": over\n"):
-                size += len(data := running.popen.stdout.read1(1 << 20))
-                tail = (tail + data)[-20:]
-            assert size > 50e6
-            return sum(running.engine.parent().cpu_times()[:2])
 
-    with shields(tool("terraform")) as links:
-        medians(3, "CPU s", 1, **{name: partial(relay, link) for name, link in links.items()})
+@part
+def relay(minio):
+    """The keeper's CPU time for 50 MB of output, in lines of 100 bytes"""
+    flood = "yes {} | head -n 500000 {}; echo ': over'; sleep 600"
+
+    def cpu_at_end(running):
+        tail, size = b"", 0
+        while not tail.endswith(b": over\n"):
+            size += len(data := running.popen.stdout.read1(1 << 20))
+            tail = (tail + data)[-20:]
+        assert size > 50e6
+        (keeper,) = running.main.children()
+        return sum(keeper.cpu_times()[:2])
+
+    def measure(link):
+        with sites(backends.Backend) as (site,):
+            provisioner = {"local-exec": {"command": flood.format("x" * 70, "")}}
+            site.resources = {"terraform_data": {"x": {"provisioner": provisioner}}}
+            return cpu_at_end(site.init().start(link, *APPLY, stdout=subprocess.PIPE))
+
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+        line_by_line = flood.format("x" * 99, "| grep --line-buffered x")
+        (script := Path(folder, "flood")).write_text(f"#!/bin/sh\n{line_by_line}")
+        script.chmod(0o755)
+        for engine in (script, tool("terraform")):
+            print(f" from {Path(engine).name}", flush=True)
+            with shields(engine) as links:
+                forms = {name: partial(measure, link) for name, link in links.items()}
+                medians(3, "CPU s", 1, **forms)
 
 
 @part
