@@ -294,8 +294,8 @@ def test_variables_that_slow_an_engine_do_not_reach_the_probe(make_site):
 # What a client tells its caller does not show from outside, so these call it themselves.
 
 
-def client_of(site):
-    run = Run(1, 1, site.engine, "apply", time.time(), directory=str(site.folder))
+def client_of(site, **known):
+    run = Run(1, 1, site.engine, "apply", time.time(), directory=str(site.folder), **known)
     return client_for(*access.for_engine(run, Launch([], site.env, 0), Invocation("apply")))
 
 
@@ -306,7 +306,7 @@ def test_a_peek_is_one_job_and_needs_no_directory(make_site, kind):
         site.run("workspace", "new", "blue")
         site.backend.workspace = "blue"
     site.twin().wait_for("time_sleep.slow: Creating")
-    client = client_of(site)
+    client = client_of(site, seen_holding=time.time())  # or it first asks if the state exists
     site.folder.rename(site.root / "away")
     reading, jobs = drive(client.peek)
     assert (reading.holder.id, reading.stray, jobs) == (site.backend.lock(), False, 1)
