@@ -100,6 +100,7 @@ def _(trial):
 @fault("closed output")
 def _(trial):
     reader, writers = trial.chance.choice([trial.stdout, trial.stderr]), trial.ours.engines()
+    reader = trial.stdout if trial.aimed else reader  # a healthy engine never writes to stderr
     reader.mode = "close"
     if trial.chance.random() < 0.5 and not trial.aimed:  # aimed, the loss alone must end the run
         trial.stop()
