@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -31,7 +32,7 @@ def test_the_next_tfinit_settles_first_with_a_new_host_name_and_checkout(make_si
     shutil.rmtree(site.folder)
     site.folder.mkdir()
     site.write()
-    rename = 'python -c "import socket; socket.sethostname(\'other\')" && exec "$@"'
+    rename = '"$0" -c "import socket; socket.sethostname(\'other\')" && exec "$@"'
     script = '"$ENGINE" init && "$ENGINE" plan -lock-timeout=0s'
     script = script.replace("0s", "30s") if kind == "consul" else script  # its lock delay
     command = [
@@ -44,7 +45,8 @@ def test_the_next_tfinit_settles_first_with_a_new_host_name_and_checkout(make_si
         "-c",
         script,
     ]
-    running = site.start("unshare", "--uts", "sh", "-c", rename, "-", *command, namespace=True)
+    renamed = "unshare", "--uts", "sh", "-c", rename, sys.executable
+    running = site.start(*renamed, *command, namespace=True)
     assert running.wait() == 0
     first = site.report()["runs"][0]
     assert (first["lock"], first["state"]) == ("released", "unknown")

@@ -4,13 +4,14 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from lab import wrappers
 from lab.running import attempt
-from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.sites import APPLY, MID_APPLY
 from lab.terminal import Terminal
 from lab.waiting import until
 
@@ -142,7 +143,7 @@ def test_a_ctrl_c_while_the_front_starts_is_not_lost(make_site, open_terminal):
     site = make_site(seconds=1).init()
     terminal = open_terminal(site)
     running = terminal.enter(LINE)
-    until(lambda: any(map(blocks_sigint, running.below("python"))))
+    until(lambda: any(map(blocks_sigint, running.below(("python", "tfinit")))))
     terminal.press(CTRL_C)
     until(lambda: not running.main.children())
     assert "Apply complete" not in running.output()
@@ -156,9 +157,8 @@ engine = subprocess.Popen({[site.name, *APPLY]}, stdout=-1, stderr=-2)
 while data := os.read(engine.stdout.fileno(), 9999):
     os.write(1, data)
 engine.wait()"""
-    python = Path(TFINIT).with_name("python")
     running = site.supervise(
-        python, "-c", relay, options=["--shield", "--grace=60s", "--drain=20s"]
+        sys.executable, "-c", relay, options=["--shield", "--grace=60s", "--drain=20s"]
     )
     running.holding().signal().wait_for("waiting for the engine")
     controller = min(running.main.children(), key=lambda one: one.pid)

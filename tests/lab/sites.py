@@ -39,9 +39,9 @@ def base_env(home):
 
 
 def patched(patch):
-    """The installed tfinit, after some Python that makes a call slow or fail."""
+    """The installed package, even with LAB_TFINIT, after Python that makes a call slow or fail."""
     code = f"import os, time\n{patch}\nfrom tfinit.__main__ import main\nmain()"
-    return [Path(TFINIT).with_name("python"), "-c", code]
+    return [sys.executable, "-c", code]
 
 
 def resources(seconds):
