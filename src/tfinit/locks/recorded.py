@@ -63,9 +63,8 @@ def way_to(
     """A recorded run as we may act on it, and the way to its lock."""
     if store.is_trusted:
         return run, access.for_record(run, environ, globs)
-    if (
-        run.probe_id
-    ):  # a lock under this ID is given back unjudged, so it is not the record's to say
+    # A lock under a probe's ID is given back unjudged, so that ID is not the record's to say.
+    if run.probe_id:
         run = run._replace(probe_id=probe_id_for(run._replace(probe_id=None)))
     return access.with_own_settings(run, own)
 
