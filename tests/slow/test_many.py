@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from lab.crowd import crowd
-from lab.running import attempt, freeze
+from lab.running import attempt
 from lab.sites import TFINIT
 from lab.waiting import until
 from tfinit.outputs.results import MOST_RUNS
@@ -83,21 +84,25 @@ for batch in range(100):
 """
     (site.state_dir / "runs").mkdir(parents=True)
     running = site.start(TFINIT, *options, "python", "-c", parent, stdin=subprocess.PIPE)
-    measured = []
-    for times in (1, 2):
-        until(lambda times=times: running.output().count("paused") == times, running.output, 500)
-        until(lambda: len(running.main.children()) == 1)
-        freeze(running.main)
-        links = [os.readlink(fd) for fd in Path(f"/proc/{running.main.pid}/fd").iterdir()]
+
+    def descriptors():
+        folder = Path(f"/proc/{running.main.pid}/fd")
+        links = [attempt(lambda fd=fd: os.readlink(fd), "") for fd in folder.iterdir()]
         # A walk of the tree has a file under /proc open for a moment.
-        descriptors = sorted(link for link in links if not link.startswith("/proc/"))
-        measured.append((running.main.memory_info().rss, descriptors))
-        running.main.resume()
-        running.popen.stdin.write(b"\n")
-        running.popen.stdin.flush()
+        return Counter(link for link in links if link and not link.startswith("/proc/"))
+
+    def memory_at_pause(number, is_tidy):
+        until(lambda: running.output().count("paused") == number, running.output, 500)
+        # A run's descriptors are closed only after its record is gone.
+        until(lambda: len(running.main.children()) == 1 and is_tidy(), descriptors)
+        return running.main.memory_info().rss
+
+    early_memory = memory_at_pause(1, lambda: str(engine) not in descriptors())
+    early_descriptors = descriptors()
+    os.write(running.popen.stdin.fileno(), b"\n")
+    late_memory = memory_at_pause(2, lambda: descriptors() <= early_descriptors)
+    os.write(running.popen.stdin.fileno(), b"\n")
     assert running.wait() == 0
-    (early_memory, early_fds), (late_memory, late_fds) = measured
-    assert late_fds == early_fds
     assert late_memory < early_memory + (1 << 20)
     report = json.loads(site.report_file.read_text())
     assert (len(report["runs"]), report["runs_omitted"]) == (MOST_RUNS, 10_000 - MOST_RUNS)
