@@ -1,12 +1,13 @@
 """Each CI platform's way of stopping a step, replayed."""
 
 import json
+import os
 import signal
 
 import pytest
 
 from lab import wrappers
-from lab.running import attempt, is_alive
+from lab.running import attempt, freeze, is_alive
 from lab.sites import APPLY, TFINIT
 from lab.waiting import until
 
@@ -52,6 +53,20 @@ def test_a_signal_to_the_whole_group(either_path, number):
     assert_one_interrupt(either_path, running)
     hit_providers = number == signal.SIGTERM
     assert either_path.verdict()["state"] == ("uncertain" if hit_providers else "saved")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_a_group_whose_leader_is_outside_the_pid_namespace(site, number):
+    running = site.supervise().holding()
+    providers = running.freeze_providers()
+    freeze(running.main)
+    # Not with killpg, which would also hit `unshare`.
+    for process in [running.main, *running.main.children(recursive=True)]:
+        if attempt(lambda process=process: os.getpgid(process.pid)) == running.popen.pid:
+            attempt(lambda process=process: process.send_signal(number))
+    running.wait_for("Interrupt received").main.resume()
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
 
 
 def test_a_signal_to_the_group_that_misses_the_engine(site):

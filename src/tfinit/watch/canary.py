@@ -33,8 +33,13 @@ _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 class Post(NamedTuple):
     """Where a canary sits, so that the same signals reach it as reach its engines."""
 
-    group: int  # the command's; or 0, alone in a group, to hear a signal to every process
+    group: int | None  # the command's; or none, to hear only a signal to every process
     is_our_child: bool  # or a grandchild, to miss a signal to all our children
+
+    def place(self, pid: int) -> None:
+        # Group 0 has its leader outside our PID namespace. It can be inherited, but not joined.
+        if self.group != 0:
+            attempt(os.setpgid, pid, self.group or 0)
 
 
 class Canaries:
@@ -42,8 +47,8 @@ class Canaries:
         self._by_post: dict[Post, _Canary] = {}
         self._entrusted: dict[Engine, tuple[tuple[str, str] | None, int | None]] = {}
 
-    def guard(self, engine: Engine, command_group: int, title: str) -> None:
-        group = command_group if tree.group_of(engine.process.pid) == command_group else 0
+    def guard(self, engine: Engine, command_group: int | None, title: str) -> None:
+        group = command_group if tree.group_of(engine.process.pid) == command_group else None
         born = time.monotonic() - (time.time() - engine.run.started)
         self._guard(engine, Post(group, engine.parent == os.getpid()), title, born + TO_SET_UP)
 
@@ -101,7 +106,7 @@ class _Canary:
         ours, theirs = socket.socketpair()
         with theirs:
             self.pid = fork(lambda: _sit(post, theirs.fileno(), title))
-        attempt(os.setpgid, self.pid, post.group)
+        post.place(self.pid)
         self.engines: list[Engine] = []
         self.channel, self.title = Channel(ours.detach()), title
         self._post, self._unanswered = post, 0
@@ -134,7 +139,7 @@ class _Canary:
 
 
 def _sit(post: Post, fd: int, title: str) -> None:
-    attempt(os.setpgid, 0, post.group)
+    post.place(0)
     if post.is_our_child:
         return CanaryProcess(fd, title).run()
     child = fork(lambda: CanaryProcess(fd, title).run())

@@ -33,7 +33,7 @@ class Following:
         descriptors.raise_limit()
         self.by_key: dict[str, Engine] = {}  # until the run is settled
 
-    def begin(self, engine: Engine, command_group: int, title: str) -> None:
+    def begin(self, engine: Engine, command_group: int | None, title: str) -> None:
         run = engine.run
         self.by_key[run.key] = engine
         self._locate(engine)

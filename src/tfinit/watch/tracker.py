@@ -39,7 +39,9 @@ class Tracker:
         self._environ, self._loop, self._stop, self._find = environ, loop, stop, find
         self._globs = stop.settings.engines
         self._schedule = schedule.Schedule()
-        self._command_pid, self._command_group, self._title = 0, os.getpgrp(), "canary"
+        self._command_pid, self._title = 0, "canary"
+        # All groups from outside our PID namespace read as 0. Only what we start is known to share.
+        self._command_group = os.getpgrp() or None
         self._expecting = False  # the command is an engine, and should be found at once
         self._had_engines = self._found_one = False
         tasks.start(self._poll(), "service")
