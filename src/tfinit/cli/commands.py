@@ -158,7 +158,8 @@ def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
                 "write it like an ID that tfinit status shows, or all"
             )
     settings = settings._replace(hook=None, on_run=None) if dry_run else settings
-    return Recover(host.own_environ(), Stop(settings), store, dry_run, accepted, own).run()
+    environ, stop = host.own_environ(), Stop(settings)
+    return Recover(environ, stop, store, dry_run=dry_run, accept=accepted, own=own).run()
 
 
 @cli.command(params=_only("records", "state_dir", "unlock", "assume_dead_after"))

@@ -8,8 +8,8 @@ from math import inf
 
 from tfinit.core import backlog
 from tfinit.core.run_events import ProblemFound
-from tfinit.locks.recorded import POLL, Errand, RecordedRun
-from tfinit.records.store import Store
+from tfinit.locks.recorded import POLL, TO_FINISH, Errand, RecordedRun
+from tfinit.locks.stocktake import FOR_STATE
 from tfinit.records.writer import open_records
 from tfinit.system import log, tasks
 from tfinit.system.threads import in_background, off_loop
@@ -42,7 +42,8 @@ class Recovery(Errand):
             self._has_run = True
 
     async def _run(self) -> int:
-        limit = (self.stop.settings.grace or inf) if self.on_demand else patience_for(self.store)
+        grace = self.stop.settings.grace or inf
+        limit = grace if self.on_demand else _patience(self.store.is_trusted)
         entries = [entry for entry in await self._list() if entry.name not in open_records()]
         accepted = await self._drop_warnings() if self.accept else 0
         self.unsettled += len(entries)
@@ -172,8 +173,13 @@ class Recovery(Errand):
         log.error("records_unsettled", problem)
 
 
-def patience_for(store: Store) -> float:
-    return BEFORE_COMMAND if store.is_trusted else BEFORE_ENGINE
+def longest(is_trusted: bool) -> float:
+    """That an init's recovery takes: to find the dead runs, then to settle the last of them."""
+    return _patience(is_trusted) + FOR_STATE + TO_FINISH + 1
+
+
+def _patience(is_trusted: bool) -> float:
+    return BEFORE_COMMAND if is_trusted else BEFORE_ENGINE
 
 
 def _runs(count: int) -> str:

@@ -8,9 +8,7 @@ from tfinit.core import invocation
 from tfinit.core.run import Run
 from tfinit.core.stop import Stop, World
 from tfinit.locks.case import Case
-from tfinit.locks.recorded import TO_FINISH
-from tfinit.locks.recover import BEFORE_COMMAND, BEFORE_ENGINE, FOR_LIST, Recovery
-from tfinit.locks.stocktake import FOR_STATE
+from tfinit.locks.recover import FOR_LIST, Recovery, longest
 from tfinit.records.directory import Directory
 from tfinit.records.store import Store, open_store
 from tfinit.supervisor.command import Program
@@ -21,10 +19,10 @@ from tfinit.terraform import access, lookup
 
 
 class Recover(Driver):
-    def __init__(self, environ: Mapping[str, str], stop: Stop, store: Store, *how: Any) -> None:
-        """``how``: whether it is a dry run, the runs that are accepted, and our own state."""
+    def __init__(self, environ: Mapping[str, str], stop: Stop, store: Store, **how: Any) -> None:
+        """``how`` is as for an ``Errand``."""
         super().__init__(environ, stop)
-        self._recovery = _recovery(self, store, True, *how)
+        self._recovery = _recovery(self, store, on_demand=True, **how)
         self._failed = True
         tasks.start(self._begin(store), "settle")
 
@@ -71,8 +69,7 @@ class Recoveries:
             await recovery.wind_up()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        seconds = BEFORE_COMMAND if self._settings.records == "directory" else BEFORE_ENGINE
-        tasks.start(work, "settle", seconds + FOR_STATE + TO_FINISH + 1)
+        tasks.start(work, "settle", longest(is_trusted=self._settings.records == "directory"))
 
     async def _before(self, program: Program) -> None:
         env, file = dict(program.env), program.file or program.argv[0]
@@ -85,20 +82,20 @@ class Recoveries:
 
     async def _recover_state(self, own: access.Own, beside: Case | None = None) -> None:
         if own[1] and (store := open_store(self._settings, own[0].state_address)):
-            await self._recover(store, own, beside)
+            await self._recover(store, own=own, beside=beside)
 
-    async def _recover(self, store: Store, *ours: Any) -> None:
-        recovery = _recovery(self._driver, store, False, False, (), *ours)
+    async def _recover(self, store: Store, **ours: Any) -> None:
+        recovery = _recovery(self._driver, store, **ours)
         self._under_way = [one for one in self._under_way if not one.is_over] + [recovery]
         with log.contained("read the state directory" if store.is_trusted else "read the records"):
             in_background(store.mark_as_used)
             await recovery.run()
 
 
-def _recovery(driver: Driver, store: Store, *options: Any) -> Recovery:
+def _recovery(driver: Driver, store: Store, **how: Any) -> Recovery:
     def others() -> list[Run]:
         from tfinit.watch.finder import runs_in_sight
 
         return runs_in_sight(driver.settings.engines, driver.environ)
 
-    return Recovery(store, driver.environ, driver.stop, others, *options)
+    return Recovery(store, driver.environ, driver.stop, others, **how)
