@@ -1,5 +1,7 @@
 """The shield keeps the state and frees the lock, whatever the engine's parent does."""
 
+import contextlib
+import os
 import signal
 import subprocess
 
@@ -249,6 +251,36 @@ def test_a_run_does_not_wait_for_a_pager_once_the_lock_is_free(make_site):
     until(first.engines)
     until(lambda: not first.engines())
     assert site.start(link, "plan").wait(30) == 0
+
+
+def stop_with_a_full_pipe(site, **how):
+    """Below a shell, which dies of its signal and so waits for nobody."""
+    site.put_on_path()
+    script = f"{site.name} {' '.join(APPLY)}; echo next"
+    running = site.supervise("sh", "-c", script, stdout=subprocess.PIPE, **how)
+    assert any(MID_APPLY.encode() in line for line in running.popen.stdout)
+    running.wait_for("holding its lock")
+    pipe = os.open(f"/proc/self/fd/{running.popen.stdout.fileno()}", os.O_WRONLY | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError), open(pipe, "wb", buffering=0):
+        while True:
+            os.write(pipe, b"\n")
+    return running.signal()
+
+
+def test_a_stop_waits_for_the_last_output_to_reach_a_slow_reader(site):
+    running = stop_with_a_full_pipe(site, options=["--shield", "--grace=60s"])
+    running.wait_for("waiting for the output to be read")
+    assert b"Interrupt received" in running.popen.stdout.read()
+    running.wait(30)
+    assert_saved(site)
+
+
+def test_a_keeper_whose_reader_is_stuck_leaves_with_the_tfinit_above(site):
+    site.env["TFINIT_GRACE"] = "300s"  # the keeper's own
+    running = stop_with_a_full_pipe(site, options=["--shield", *FORCING], namespace=False)
+    running.wait()
+    until(lambda: not running.survivors(), timeout=3)
+    assert_saved(site)
 
 
 def test_a_standalone_prestop_keeps_to_its_budget(site):

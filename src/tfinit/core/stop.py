@@ -70,6 +70,7 @@ class World(NamedTuple):
     callers: int = 0  # preStop hooks that have not returned
     unanswered: bool = False  # one of them is still waiting for us
     reading: bool = False  # a lock's ID is being read, by a `prestop` that came only now
+    relaying: bool = False  # a shield below us has not passed on all of its engine's output
 
 
 class Stop:
@@ -84,6 +85,7 @@ class Stop:
         self.pausing = False  # scripts are kept from their next step
         self.wake = 0.0  # ask again at this time, or when anything changes
         self.times = Budget()
+        self.cut_off = inf  # a deadline from outside our own budget
         self.exit_code: int | None = None  # until it is decided
         self.has_command = True  # or the exit code is only our own
         self.stands_for_engine = False  # the command does, so no engine is its answer to a signal
@@ -99,7 +101,7 @@ class Stop:
         self._now = self._entered = 0.0
         self._runs = 0
         self._last_crash = -inf
-        self._limit = self._next_progress = inf
+        self._next_progress = inf
         self._first_press = self._forced_by_hand = self._killed_by_hand = inf
         self._done: set[tuple[Do, str]] = set()
 
@@ -199,7 +201,7 @@ class Stop:
 
     def limit(self, finish: float) -> None:
         """Releases have to end by then, whatever our own budget."""
-        self._limit, self.wake = min(self._limit, finish), self._now
+        self.cut_off, self.wake = min(self.cut_off, finish), self._now
         self.times = self.times._replace(finish=min(self.times.finish, finish))
 
     def on_ctrl_c(self, world: World, now: float) -> list[Action]:
@@ -325,7 +327,7 @@ class Stop:
         if running and late:
             self._forced = True
             yield from self._once(Do.KILL_COMMAND)
-        if late or not (running or world.tasks or world.engines):
+        if late or not (running or world.tasks or world.engines or world.relaying):
             self._enter(Phase.SWEEP)
         elif self._runs:
             yield from self._progress()
@@ -413,7 +415,7 @@ class Stop:
         if self.began is not None:
             began, shares = self.began, share_out(self.settings, self._runs, self._release_time)
             self.times = Budget(*(began + time for time in shares))
-            self.limit(self._limit)
+            self.limit(self.cut_off)
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._entered = phase, self._now

@@ -170,6 +170,8 @@ class Driver:
             what, then, at = f"{who} to stop", "forcing", times.force
         elif world.tasks:
             what, then, at = "the backend", "giving up", times.finish
+        elif world.relaying:
+            what, then, at = "the output to be read", "giving up", times.finish
         else:
             what, then, at = "the command to exit", "killing it", times.finish
         left = f"{then} in {at - time.monotonic():.0f}s" if at < inf else "no deadline"

@@ -97,7 +97,11 @@ class Init(EngineDriver):
     def world(self) -> World:
         command, callers = self.command, self._callers
         present = bool(self._leftovers()), len(callers.all), bool(callers.waiting)
-        return World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
+        world = World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
+        # A shell that dies of its signal does not wait for a shield, so that falls to us.
+        if self.stop.had_engines and world.command == "ended" and not world.engines:
+            return world._replace(relaying=bool(self._tell_keepers("")))
+        return world
 
     def look(self) -> None:
         # While it answers its signal, nothing hangs on there being no engine, so polling will do.

@@ -9,7 +9,7 @@ from typing import Any
 from tfinit.core.events import Reaped, Signal, StopRequested
 from tfinit.core.invocation import Invocation, has_journal
 from tfinit.core.run_events import OuterLeft, OuterSettings
-from tfinit.core.stop import Action, Stop
+from tfinit.core.stop import TO_REPORT, Action, Stop
 from tfinit.supervisor import turns
 from tfinit.supervisor.command import Command
 from tfinit.supervisor.front import DONE, ENDED, STARTED
@@ -100,7 +100,8 @@ class Keeper(Init):
             tasks.start(self._empty_taps(Tap.catch_up), "settle")
 
     async def flush(self) -> None:
-        await self._empty_taps(Tap.finish)
+        with tasks.patience(max(TO_REPORT, self.stop.cut_off - time.monotonic())):
+            await self._empty_taps(Tap.finish)
 
     async def _empty_taps(self, take: Callable[[Tap], None]) -> None:
         for tap in self._taps:
