@@ -1,6 +1,5 @@
 """`tfinit check`."""
 
-import itertools
 import json
 import sys
 
@@ -224,6 +223,7 @@ def repeated(count):
     """Manifests that a careless reader takes the square of their size for."""
     names = [f"v{number}" for number in range(count)]
     mounts = {"volumeMounts": [{"name": name, "mountPath": "/m"} for name in names]}
+    containers = [{"command": ["tfinit", "terraform", "apply"]}] * (count // 10)
     return {
         "objects": '{"kind": "Service"}' * count,
         "volumes": pod(
@@ -231,20 +231,26 @@ def repeated(count):
         ),
         "commands": pod(shell("tfinit status;" * (count // 4) + "tfinit x;" * (count // 4))),
         "variables": pod({"env": env(**dict.fromkeys(names, "$(v0)"))}),
+        "pod's field": pod(automountServiceAccountToken="x" * 100 * count, containers=containers),
     }
 
 
 @pytest.mark.parametrize("case", repeated(1))
 def test_the_work_grows_in_step_with_the_input(rules, case):
     def steps(count):
-        manifest, calls = repeated(count)[case], itertools.count()
+        manifest, costs = repeated(count)[case], []
         text = manifest if isinstance(manifest, str) else json.dumps(manifest)
-        sys.setprofile(lambda *_: next(calls))
+
+        def note(frame, event, function):
+            subject = getattr(function, "__self__", None) if event == "c_call" else None
+            costs.append(1 + len(subject) // 10 if isinstance(subject, str) else 1)
+
+        sys.setprofile(note)
         try:
             rules(text)
         finally:
             sys.setprofile(None)
-        return next(calls)
+        return sum(costs)
 
     assert steps(2000) < 5 * steps(500)
 

@@ -131,7 +131,7 @@ def _settings(container: Container) -> Iterator[Problem]:
             "make it a quarter of --grace or less",
         )
         yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
-    mounts_token = text(container.pod.spec.get("automountServiceAccountToken")).lower() != "false"
+    mounts_token = not _says("false", container.pod.spec.get("automountServiceAccountToken"))
     if values.get("--records") == "kubernetes" and not (
         mounts_token or container.mount_at(ACCOUNT)
     ):
@@ -188,7 +188,7 @@ def _state_dir(container: Container) -> Iterator[Problem]:
             "after an eviction no record is left to recover the lock by, nor any rescued state",
             "put it on a PersistentVolumeClaim",
         )
-    elif mount and _is_true(mount.get("readOnly")):
+    elif mount and _says("true", mount.get("readOnly")):
         yield Problem(
             "state-dir",
             f"the state directory {path} is mounted read-only",
@@ -198,11 +198,15 @@ def _state_dir(container: Container) -> Iterator[Problem]:
 
 
 def _scratch(container: Container) -> Iterator[Problem]:
-    if not _is_true(mapping(container.spec, "securityContext").get("readOnlyRootFilesystem")):
+    if not _says("true", mapping(container.spec, "securityContext").get("readOnlyRootFilesystem")):
         return
     path = (container.env.get("TMPDIR") or "/tmp")[:4096]
     mount = container.mount_at(path)
-    if not mount or _is_true(mount.get("readOnly")) or container.volume_kind(mount) in _READ_ONLY:
+    if (
+        not mount
+        or _says("true", mount.get("readOnly"))
+        or container.volume_kind(mount) in _READ_ONLY
+    ):
         yield Problem(
             "read-only-root",
             f"the root is read-only and nothing writable is mounted at {path}",
@@ -227,8 +231,8 @@ def _memory(container: Container) -> Iterator[Problem]:
         )
 
 
-def _is_true(value: object) -> bool:
-    return text(value).lower() == "true"
+def _says(word: str, value: object) -> bool:
+    return text(value)[:8].lower() == word
 
 
 _RULES = (_budget, _settings, _shell, _fs_group, _state_dir, _scratch, _memory)
