@@ -12,7 +12,7 @@ import pytest
 from lab import standins, wrappers
 from lab.backends import Http
 from lab.recovering import in_new_container, kill_container, record_of, recover
-from lab.running import attempt, is_alive, is_probe
+from lab.running import attempt, freeze, is_alive, is_probe
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.waiting import until
 
@@ -330,3 +330,28 @@ def test_at_a_start_a_slow_state_takes_no_time_from_the_lock(proxied, proxy):
     proxy.fault = dawdle
     running = in_new_container(proxied, "true")
     assert (running.wait(), proxied.backend.lock()) == (0, None), running.output()
+
+
+def test_a_try_that_timed_out_does_not_count_as_the_backends_speed(proxied, proxy):
+    hung = []
+
+    def hang_once(request):
+        if request.method == "GET" and ".tflock" in request.target and not hung:
+            hung.append(request)
+            return proxy.hang()
+        return None
+
+    # Work that begins after the second try vouches for it.
+    proxied.resources["time_sleep"]["slow"]["create_duration"] = "1s"
+    gate = f"until [ -e {proxied.root}/go ]; do sleep 0.1; done"
+    steps = [{"local-exec": {"command": command}} for command in (gate, "sleep 300")]
+    proxied.resources["terraform_data"] = {"later": {"provisioner": steps}}
+    proxied.write()
+    proxy.fault = hang_once
+    running = proxied.supervise(options=["--grace=16s", "--reserve=10s"])
+    running.wait_for("probed the lock early")
+    (proxied.root / "go").touch()
+    freeze(running.identified().engine)
+    proxy.fault = lambda request: time.sleep(0.15)  # too slow for a release that was given up on
+    running.signal().wait()
+    assert (len(hung), proxied.verdict()["lock"]) == (1, "released")

@@ -81,7 +81,7 @@ async def _peek(client: Client) -> Holder | None:
     """One passing fault must not cost a long run its proof."""
     for pause, seconds in TRIES:
         await tasks.until(seconds=pause)
-        client.to_answer = seconds
+        client.to_answer, client.slowest = seconds, 0.0  # a try that failed is no measure
         with tasks.patience(seconds):
             result = await client.peek()
         if not (result.problem and may_pass(result.problem)):
