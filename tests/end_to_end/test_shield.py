@@ -269,7 +269,7 @@ def stop_with_a_full_pipe(site, **how):
 
 def test_a_stop_waits_for_the_last_output_to_reach_a_slow_reader(site):
     running = stop_with_a_full_pipe(site, options=["--shield", "--grace=60s"])
-    running.wait_for("waiting for the output to be read")
+    running.wait_for("its output to be read")
     assert b"Interrupt received" in running.popen.stdout.read()
     running.wait(30)
     assert_saved(site)
@@ -281,6 +281,36 @@ def test_a_keeper_whose_reader_is_stuck_leaves_with_the_tfinit_above(site):
     running.wait()
     until(lambda: not running.survivors(), timeout=3)
     assert_saved(site)
+
+
+def test_a_stuck_reader_does_not_hold_up_a_stop_that_has_no_deadline(site):
+    running = stop_with_a_full_pipe(site, options=["--shield"], namespace=False)
+    running.wait(30)
+    until(lambda: not running.survivors(), timeout=3)
+    assert_saved(site)
+
+
+def test_a_stop_waits_for_the_output_of_an_engine_that_had_already_ended(make_site):
+    site = make_site()
+    site.resources = {"terraform_data": {"wordy": {"input": "x" * 200_000}}}
+    site.init().put_on_path()
+    script = f"{site.name} {' '.join(APPLY)}; echo next"
+    running = site.supervise("sh", "-c", script, options=["--shield"], stdout=subprocess.PIPE)
+    until(lambda: "terraform_data" in site.saved() and not running.engines())
+    running.signal().wait_for("its output to be read")
+    assert b"Apply complete" in running.popen.stdout.read()
+
+
+@pytest.mark.parametrize("beside", ["", f"terraform {' '.join(APPLY)};"], ids=["alone", "beside"])
+def test_a_stop_does_not_wait_for_a_wrapper_that_has_started_no_engine(site, beside):
+    wrapper = f'[ "$1" = plan ] && echo downloading && exec sleep 300\nexec {site.engine} "$@"'
+    site.put_on_path(wrappers.script(site, wrapper))
+    script = f"terraform plan & {beside} wait"
+    running = site.supervise("sh", "-c", script, options=["--shield", "--grace=300s"])
+    running.wait_for("downloading")
+    if beside:
+        running.holding()
+    assert running.signal().wait(30) == 143
 
 
 def test_a_standalone_prestop_keeps_to_its_budget(site):

@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import time
 from collections.abc import Callable, Mapping
 from math import inf
 from typing import TYPE_CHECKING
@@ -61,6 +62,7 @@ class Init(EngineDriver):
             Do.RESUME: lambda _: tasks.start(self.tracker.following.resume(), "settle"),
             Do.ANSWER_CALLERS: lambda _: self._callers.answer(),
             Do.KILL_COMMAND: self._kill_command,
+            Do.END_KEEPERS: self._end_keepers,
             Do.END_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGTERM),
             Do.KILL_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGKILL),
         }
@@ -99,8 +101,8 @@ class Init(EngineDriver):
         present = bool(self._leftovers()), len(callers.all), bool(callers.waiting)
         world = World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
         # A shell that dies of its signal does not wait for a shield, so that falls to us.
-        if self.stop.had_engines and world.command == "ended" and not world.engines:
-            return world._replace(relaying=bool(self._tell_keepers("")))
+        if self.stop.began is not None and world.command == "ended" and not world.engines:
+            return world._replace(keepers=bool(self._tell_keepers("")))
         return world
 
     def look(self) -> None:
@@ -194,10 +196,13 @@ class Init(EngineDriver):
         command.send(command.as_heard(action.signal.number), members)
         command.signalled |= self.stop.began is not None
 
-    def _tell_keepers(self, message: str) -> list[ProcessInfo]:
+    def _tell_keepers(self, *message: object) -> list[ProcessInfo]:
         """Returns the shield's keepers that are below us."""
         ours = [info for info in self.tracker.processes if info.name == "tfinit"]
-        return [one for one in ours if attempt(sockets.tell, one.process.pid, KEEPER, message)]
+        return [one for one in ours if attempt(sockets.tell, one.process.pid, KEEPER, *message)]
+
+    def _end_keepers(self, _: Action) -> None:
+        self._tell_keepers("stop within", self.stop.keepers_until - time.monotonic())
 
     def _kill_command(self, _: Action) -> None:
         self.command.send(signal.SIGKILL)

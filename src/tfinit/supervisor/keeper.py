@@ -24,6 +24,7 @@ from tfinit.watch.tracker import NO_READER
 
 # The budget when nobody is left to give up on the engine. Without us it would be dead already.
 ABANDONED = 300.0
+ABOVE_STOPS = "the tfinit above is stopping"
 
 
 class Keeper(Init):
@@ -125,7 +126,10 @@ class Keeper(Init):
 
     def _on_message(self, kind: str, *details: Any) -> None:
         if kind == "stop if waiting":
-            self._stop_if_waiting("the tfinit above is stopping")
+            self._stop_if_waiting(ABOVE_STOPS)
+        elif kind == "stop within":
+            tasks.post(StopRequested(ABOVE_STOPS))
+            self.stop.limit(time.monotonic() + details[0])
         elif kind == "budget":
             self._adopt(OuterSettings(details[0], details[1], *log.style()))
 
