@@ -69,6 +69,27 @@ def test_a_signal_to_a_group_whose_leader_is_outside_the_pid_namespace(site, num
     assert_one_interrupt(site, running)
 
 
+@pytest.mark.parametrize("command", [(), wrappers.shell(f"trap : INT; {wrappers.SCRIPT}; true")])
+def test_a_signal_to_the_group_counts_even_if_the_canary_gets_no_cpu(site, command):
+    running = step(site, *command, options=["--grace=60s"])
+    providers = running.freeze_providers()
+    canary = running.canaries()[0]
+    freeze(canary)
+    running.signal_group(signal.SIGINT)
+    running.wait_for("waiting for the engine")
+    canary.resume()
+    finish_slowly(running, providers)
+    assert_one_interrupt(site, running)
+    assert site.verdict()["state"] == "saved"
+
+
+def test_a_canary_that_gets_no_cpu_does_not_keep_the_interrupt_from_the_engine(site):
+    running = step(site, options=["--grace=60s"])
+    freeze(running.canaries()[0])
+    running.signal().wait(30)
+    assert_one_interrupt(site, running)
+
+
 def test_a_signal_to_the_group_that_misses_the_engine(site):
     running = step(site, *wrappers.shell(f"trap : TERM; setsid {wrappers.SCRIPT} & wait; wait"))
     providers = running.freeze_providers()

@@ -110,6 +110,7 @@ class _Canary:
         self.engines: list[Engine] = []
         self.channel, self.title = Channel(ours.detach()), title
         self._post, self._unanswered = post, 0
+        self._seen_pending: set[int] = set()  # already counted, though it has yet to report them
         tasks.helpers()[self.pid] = []
         tasks.start(self.channel.listen(self._on_message), "service")
 
@@ -124,16 +125,27 @@ class _Canary:
         deadline = time.monotonic() + (0 if is_stuck else ANSWER_WITHIN)
         while self._unanswered and self.channel.open:
             if not is_ready(self.channel.fd, select.POLLIN, max(0, deadline - time.monotonic())):
-                return
+                return self._count_pending()
             for message in self.channel.receive():
                 self._on_message(*message)
 
+    def _count_pending(self) -> None:
+        """It gets no CPU, but a signal that waits for it shows from outside."""
+        below = [] if self._post.is_our_child else tree.below(self.pid)
+        pid = below[0].process.pid if below else self.pid
+        for number in _SIGNALS - self._seen_pending:
+            if host.has_pending(pid, number):
+                self._on_message("heard", number, at=time.time())
+                self._seen_pending.add(number)
+
     def _on_message(self, kind: str, number: int = 0, typed: bool = False, at: float = 0) -> None:
+        is_counted = number in self._seen_pending
+        self._seen_pending.discard(number)
         if kind == "answer":
             self._unanswered -= 1
         elif self.engines:
             for engine in self.engines:
-                if engine.run.started <= at:
+                if engine.run.started <= at and not is_counted:
                     engine.hear(number)
             tasks.post(SignalHeard(Signal(number, typed)))
 
