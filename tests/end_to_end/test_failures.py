@@ -11,7 +11,7 @@ import pytest
 from lab import wrappers
 from lab.running import is_alive
 from lab.servers import SECRET
-from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
+from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
 from lab.waiting import until
 
 pytestmark = pytest.mark.each_kernel
@@ -159,6 +159,14 @@ signal.pause()"""
     running.signal().wait()
     assert not proxied.folder.exists()
     assert list(proxied.state_dir.glob("rescued/*.tfstate"))
+
+
+def test_a_state_is_not_called_saved_if_its_directory_could_not_be_searched(proxied, proxy):
+    running = proxied.supervise(options=["--grace=6s"], patch=HUNG_DIRECTORY).holding()
+    proxy.fault = lambda request: request.method == "PUT" and 403
+    running.signal().wait()
+    assert (proxied.saved(), proxied.verdict()["state"]) == (set(), "unknown")
+    assert "errored.tfstate" in running.output().partition("state unknown")[2]
 
 
 def test_an_old_errored_state_is_not_taken_for_this_runs(site):

@@ -8,7 +8,7 @@ import pytest
 from lab import wrappers
 from lab.pod import exec_in, prestop, with_termination_log
 from lab.running import freeze, is_alive
-from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
+from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
 from lab.tools import tool
 from lab.waiting import until
 from lab.wrappers import WITNESS
@@ -147,6 +147,15 @@ def test_a_sigkill_in_mid_stop_leaves_the_truth_so_far(site):
     assert "not finished" in message.read_text()
     assert "lock unknown" in message.read_text()
     assert "no journal" not in message.read_text()  # which only a recovery can know
+
+
+def test_the_truth_so_far_is_not_saved_before_the_search_for_a_failed_upload(proxied, proxy):
+    before = with_termination_log(message := proxied.root / "message")
+    running = proxied.supervise(options=[], before=before, patch=HUNG_DIRECTORY).holding()
+    proxy.fault = lambda request: request.method == "PUT" and 403
+    running.signal()
+    until(lambda: "it has not been checked yet" in message.read_text(), message.read_text)
+    assert "state unknown" in message.read_text()
 
 
 def test_a_successful_run_leaves_the_commands_own_message_alone(site):

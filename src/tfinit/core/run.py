@@ -66,6 +66,7 @@ class Run(NamedTuple):
     left_providers: bool = False  # they or its provisioners outlived it, however briefly
     unsaved: str | None = None  # the file with the state that it could not upload
     read_only: bool = False  # its directory is, so a failed upload would have left no file
+    unsearched: bool = False  # nobody has looked for that file yet; a recovery always does
     untracked: Untracked | None = None  # None without a journal
 
     @property
@@ -153,7 +154,7 @@ class Run(NamedTuple):
             may_hide_one = self.operation == "apply" and self.interrupts and not known.complete
             if known.cut_off or may_hide_one:
                 return "uncertain"
-        if self.read_only and (self.status is not None or unlocked):
+        if (self.read_only or self.unsearched) and (self.status is not None or unlocked):
             return "unknown"
         if self.status is not None:
             return "saved"

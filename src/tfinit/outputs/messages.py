@@ -40,12 +40,20 @@ def lock_line(verdict: Verdict) -> str:
 
 
 def state_line(verdict: Verdict) -> str:
+    run = verdict.run
+    # A verdict from a tfinit below does not say so, but nothing else leaves an exit code in doubt.
+    is_unsearched = run.unsearched or (run.status is not None and not run.read_only)
+    if verdict.state == "unknown" and run.ended and is_unsearched:
+        return (
+            "state unknown: tfinit has not been able to look for errored.tfstate in the run's "
+            "directory. If there is one, the upload failed"
+        )
     if verdict.unremarkable:
         hidden = "this system hides the engine's exit code"
-        if verdict.run.read_only:
+        if run.read_only:
             hidden = "a failed upload leaves none in a read-only directory"
         return f"state unknown: there is no sign of a loss, but {hidden}"
-    cause = why(verdict.run, verdict.state, is_final=verdict.settled is not None)
+    cause = why(run, verdict.state, is_final=verdict.settled is not None)
     line = ": ".join(filter(None, (f"state {verdict.state}", cause)))
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
 

@@ -269,7 +269,7 @@ class WatchedRun(LiveCase):
             since = min(run.started, host.started_at(Process(run.pid, run.born)))
             with suppress(TimeoutError), tasks.patience(min(FOR_RESCUE, tasks.time_left() / 2)):
                 await self.rescue_state(store, since)
-                self.learn(read_only=await off_loop(workdir.is_read_only, run))
+                self.learn(read_only=await off_loop(workdir.is_read_only, run), unsearched=False)
         self._runs.engines.let_go(run.key)
 
     async def _journal(self) -> Journal | None:

@@ -29,7 +29,7 @@ class Engine:
         operation, started = self.asked.operation, host.started_at(info.process)
         self.run = Run(*info.process, info.executable, operation, started, self.asked.locking)
         self.note(detailed_exit_code=self.asked.detailed_exit_code)
-        self.note(directory=host.directory(info.process.pid))
+        self.note(directory=host.directory(info.process.pid), unsearched=True)
         family, self.is_rescue = names.family_of(info), invocation.is_rescue(operation)
         self.sightable = self.run.locking and invocation.locks_first(operation, family)
         self.access: Access | None = None
