@@ -51,16 +51,6 @@ def test_the_outer_deadline_ends_the_inner_ones_wait_for_a_backend(proxied, prox
     assert "no answer in the time left" in proxied.verdict()["why"]
 
 
-def test_a_stop_waits_for_the_hook_of_an_inner_tfinit_whose_shell_has_died(site):
-    hook = f"until [ -e {site.root}/go ]; do sleep 0.05; done; echo the hook has finished"
-    inner = [TFINIT, "--hook", hook, site.engine, *APPLY]
-    running = site.supervise("sh", "-c", '"$@"; true', "-", *inner, options=["--grace=60s"])
-    running.holding().signal().wait_for("waiting for a tfinit below")
-    (site.root / "go").touch()
-    running.wait(30)
-    assert "the hook has finished" in running.output()
-
-
 def test_the_stricter_policy_holds(site):
     running, _ = nested(site, options=["--unlock=never"])
     running.engine.kill()

@@ -28,7 +28,7 @@ FORCE_BY_HAND = 4.0  # the forcing steps after a second Ctrl-C spread over this
 PROGRESS_EVERY = 5.0
 READ = 1.0  # the most that a standalone `prestop` spends on reading lock IDs
 LEFTOVER = 0.1  # for a leftover to end by itself, and again after it was asked to
-FOR_INNERS = 10.0  # if the stop has no deadline
+FOR_KEEPERS = 10.0  # if the stop has no deadline
 TO_REPORT = 0.25  # even if we come to it late
 LINGER = 2.0  # for the SIGTERM that follows a preStop hook
 
@@ -71,7 +71,7 @@ class World(NamedTuple):
     callers: int = 0  # preStop hooks that have not returned
     unanswered: bool = False  # one of them is still waiting for us
     reading: bool = False  # a lock's ID is being read, by a `prestop` that came only now
-    inners: bool = False  # tfinits below us: they may still have output to pass on, or a hook
+    keepers: bool = False  # of shields below us: they may still have output to pass on
 
 
 class Stop:
@@ -87,7 +87,7 @@ class Stop:
         self.wake = 0.0  # ask again at this time, or when anything changes
         self.times = Budget()
         self.cut_off = inf  # a deadline from outside our own budget
-        self.inners_until = inf
+        self.keepers_until = inf
         self.exit_code: int | None = None  # until it is decided
         self.has_command = True  # or the exit code is only our own
         self.stands_for_engine = False  # the command does, so no engine is its answer to a signal
@@ -338,7 +338,7 @@ class Stop:
         late = self._reached(self.times.finish)
         if (world.engines or world.tasks) and not late:
             self._enter(Phase.RELEASE)
-        elif world.inners and not self._reached(self._give_inners_time()):
+        elif world.keepers and not self._reached(self._give_keepers_time()):
             if self._reached(self._entered + LEFTOVER):
                 yield from self._once(Do.END_KEEPERS)
                 yield from self._once(Do.END_LEFTOVERS)
@@ -351,10 +351,10 @@ class Stop:
         elif self._reached(self._entered + LEFTOVER):
             yield from self._once(Do.END_LEFTOVERS)
 
-    def _give_inners_time(self) -> float:
-        until = self.times.finish if self.times.finish < inf else self._now + FOR_INNERS
-        self.inners_until = min(self.inners_until, until)
-        return self.inners_until
+    def _give_keepers_time(self) -> float:
+        until = self.times.finish if self.times.finish < inf else self._now + FOR_KEEPERS
+        self.keepers_until = min(self.keepers_until, until)
+        return self.keepers_until
 
     def _hook(self, world: World) -> Iterator[Action]:
         self.exit_code = self._decide_exit_code(world) if self.exit_code is None else self.exit_code

@@ -170,9 +170,9 @@ class Driver:
             what, then, at = f"{who} to stop", "forcing", times.force
         elif world.tasks:
             what, then, at = "the backend", "giving up", times.finish
-        elif world.inners:
-            what = "a tfinit below to end, or for its output to be read"
-            then, at = "giving up", self.stop.inners_until
+        elif world.keepers:
+            what = "a shield to end, or for its output to be read"
+            then, at = "giving up", self.stop.keepers_until
         else:
             what, then, at = "the command to exit", "killing it", times.finish
         left = f"{then} in {at - time.monotonic():.0f}s" if at < inf else "no deadline"

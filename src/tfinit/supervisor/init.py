@@ -98,13 +98,11 @@ class Init(EngineDriver):
 
     def world(self) -> World:
         command, callers = self.command, self._callers
-        leftovers = self._leftovers()
-        present = bool(leftovers), len(callers.all), bool(callers.waiting)
+        present = bool(self._leftovers()), len(callers.all), bool(callers.waiting)
         world = World(self.tracker.summary(), command.state, command.code, self.busy(), *present)
-        # A shell that dies of its signal does not wait for a tfinit below it, so that falls to us.
+        # A shell that dies of its signal does not wait for a shield, so that falls to us.
         if self.stop.began is not None and world.command == "ended" and not world.engines:
-            has_inner = any(self.tracker.following.inners.answers(one) for one in leftovers)
-            return world._replace(inners=has_inner or bool(self._tell_keepers("")))
+            return world._replace(keepers=bool(self._tell_keepers("")))
         return world
 
     def look(self) -> None:
@@ -204,7 +202,7 @@ class Init(EngineDriver):
         return [one for one in ours if attempt(sockets.tell, one.process.pid, KEEPER, *message)]
 
     def _end_keepers(self, _: Action) -> None:
-        self._tell_keepers("stop within", self.stop.inners_until - time.monotonic())
+        self._tell_keepers("stop within", self.stop.keepers_until - time.monotonic())
 
     def _kill_command(self, _: Action) -> None:
         self.command.send(signal.SIGKILL)

@@ -99,11 +99,6 @@ class Inners:
     def forget(self, engine: Engine) -> None:
         self._owners.pop(engine, None)
 
-    def answers(self, process: Process) -> bool:
-        """Whether it is a tfinit that has owned a run, and keeps to our deadline."""
-        inner = self._all.get(process)
-        return bool(inner and inner.channel and inner.channel.open and not inner.stuck)
-
     def _owner(self, engine: Engine) -> Inner | None:
         return None if engine.owned else self._owners[engine][0]
 
