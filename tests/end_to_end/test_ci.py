@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
 from lab import wrappers
 from lab.running import attempt, freeze, is_alive
-from lab.sites import APPLY, TFINIT
+from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
 
@@ -81,6 +82,24 @@ def test_a_signal_to_the_group_counts_even_if_the_canary_gets_no_cpu(site, comma
     finish_slowly(running, providers)
     assert_one_interrupt(site, running)
     assert site.verdict()["state"] == "saved"
+
+
+def test_a_signal_that_waits_for_the_canary_does_not_count_for_a_later_engine(make_site):
+    first, second = make_site().init(), make_site().init()
+    later = f"cd {second.folder}; {wrappers.SCRIPT}"
+    script = f"trap : INT; env --default-signal {wrappers.SCRIPT} & read line; {later}; wait"
+    running = step(first, "sh", "-c", script, options=["--grace=60s"], stdin=subprocess.PIPE)
+    providers = running.freeze_providers()
+    freeze(running.canaries()[0])
+    freeze(running.main)
+    running.signal_group(signal.SIGINT)
+    running.wait_for(MID_APPLY, 2).holding().main.resume()
+    running.wait_for("Interrupt received", 2, timeout=30)
+    for provider in providers:
+        provider.resume()
+    running.wait()
+    assert running.interrupts() == 2
+    assert [run["state"] for run in first.report()["runs"]] == ["saved", "saved"]
 
 
 def test_a_canary_that_gets_no_cpu_does_not_keep_the_interrupt_from_the_engine(site):

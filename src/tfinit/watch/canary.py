@@ -27,7 +27,7 @@ ANSWER_WITHIN = 0.25
 TO_START = 0.02  # until a new one listens
 TO_SET_UP = 0.03  # before that, a signal simply kills an engine
 TO_NOTICE = 0.5  # from a signal's arrival to the beginning of the stop, at most
-_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_SIGNALS: set[int] = {signal.SIGINT, signal.SIGTERM}
 
 
 class Post(NamedTuple):
@@ -59,6 +59,9 @@ class Canaries:
         canary, outer = self._by_post[post], engine.outer and engine.outer.process
         canary.engines.append(engine)
         canary.channel.send("guard", engine.process, engine.is_rescue, outer)
+        # If it is slow to answer, what waits for it may be from before this engine.
+        if len(canary.engines) > 1 and canary.pending():
+            canary.ask(newcomer=engine)
         is_pending = since < time.monotonic() and _SIGNALS & signal.sigpending()
         engine.unguarded = since, time.monotonic() + (TO_NOTICE if is_pending else TO_START)
         if engine in self._entrusted:
@@ -110,7 +113,8 @@ class _Canary:
         self.engines: list[Engine] = []
         self.channel, self.title = Channel(ours.detach()), title
         self._post, self._unanswered = post, 0
-        self._seen_pending: set[int] = set()  # already counted, though it has yet to report them
+        self._reader = self.pid if post.is_our_child else 0  # the process that reads the signals
+        self._counted: set[int] = set()  # from outside, while it got no CPU to report them
         tasks.helpers()[self.pid] = []
         tasks.start(self.channel.listen(self._on_message), "service")
 
@@ -119,35 +123,40 @@ class _Canary:
         if self._post.is_our_child and self.pid in tasks.helpers():
             os.kill(self.pid, signal.SIGKILL)
 
-    def ask(self) -> None:
+    def ask(self, newcomer: Engine | None = None) -> None:
         is_stuck = bool(self._unanswered)  # then it must not hold us up again
         self._unanswered += self.channel.send("ask")
         deadline = time.monotonic() + (0 if is_stuck else ANSWER_WITHIN)
         while self._unanswered and self.channel.open:
             if not is_ready(self.channel.fd, select.POLLIN, max(0, deadline - time.monotonic())):
-                return self._count_pending()
+                return self._count_pending(newcomer)
             for message in self.channel.receive():
                 self._on_message(*message)
 
-    def _count_pending(self) -> None:
-        """It gets no CPU, but a signal that waits for it shows from outside."""
-        below = [] if self._post.is_our_child else tree.below(self.pid)
-        pid = below[0].process.pid if below else self.pid
-        for number in _SIGNALS - self._seen_pending:
-            if host.has_pending(pid, number):
-                self._on_message("heard", number, at=time.time())
-                self._seen_pending.add(number)
+    def pending(self) -> set[int]:
+        """The signals that have reached it, and that it has not read nor we counted."""
+        if not self._reader and (below := attempt(tree.below, self.pid)):
+            self._reader = below[0].process.pid
+        uncounted = _SIGNALS - self._counted if self._reader else ()
+        return {number for number in uncounted if host.has_pending(self._reader, number)}
+
+    def _count_pending(self, newcomer: Engine | None) -> None:
+        for number in self.pending():
+            self._counted.add(number)
+            self._report(Signal(number), [one for one in self.engines if one is not newcomer])
 
     def _on_message(self, kind: str, number: int = 0, typed: bool = False, at: float = 0) -> None:
-        is_counted = number in self._seen_pending
-        self._seen_pending.discard(number)
         if kind == "answer":
             self._unanswered -= 1
         elif self.engines:
-            for engine in self.engines:
-                if engine.run.started <= at and not is_counted:
-                    engine.hear(number)
-            tasks.post(SignalHeard(Signal(number, typed)))
+            reached = [engine for engine in self.engines if engine.run.started <= at]
+            self._report(Signal(number, typed), [] if number in self._counted else reached)
+            self._counted.discard(number)
+
+    def _report(self, heard: Signal, reached: list[Engine]) -> None:
+        for engine in reached:
+            engine.hear(heard.number)
+        tasks.post(SignalHeard(heard))
 
 
 def _sit(post: Post, fd: int, title: str) -> None:
