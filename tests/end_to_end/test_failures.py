@@ -1,6 +1,7 @@
 """Crashes under a long-lived parent, backends that fail, and states that are not uploaded."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 import pytest
 
 from lab import wrappers
+from lab.recovering import kill_container, record_of, recover
 from lab.running import is_alive
 from lab.servers import SECRET
 from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
@@ -161,12 +163,46 @@ signal.pause()"""
     assert list(proxied.state_dir.glob("rescued/*.tfstate"))
 
 
-def test_a_state_is_not_called_saved_if_its_directory_could_not_be_searched(proxied, proxy):
-    running = proxied.supervise(options=["--grace=6s"], patch=HUNG_DIRECTORY).holding()
+# For ``patched``. In the first, any other file call is answered before it could time out.
+SEARCH_FAULTS = {
+    "hangs": f"""{HUNG_DIRECTORY}
+from tfinit.system import threads
+start = threads._start
+threads._start = lambda call: (start(call), time.sleep(0.005))""",
+    "fails": """stat = os.stat
+def stale(path, *more, **how):
+    if str(path).endswith("errored.tfstate"):
+        raise OSError(116, "Stale file handle")
+    return stat(path, *more, **how)
+os.stat = stale""",
+    "is removed": "",
+}
+
+
+@pytest.mark.parametrize("fault", SEARCH_FAULTS)
+def test_a_state_is_not_called_saved_if_its_directory_cannot_be_searched(proxied, proxy, fault):
+    options = ["--grace=10s", "--on-run=echo news of a run"]
+    running = proxied.supervise(options=options, patch=SEARCH_FAULTS[fault]).holding()
     proxy.fault = lambda request: request.method == "PUT" and 403
+    if fault == "is removed":
+        shutil.rmtree(proxied.folder)
     running.signal().wait()
     assert (proxied.saved(), proxied.verdict()["state"]) == (set(), "unknown")
     assert "errored.tfstate" in running.output().partition("state unknown")[2]
+    assert "news of a run" in running.output()
+
+
+def test_a_recovery_in_a_new_checkout_does_not_call_an_unsearched_state_saved(proxied, proxy):
+    options = ["--state-dir", proxied.state_dir, "--unlock=safe"]
+    running = proxied.supervise(options=options, patch=HUNG_DIRECTORY).identified()
+    proxy.fault = lambda request: request.method in ("PUT", "DELETE") and 403
+    running.signal()
+    until(lambda: record_of(proxied)["run"]["ended"])
+    kill_container(running)
+    proxy.fault = lambda request: None
+    (proxied.folder / "errored.tfstate").unlink()
+    recover(proxied)
+    assert (proxied.verdict()["state"], proxied.verdict()["lock"]) == ("unknown", "kept")
 
 
 def test_an_old_errored_state_is_not_taken_for_this_runs(site):

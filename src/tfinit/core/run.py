@@ -66,7 +66,7 @@ class Run(NamedTuple):
     left_providers: bool = False  # they or its provisioners outlived it, however briefly
     unsaved: str | None = None  # the file with the state that it could not upload
     read_only: bool = False  # its directory is, so a failed upload would have left no file
-    unsearched: bool = False  # nobody has looked for that file yet; a recovery always does
+    unsearched: bool = False  # its directory has not been searched for that file
     untracked: Untracked | None = None  # None without a journal
 
     @property

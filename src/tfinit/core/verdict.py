@@ -41,7 +41,9 @@ class Verdict(NamedTuple):
     @property
     def unremarkable(self) -> bool:
         """Nothing shows that its state was saved, but nor does anything suggest otherwise."""
-        hidden = self.state == "unknown" and self.run.ended is not None
+        run = self.run
+        failed_unseen = run.unsearched and bool(run.status or run.interrupts)
+        hidden = self.state == "unknown" and run.ended is not None and not failed_unseen
         return hidden and (self.calm or self.lock.word in ("free", "unchecked", "foreign"))
 
     @property

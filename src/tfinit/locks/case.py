@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection
+from contextlib import suppress
 from typing import Any
 
 from tfinit.core.backends import TRAITS, Access, keeps_locks
@@ -16,7 +17,7 @@ from tfinit.records.store import Store
 from tfinit.system import log
 from tfinit.system.threads import off_loop
 from tfinit.terraform.access import refreshed
-from tfinit.terraform.workdir import failed_upload
+from tfinit.terraform.workdir import failed_upload, is_read_only
 
 
 class Case(ABC):
@@ -53,13 +54,22 @@ class Case(ABC):
     async def client(self) -> Client | None:
         return client_for(self.run, await off_loop(self.way_to_lock))
 
-    async def rescue_state(self, store: Store | None, since: float) -> None:
-        """Note a state that the run could not upload, and copy it before its directory goes."""
+    async def rescue_state(self, store: Store | None, since: float, in_sight: bool = True) -> None:
+        """Note a state that the run could not upload, and copy it before its directory goes.
+
+        Unless the run's machine or container is ``in_sight``, that path may be a new checkout.
+        """
+        if self.run.unsaved:
+            return
         with log.contained("look for an errored.tfstate, or copy it"):
-            if not self.run.unsaved and (found := await off_loop(failed_upload, self.run, since)):
-                self.learn(unsaved=found)
-                if store and store.files:
-                    self.learn(unsaved=await off_loop(store.files.rescue, self.run, found))
+            found = None
+            with suppress(OSError):
+                if found := await off_loop(failed_upload, self.run, since):
+                    self.learn(unsaved=found)
+                elif in_sight:
+                    self.learn(read_only=await off_loop(is_read_only, self.run), unsearched=False)
+            if found and store and store.files:
+                self.learn(unsaved=await off_loop(store.files.rescue, self.run, found))
 
     async def on_record(self, read: Awaitable[ProbeResult]) -> ProbeResult:
         """A read that takes a free lock, noted in the record for as long as it may hold it."""

@@ -92,6 +92,10 @@ class RecordedRun(Case):
     def releasing(self) -> bool:
         return bool(self._learned.get("unlock_sent"))
 
+    @property
+    def _is_in_sight(self) -> bool:
+        return liveness.in_sight(self._record.place, self._signs.here)
+
     def learn(self, **facts: Any) -> None:
         if facts.get("unlock_sent") and not self.releasing:
             self._allow(TO_FINISH)
@@ -149,8 +153,7 @@ class RecordedRun(Case):
     def _is_stopping_here(self) -> bool:
         """A keeper goes on with its stop after the step that started it has been killed."""
         lately = time.time() < (self.run.interrupted or 0) + FOR_STOP
-        is_here = liveness.in_sight(self._record.place, self._signs.here)
-        return self._life.condition == "live" and lately and is_here
+        return self._life.condition == "live" and lately and self._is_in_sight
 
     async def _see_it_end(self, engine: Process) -> None:
         """In place of its canary, which is dead too."""
@@ -184,7 +187,7 @@ class RecordedRun(Case):
     def _pass_over(self) -> bool:
         life, live = self._life, self._life.condition == "live"
         # A run beside us, under a tfinit that we can see, is nothing to speak of.
-        beside_us = live and liveness.in_sight(self._record.place, self._signs.here)
+        beside_us = live and self._is_in_sight
         loud = self._recovery.on_demand or (self.run.seen_holding and not beside_us)
         line = f"left a live run and its lock alone: {life.why}"
         log.emit("info" if loud else "debug", "run_alive", line, **self.run.label)
@@ -199,7 +202,8 @@ class RecordedRun(Case):
             policy = "safe" if settings.unlock == "safe" else record.policy
             self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
             if self.run.directory == record.run.directory:
-                await self.rescue_state(None if self.dry_run else self._store, self.run.started)
+                store = None if self.dry_run else self._store
+                await self.rescue_state(store, self.run.started, self._is_in_sight)
             await self.save()
             self._dead = await self._end_children()
         self.policy = self._record.policy_with(settings.unlock)
@@ -224,8 +228,7 @@ class RecordedRun(Case):
         return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
 
     async def _end_children(self) -> bool:
-        is_in_sight = liveness.in_sight(self._record.place, self._signs.here)
-        if self._store.is_trusted and is_in_sight and not self.dry_run:
+        if self._store.is_trusted and self._is_in_sight and not self.dry_run:
             return await tree.end_all(self.run.members)
         return not keeps_children(self._store, self._record, self._signs)
 

@@ -41,9 +41,7 @@ def lock_line(verdict: Verdict) -> str:
 
 def state_line(verdict: Verdict) -> str:
     run = verdict.run
-    # A verdict from a tfinit below does not say so, but nothing else leaves an exit code in doubt.
-    is_unsearched = run.unsearched or (run.status is not None and not run.read_only)
-    if verdict.state == "unknown" and run.ended and is_unsearched:
+    if verdict.state == "unknown" and run.ended and run.unsearched:
         return (
             "state unknown: tfinit has not been able to look for errored.tfstate in the run's "
             "directory. If there is one, the upload failed"

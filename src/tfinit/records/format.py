@@ -133,15 +133,18 @@ _RECORD: dict[str, Check] = {
 def run_to_json(run: Run) -> dict[str, Any]:
     backend = run.backend and run.backend._asdict()
     fields = {name: getattr(run, name) for name in _RUN} | {"backend": backend}
+    if run.unsearched:
+        fields["unsearched"] = True
     if run.untracked:
         fields["untracked"] = {name: getattr(run.untracked, name) for name in _UNTRACKED}
     return fields
 
 
 def run_from_json(given: Any) -> Run:
-    listed = given.get("untracked")  # only of a run with a journal; an older tfinit ignores it
+    # These two may be missing, and an older tfinit ignores them.
+    listed, unsearched = given.get("untracked"), _SWITCH(given.get("unsearched", False))
     untracked = Untracked(**_fields(_UNTRACKED, listed)) if listed else None
-    return Run(**_fields(_RUN, given), untracked=untracked)
+    return Run(**_fields(_RUN, given), unsearched=unsearched, untracked=untracked)
 
 
 def verdict_to_json(verdict: Verdict) -> list[Any]:

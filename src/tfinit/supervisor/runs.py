@@ -34,7 +34,6 @@ from tfinit.records.writer import RecordWriter, open_records
 from tfinit.supervisor.outers import Outers
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.threads import in_background, off_loop
-from tfinit.terraform import workdir
 from tfinit.watch.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -267,9 +266,8 @@ class WatchedRun(LiveCase):
         if not run.succeeded:
             # By the clock as it is now too, in case it was set back.
             since = min(run.started, host.started_at(Process(run.pid, run.born)))
-            with suppress(TimeoutError), tasks.patience(min(FOR_RESCUE, tasks.time_left() / 2)):
+            with tasks.patience(min(FOR_RESCUE, tasks.time_left() / 2)):
                 await self.rescue_state(store, since)
-                self.learn(read_only=await off_loop(workdir.is_read_only, run), unsearched=False)
         self._runs.engines.let_go(run.key)
 
     async def _journal(self) -> Journal | None:

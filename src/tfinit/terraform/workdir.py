@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Mapping
 from typing import Any
 
@@ -105,12 +106,18 @@ def declares_variables(directory: str) -> bool:
 
 
 def failed_upload(run: Run, since: float) -> str | None:
-    """The ``errored.tfstate`` that this run wrote."""
-    if not run.directory or run.succeeded:
+    """The ``errored.tfstate`` that this run wrote. Raises OSError if we cannot tell."""
+    if run.succeeded:
         return None
+    if not run.directory:
+        raise FileNotFoundError
     path = os.path.join(run.directory, "errored.tfstate")
-    file = attempt(os.stat, path)
-    return path if file and os.path.isfile(path) and file.st_mtime >= since else None
+    try:
+        file = os.stat(path)
+    except FileNotFoundError:
+        os.stat(run.directory)  # it may have been removed with the file in it
+        return None
+    return path if stat.S_ISREG(file.st_mode) and file.st_mtime >= since else None
 
 
 def is_read_only(run: Run) -> bool:
