@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +16,8 @@ AS_ROOT = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
 UNSHARE = ["unshare", *AS_ROOT, "--pid", "--fork", "--mount-proc", "--kill-child"]
 # A test runner started with `&` or nohup would pass its ignored signals on.
 DEFAULTS = ["env", "--default-signal"]
+
+PF_FORKNOEXEC = 0x40
 
 
 def attempt(function, otherwise=None):
@@ -32,6 +35,11 @@ def is_probe(process):
     """Also true of a process that is on its way out, and no longer shows its environment."""
     environ = attempt(process.environ)
     return not environ or "TFINIT_HELPER" in environ
+
+
+def has_called_exec(process):
+    stat = attempt(Path(f"/proc/{process.pid}/stat").read_text)
+    return bool(stat) and not int(stat.rpartition(")")[2].split()[6]) & PF_FORKNOEXEC
 
 
 def thread_states(process):
@@ -107,11 +115,10 @@ class Running:
         ]
 
     def engines(self):
-        providers = self.providers()
-        found = [
-            process for process in self.below(("terraform", "tofu")) if process not in providers
-        ]
-        return [process for process in found if not is_probe(process)]
+        # An engine's child looks like an engine until its exec, so look again after that.
+        names = ("terraform", "tofu")
+        started = set(filter(has_called_exec, self.below(names))) - set(self.providers())
+        return [one for one in self.below(names) if one in started and not is_probe(one)]
 
     def canaries(self):
         """Grandchildren first."""
