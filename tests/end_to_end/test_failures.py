@@ -10,7 +10,7 @@ import time
 import pytest
 
 from lab import wrappers
-from lab.recovering import kill_container, record_of, recover
+from lab.recovering import edit_record, kill_container, record_of
 from lab.running import is_alive
 from lab.servers import SECRET
 from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
@@ -192,16 +192,25 @@ def test_a_state_is_not_called_saved_if_its_directory_cannot_be_searched(proxied
     assert "news of a run" in running.output()
 
 
-def test_a_recovery_in_a_new_checkout_does_not_call_an_unsearched_state_saved(proxied, proxy):
+@pytest.mark.parametrize("place", ["a machine", "a container"])
+def test_a_recovery_in_a_new_checkout_does_not_call_an_unsearched_state_saved(
+    proxied, proxy, place
+):
     options = ["--state-dir", proxied.state_dir, "--unlock=safe"]
-    running = proxied.supervise(options=options, patch=HUNG_DIRECTORY).identified()
+    how = {"namespace": place == "a container"}
+    running = proxied.supervise(options=options, patch=HUNG_DIRECTORY, **how).identified()
     proxy.fault = lambda request: request.method in ("PUT", "DELETE") and 403
     running.signal()
     until(lambda: record_of(proxied)["run"]["ended"])
     kill_container(running)
     proxy.fault = lambda request: None
     (proxied.folder / "errored.tfstate").unlink()
-    recover(proxied)
+    if place == "a container":  # its image holds the directory, which is older than the run's end
+        edit_record(proxied, lambda record: record["run"].update(ended=time.time()))
+    # The kernel often gives a new PID namespace the number of a dead one.
+    reuse = """sed -i "s/pid:.[0-9]*./$(readlink /proc/self/ns/pid)/" "$0"; exec "$@" """
+    recovery = [TFINIT, *options, "--report", proxied.report_file, "recover"]
+    proxied.start("sh", "-c", reuse, *proxied.records(), *recovery, **how).wait()
     assert (proxied.verdict()["state"], proxied.verdict()["lock"]) == ("unknown", "kept")
 
 

@@ -54,11 +54,12 @@ class Case(ABC):
     async def client(self) -> Client | None:
         return client_for(self.run, await off_loop(self.way_to_lock))
 
-    async def rescue_state(self, store: Store | None, since: float, in_sight: bool = True) -> None:
-        """Note a state that the run could not upload, and copy it before its directory goes.
+    def has_own_checkout(self) -> bool:
+        """Whether the directory is as the run left it, so that a missing file was never there."""
+        return True
 
-        Unless the run's machine or container is ``in_sight``, that path may be a new checkout.
-        """
+    async def rescue_state(self, store: Store | None, since: float) -> None:
+        """Note a state that the run could not upload, and copy it before its directory goes."""
         if self.run.unsaved:
             return
         with log.contained("look for an errored.tfstate, or copy it"):
@@ -66,7 +67,7 @@ class Case(ABC):
             with suppress(OSError):
                 if found := await off_loop(failed_upload, self.run, since):
                     self.learn(unsaved=found)
-                elif in_sight:
+                elif await off_loop(self.has_own_checkout):
                     self.learn(read_only=await off_loop(is_read_only, self.run), unsearched=False)
             if found and store and store.files:
                 self.learn(unsaved=await off_loop(store.files.rescue, self.run, found))

@@ -96,6 +96,13 @@ class RecordedRun(Case):
     def _is_in_sight(self) -> bool:
         return liveness.in_sight(self._record.place, self._signs.here)
 
+    def has_own_checkout(self) -> bool:
+        run, init = self.run, host.look(1)
+        # A new container can get the namespace number of a dead one, and files from its image.
+        if not self._is_in_sight or (init and init.process.born > run.born):
+            return False
+        return bool(run.directory and run.ended and os.stat(run.directory).st_ctime <= run.ended)
+
     def learn(self, **facts: Any) -> None:
         if facts.get("unlock_sent") and not self.releasing:
             self._allow(TO_FINISH)
@@ -202,8 +209,7 @@ class RecordedRun(Case):
             policy = "safe" if settings.unlock == "safe" else record.policy
             self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
             if self.run.directory == record.run.directory:
-                store = None if self.dry_run else self._store
-                await self.rescue_state(store, self.run.started, self._is_in_sight)
+                await self.rescue_state(None if self.dry_run else self._store, self.run.started)
             await self.save()
             self._dead = await self._end_children()
         self.policy = self._record.policy_with(settings.unlock)
