@@ -3,6 +3,7 @@
 import ast
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,15 @@ def functions():
                         yield module, name
 
 
-@pytest.mark.parametrize(("module", "name"), list(functions())[::EVERY])
+# By name, so that a new function does not change which of the others are tried.
+SAMPLE = [
+    (module, name)
+    for module, name in functions()
+    if zlib.crc32(name.encode()) % EVERY == 0 or name == "wake_loop"  # that one runs in a thread
+]
+
+
+@pytest.mark.parametrize(("module", "name"), SAMPLE)
 def test_a_fault_anywhere(start, tmp_path, module, name):
     """The engine is a shell of that name, so that this needs no backend."""
     engine = shutil.copy("/bin/sh", tmp_path / "terraform")

@@ -43,7 +43,8 @@ async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -
             values.append(work(*arguments, **more))
         except Exception as error:
             errors.append(error)
-        wake_loop()
+        with suppress(Exception):  # the loop's next turn finds the answer anyway
+            wake_loop()
 
     prepare_alarm()
     _start(call)
