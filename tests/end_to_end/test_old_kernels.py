@@ -60,8 +60,12 @@ def test_a_killed_engine(site, early, with_providers):
 @pytest.mark.parametrize("kind", ["s3", "http-strict"])
 def test_an_engine_killed_at_its_prompt_with_no_provider_to_show_it(make_site, kind):
     site = make_site(backend=kind).init()
-    running = site.supervise(*wrapped(site, "apply"), stdin=subprocess.PIPE)
-    running.wait_for("Enter a value").wait_for("read the lock's ID").engine.kill()
+    options = ["--state-dir", site.state_dir]
+    running = site.supervise(*wrapped(site, "apply"), options=options, stdin=subprocess.PIPE)
+    running.wait_for("Enter a value").wait_for("read the lock's ID")
+    # An ID that was read during the plan counts only once tfinit has seen the prompt too.
+    until(lambda: record_of(site)["run"]["id_proof"] != "provider")
+    running.engine.kill()
     assert_released(site, running)
 
 
