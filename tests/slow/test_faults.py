@@ -20,6 +20,7 @@ LAST_RESORT_PARTS += (
     " restore_limit supervise terminal_group unhandled own_environ is_engine family briefly _start"
     " _read _environ attempt post"
 )
+BEFORE_THE_COMMAND = "is_link_name"  # a fault there is exit code 125, with nothing started
 EVERY = int(os.environ.get("LAB_EVERY", "8"))  # 1 tries them all
 BREAK = """
 import tfinit.{module} as module
@@ -40,7 +41,9 @@ def functions():
             for one in node.body if is_class else [node]:
                 if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef):
                     name = f"{node.name}.{one.name}" if is_class else one.name
-                    if {name, one.name}.isdisjoint(LAST_RESORT_PARTS.split()):
+                    if {name, one.name}.isdisjoint(
+                        [*LAST_RESORT_PARTS.split(), BEFORE_THE_COMMAND]
+                    ):
                         yield module, name
 
 
