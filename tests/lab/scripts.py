@@ -104,6 +104,8 @@ SCRIPTS = _in_each_shell(
     "node: handler": Script(
         "node",
         "process.on('SIGTERM', () => { step('handler'); process.exit(6) });"
-        "spawn(engine, apply, {stdio: 'inherit'}).on('exit', () => step('promote'))",
+        # It may hear of the engine's end first: see "Scripts" in docs/stop.md.
+        "spawn(engine, apply, {stdio: 'inherit'})"
+        ".on('exit', failed => failed ? setTimeout(() => {}, 60000) : step('promote'))",
     ),
 }
