@@ -202,7 +202,7 @@ def test_a_change_of_context_during_the_run_does_not_move_the_probe(clustered, o
 
 @pytest.mark.parametrize("engine", ["terraform"])
 def test_a_context_that_turns_to_another_cluster_during_the_run(clustered, other):
-    running = clustered.supervise().holding()
+    running = clustered.supervise().identified()  # a read under way could still follow the file
     clustered.kubeconfig.write_text(places.kubeconfig("ours", ours=other.url))
     kill(running)
     assert (other.requests, clustered.verdict()["lock"]) == ([], "unknown")
