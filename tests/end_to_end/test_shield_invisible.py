@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lab import wrappers
-from lab.running import attempt
+from lab.running import FOREGROUND_GROUP, attempt, stat_field
 from lab.sites import APPLY, MID_APPLY
 from lab.terminal import Terminal
 from lab.waiting import until
@@ -161,7 +161,7 @@ engine.wait()"""
         sys.executable, "-c", relay, options=["--shield", "--grace=60s", "--drain=20s"]
     )
     running.holding().signal().wait_for("waiting for the engine")
-    controller = min(running.main.children(), key=lambda one: one.pid)
+    controller = running.children()[0]
     assert controller.status() != "stopped"
 
 
@@ -240,8 +240,8 @@ def test_a_second_ctrl_c_forces(site, open_terminal, line):
     running = terminal.enter(f"{line}; echo code=$?").identified()
     running.freeze_providers()
     (site.folder / "go").touch()
-    front = min(running.main.children(), key=lambda one: one.pid)
-    until(lambda: Path(f"/proc/{running.main.pid}/stat").read_text().split()[7] == str(front.pid))
+    front = running.children()[0]
+    until(lambda: stat_field(running.main, FOREGROUND_GROUP) == front.pid)
     terminal.press(CTRL_C).wait_for("waiting for the engine")
     assert running.interrupts() == 1
     terminal.press(CTRL_C).wait_for("code=1", timeout=30)
@@ -250,7 +250,7 @@ def test_a_second_ctrl_c_forces(site, open_terminal, line):
 
 def test_a_sigint_by_pid_at_a_terminal_is_not_lost_in_portable_mode(site, open_terminal):
     running = open_terminal(site, TFINIT_PORTABLE="1").enter(LINE).wait_for(MID_APPLY)
-    running.main.children()[0].send_signal(signal.SIGINT)
+    running.children()[0].send_signal(signal.SIGINT)
     assert running.wait_for("execution halted", timeout=30).interrupts() == 1
 
 

@@ -55,7 +55,7 @@ def test_the_whole_group_is_signalled_on_request(start, init, options, env):
 
 def assert_only_the_child_is_signalled(running):
     running.wait_for("ready").signal(signal.SIGUSR1).wait_for("parent got it")
-    witness = running.main.children(recursive=True)[-1]
+    witness = running.children(recursive=True)[-1]
     witness.send_signal(signal.SIGUSR2)  # comes after a USR1, if there was one
     assert "got 10" not in running.wait_for("got 12").output()
 
@@ -74,7 +74,7 @@ def test_a_subreaper_warns_of_orphans_on_request(start, init, options, env):
     script = "(sleep 600 &); echo ready; exec sleep 700"
     running = start(init, "-w", *options, "--", "sh", "-c", script, env=env).wait_for("ready")
     until(lambda: len(running.main.children()) == 2)
-    running.main.children()[-1].kill()
+    running.children()[-1].kill()
     assert "pid=" in running.wait_for("eaped").output()
 
 

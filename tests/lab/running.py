@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import uuid
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ UNSHARE = ["unshare", *AS_ROOT, "--pid", "--fork", "--mount-proc", "--kill-child
 # A test runner started with `&` or nohup would pass its ignored signals on.
 DEFAULTS = ["env", "--default-signal"]
 
+FOREGROUND_GROUP, FLAGS, STARTED = 8, 9, 22
 PF_FORKNOEXEC = 0x40
 
 
@@ -37,9 +39,23 @@ def is_probe(process):
     return not environ or "TFINIT_HELPER" in environ
 
 
-def has_called_exec(process):
+def stat_field(process, number):
+    """Numbered as in proc(5). None if the process is gone."""
     stat = attempt(Path(f"/proc/{process.pid}/stat").read_text)
-    return bool(stat) and not int(stat.rpartition(")")[2].split()[6]) & PF_FORKNOEXEC
+    return int(stat.rpartition(")")[2].split()[number - 3]) if stat else None
+
+
+def has_called_exec(process):
+    flags = stat_field(process, FLAGS)
+    return flags is not None and not flags & PF_FORKNOEXEC
+
+
+def oldest_first(processes):
+    """Pids wrap. Within one tick of the clock, those above the latest pid are the older ones."""
+    latest = int(Path("/proc/loadavg").read_text().split()[-1])
+    return sorted(
+        processes, key=lambda one: (stat_field(one, STARTED) or inf, one.pid <= latest, one.pid)
+    )
 
 
 def thread_states(process):
@@ -78,6 +94,9 @@ class Running:
     def main(self):
         return until(self._top.children, self._describe)[0] if self._namespace else self._top
 
+    def children(self, recursive=False):
+        return oldest_first(self.main.children(recursive))
+
     def output(self):
         return self.log.read_text(errors="replace")
 
@@ -110,7 +129,7 @@ class Running:
         )
         return [
             process
-            for process in sorted(found, key=lambda process: process.pid)
+            for process in oldest_first(found)
             if os.path.basename(attempt(process.exe, "")).startswith(prefix) and is_alive(process)
         ]
 

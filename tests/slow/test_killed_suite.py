@@ -14,7 +14,7 @@ from lab.waiting import until
 HERE = Path(__file__).parent
 ENDS = {
     "KILL to make": lambda make: make.signal(signal.SIGKILL),
-    "KILL to pytest": lambda make: make.main.children()[0].kill(),
+    "KILL to pytest": lambda make: make.children()[0].kill(),
     "KILL to the group": lambda make: make.signal_group(signal.SIGKILL),
     "TERM to make": lambda make: make.signal(signal.SIGTERM),
     "Ctrl-C": lambda make: make.signal_group(signal.SIGINT),

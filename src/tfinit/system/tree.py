@@ -33,9 +33,19 @@ def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
 
 
 def look_at(pids: Iterable[int]) -> list[ProcessInfo]:
-    """Those that live, oldest first."""
-    found = [info for pid in pids if (info := host.look(pid))]
-    return sorted(found, key=lambda info: (info.process.born, info.process.pid))
+    """Those that live, oldest first, and parents before their children."""
+    found = {pid: info for pid in pids if (info := host.look(pid))}
+
+    def depth(pid: int) -> int:
+        """Two can start in the same tick of the clock, and pids wrap."""
+        line = set()
+        while pid in found and pid not in line:
+            line.add(pid)
+            pid = found[pid].parent
+        return len(line)
+
+    order = sorted(found, key=lambda pid: (found[pid].process.born, depth(pid), pid))
+    return [found[pid] for pid in order]
 
 
 def alive(process: Process) -> bool:
