@@ -65,10 +65,18 @@ class Site:
         self.mirror("providers")
         self.env = base_env(self.root) | {"TF_CLI_CONFIG_FILE": str(self.root / "rc")}
         self.env |= {"ENGINE": self.engine, "TMPDIR": "/tmp"} | backend.env()
+        # Most tests are about releases, which the default withholds from a half-done apply.
+        self.env["TFINIT_UNLOCK"] = "own"
         self.config = backend.config(engine)
         self.terraform = {}
         self.resources = resources(seconds)
         self.blocks = {}  # any others
+
+    def with_defaults(self):
+        """No setting of tfinit's, and the engine on PATH, as a new user has it."""
+        del self.env["TFINIT_UNLOCK"]
+        self.put_on_path()
+        return self
 
     def mirror(self, *tools):
         mirrors = "".join(f' filesystem_mirror {{ path = "{tool(one)}" }}\n' for one in tools)

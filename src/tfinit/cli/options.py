@@ -105,7 +105,7 @@ RESULTS = _section(
     (
         "--unlock",
         _one_of(*settings.POLICIES),
-        "When to release a lock that our own run left (own).",
+        "When to release a lock that our own run left (safe).",
     ),
     ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
     ("--assume-dead-after", _LIMIT, "Call a run dead after this silence."),

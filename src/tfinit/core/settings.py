@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     reserve: float | None = None
     drain: float | None = None
     forward_first: bool = False
-    unlock: Policy = "own"
+    unlock: Policy = "safe"
     no_early_probe: bool = False
     assume_dead_after: float | None = None
     hook: str | None = None
