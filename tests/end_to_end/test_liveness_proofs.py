@@ -359,11 +359,10 @@ def in_format_1(site, first_release, *options):
 
 
 @pytest.mark.parametrize("kind", ["s3", "dynamodb", "kubernetes", "http-strict"])
-def test_a_format_1_record_settles(make_site, first_release, kind):
+def test_a_format_1_record_with_no_proof_of_death_is_reported(make_site, first_release, kind):
     site = make_site(backend=kind).init()
     kill_container(in_format_1(site, first_release))
-    assert status(site) == [("dead", "release its lock, if that is still held")]
-    assert (recover(site)[0], site.backend.lock(), site.records()) == (0, None, [])
+    assert_left_alone(site, site.backend.lock())
 
 
 def test_a_lock_that_the_first_release_kept_is_released_by_its_id(site, first_release):
@@ -376,14 +375,10 @@ def test_a_lock_that_the_first_release_kept_is_released_by_its_id(site, first_re
 def test_a_format_1_record_lacks_an_empty_key_prefix(site, first_release):
     site.config["workspace_key_prefix"] = ""
     site.init("-reconfigure").run("workspace", "new", "blue")
-    kill_container(in_format_1(site, first_release))
-    assert (recover(site)[0], site.verdict()["lock"]) == (0, "released")
-
-
-def test_a_format_1_record_needs_its_life_file(site, first_release):
-    kill_container(in_format_1(site, first_release))
-    life_file(site).unlink()
-    assert_left_alone(site, site.backend.lock())
+    running = in_format_1(site, first_release, "--unlock=never")
+    running.engine.kill()
+    running.wait()
+    assert (recover(site)[0], site.verdict()["lock"]) == (1, "unknown")  # and not "free"
 
 
 def test_a_format_1_id_that_was_read_after_an_interrupt_does_not_count(site, first_release):

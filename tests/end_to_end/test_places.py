@@ -365,9 +365,8 @@ def test_a_profile_with_another_server_is_another_place(tmp_path):
     assert recovered(tmp_path, "s3", config, theirs, theirs).doubt == ""
 
 
-def test_format_1_keeps_our_variables_that_it_never_recorded(tmp_path):
-    way = recovered(tmp_path, "consul", {}, {}, {"CONSUL_CACERT": "ours"}, marked=False)
-    assert (way.get("CONSUL_CACERT"), way.doubt) == ("ours", "")
+def test_format_1_never_shows_that_a_place_is_the_same(tmp_path):
+    assert recovered(tmp_path, "consul", {}, {}, {}, marked=False).doubt
 
 
 @pytest.mark.parametrize(

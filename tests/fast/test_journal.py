@@ -8,17 +8,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfinit.core import address, advice
-from tfinit.core.journal import Created, InFlight, Journal, Replaced, Step, Untracked, compare
+from tfinit.core.journal import (
+    Created,
+    Ending,
+    InFlight,
+    Journal,
+    Replaced,
+    Saved,
+    Step,
+    Untracked,
+    compare,
+)
 from tfinit.core.run import Run
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.outputs import termination
 from tfinit.records import format as record
 from tfinit.records import journal as on_disk
 from tfinit.terraform.progress import Progress
-from tfinit.terraform.statefile import objects_in
+from tfinit.terraform.statefile import parse
 
 BEGIN, DONE = "a_b.c: Creating...\n", "a_b.c: Creation complete after 1m2s [id=new]\n"
 MADE = Step("a_b.c", "create", True, "new")
+KILLED = Ending(cut_short=True, saved=False)
 PIECES = [BEGIN, DONE, "a_b.c: Destroying... [id=old]\n", "a_b.c: Destruction complete after 0s\n"]
 PIECES += [
     "Apply complete! \n",
@@ -43,7 +54,7 @@ def read(*chunks):
 
 
 def state(**ids):
-    return {address.split(f"a_b.{name}"): value for name, value in ids.items()}
+    return {address.split(f"a_b.{name}"): Saved(value) for name, value in ids.items()}
 
 
 @given(outputs, st.integers(1, 40))
@@ -53,7 +64,7 @@ def test_any_output_is_read_alike_however_it_is_cut_and_can_be_stored(tmp_path_f
     path = tmp_path_factory.getbasetemp() / "journal"
     path.write_bytes(on_disk.HEAD + on_disk.encode([*journal.steps, *journal.marks]))
     assert on_disk.load(str(path)) == journal
-    run = Run(1, 1, "tofu", "apply", 1, untracked=compare(journal, state(c="old")))
+    run = Run(1, 1, "tofu", "apply", 1, untracked=compare(journal, state(c="old"), KILLED))
     assert record.run_from_json(json.loads(json.dumps(record.run_to_json(run)))) == run
 
 
@@ -112,7 +123,7 @@ DEPOSED = "a_b.c (deposed object 1a2b): Destroying... [id=old]\n"
     [
         (BEGIN + DONE, {}, Created("a_b.c", "new"), "Import it"),
         (BEGIN + DONE, {"c": "new"}, None, ""),
-        (BEGIN, {}, InFlight("a_b.c", "create"), "look for it"),
+        (BEGIN, {}, InFlight("a_b.c", "create"), "Look for it"),
         (DESTROY + GONE + BEGIN + DONE, {"c": "old"}, Replaced("a_b.c", "new", "destroyed"), "rm"),
         (BEGIN + DONE + DEPOSED + GONE, {"c": "old"}, Replaced("a_b.c", "new", "destroyed"), "rm"),
         (REFRESH + BEGIN + DONE, {"c": "old"}, Replaced("a_b.c", "new", "exists"), "state mv"),
@@ -121,9 +132,9 @@ DEPOSED = "a_b.c (deposed object 1a2b): Destroying... [id=old]\n"
     ],
 )
 def test_what_the_state_lacks_and_the_next_step(text, saved, found, step):
-    untracked = compare(read(text), state(**saved))
+    untracked = compare(read(text), state(**saved), KILLED)
     assert [*untracked.created, *untracked.in_flight, *untracked.replaced] == [found] * bool(found)
-    assert untracked.all_clear == (found is None)
+    assert untracked.harms_retry == (found is not None)
     assert step in "".join(advice.lines(untracked, "tofu"))
     has_block = step in ("Import it", "rm", "state mv")
     assert bool(advice.imports_file(untracked, "1", "tofu")) == has_block
@@ -154,7 +165,7 @@ def test_thousands_fit_a_record_and_the_termination_message_and_the_file_has_all
     assert len(run.untracked.created) + run.untracked.omitted == 5000
     assert len(json.dumps(record.run_to_json(run))) < 80_000
     assert advice.imports_file(untracked, "1", "tofu").count("time_static.x[") == 5000
-    verdict = Verdict(run, LockStatus("kept", "why", manual="unlock"), "uncertain")
+    verdict = Verdict(run, LockStatus("kept", "why", manual="unlock"))
     message = termination.compose([verdict] * 3, "crashed", 1).decode()
     assert (len(message) <= 4096, message.count("lock kept")) == (True, 3)
     assert message.endswith("more resources; see the log\n")
@@ -162,4 +173,4 @@ def test_thousands_fit_a_record_and_the_termination_message_and_the_file_has_all
 
 @pytest.mark.parametrize("text", ['{"encrypted_data": "x"}', "{", "Error", '{"version": 3}'])
 def test_a_state_that_is_not_understood_is_not_taken_for_empty(text):
-    assert objects_in(text) is None
+    assert parse(text) is None

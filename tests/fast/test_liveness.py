@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tfinit.core.liveness import LATELY, STILL, STILL_IN_FORMAT_1, LifeFile, Signs, judge, source
+from tfinit.core.liveness import LATELY, STILL, LifeFile, Signs, judge, source
 from tfinit.core.process import HOST_PIDS, Place, Process
 from tfinit.core.run import Record, Run
 
@@ -23,7 +23,7 @@ INIT, COPY, BESIDE = {"held_by_init": True}, {"identity": "copy"}, {"here": POD}
 ENDED = {"ended": 20.0, "status": signal.SIGKILL}
 NFS, RECENT = {"shares_locks": False}, {"touched": NOW - 1, "still_for": 0}
 REBOOT = {"place": HOST, "here": HOST._replace(boot="other")}
-OLD = INIT | {"from_format_1": True, "life_file": None}
+OLD = INIT | {"life_file": None}  # as a record in format 1 has it
 ASSUME = {"here": OTHER_NODE, "assume": 300}
 
 
@@ -61,7 +61,6 @@ def table(rows):
         "the machine has rebooted": REBOOT,
         "a machine with no namespaces has": {"place": MAC, "here": MAC._replace(boot="other")},
         "it is assumed dead": ASSUME,
-        "format 1, on the same kernel": OLD,
     }
 )
 def test_this_is_proof_of_death(changes):
@@ -103,9 +102,7 @@ def test_this_is_proof_of_death(changes):
         "an assumption with no ID": ASSUME | {"lock_id": None},
         "an assumption with no file": ASSUME | {"file": None},
         "an assumption by the clocks alone": ASSUME | {"still_for": 0},
-        "an assumption before format 1's slower beat is due": (
-            ASSUME | OLD | {"still_for": STILL_IN_FORMAT_1 - 1}
-        ),
+        "format 1, on the same kernel": OLD,
         "format 1 with no file": OLD | {"file": None},
         "format 1 on another kernel": OLD | {"here": OTHER_NODE},
     }
@@ -163,9 +160,8 @@ def test_a_start_waits_only_for_proof_that_is_about_to_come(changes, due):
         (COPY, "moved record"),
         ({"file": None}, "moved record"),
         ({"here": OTHER_NODE}, "moved record"),
-        (OLD, "format 1"),
-        (OLD | ENDED, "record"),
-        (OLD | {"outlived": True}, "record"),
+        (OLD, "moved record"),
+        (OLD | ENDED, "moved record"),
         (OLD | {"file": None}, "moved record"),
         (OLD | {"here": OTHER_NODE}, "moved record"),
     ],

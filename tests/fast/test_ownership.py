@@ -204,8 +204,6 @@ def test_each_piece_of_evidence_counts(run, lock, verdict):
         ({}, "record", "ours"),
         ({}, "moved record", "unknown"),
         ({"ended": None, "status": None}, "record", "unknown"),
-        ({"ended": None, "status": None}, "format 1", "ours"),
-        ({"ended": None, "status": None, "interrupts": 1}, "format 1", "unknown"),
     ],
     ids=str,
 )

@@ -38,8 +38,6 @@ WORLDS = {
     "assumed dead, copy": World((Recovery(from_copy=True, assume_dead_after=30),)),
     "wrong state": World((Recovery(wrong_state=True),), signals=1),
     "safe": World(ONE, policy="safe", failed_unlocks=True, failed_writes=True),
-    "format 1": World(ONE, format_1=True, early_read=False, signals=1),
-    "format 1, copy": World((Recovery(from_copy=True),), format_1=True, early_read=False),
 }
 
 
@@ -136,10 +134,10 @@ def test_another_states_lock_is_mistaken_unless_the_address_is_in_doubt(wrap, pr
 
 
 def test_a_stale_record_taken_for_a_kill_releases_a_twin(wrap):
-    def as_if_killed(real, record, signs):
-        return "format 1" if record.run.ended is None else real(record, signs)
+    def as_if_killed(real, run, lock, scene):
+        return real(run if run.ended else run._replace(ended=50, status=9), lock, scene)
 
-    wrap(liveness, "source", as_if_killed)
+    wrap(ownership, "judge", as_if_killed)
     assert "recovery 1 pins the ID of the twin" in breach("failed writes", NOT_OURS)
 
 

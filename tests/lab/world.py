@@ -18,6 +18,7 @@ from tfinit.core import liveness, ownership
 from tfinit.core.holder import Holder
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, Record, Run
+from tfinit.core.verdict import why_kept
 from tfinit.records.format import decode, encode
 
 # The promises
@@ -67,7 +68,6 @@ class World(NamedTuple):
     nested: bool = False
     pid_1: bool = True
     old_kernel: bool = False  # no exit status is to be had
-    format_1: bool = False  # an old tfinit watches; only its records are modelled
     policy: str = "own"
     # Steps of the protocol, for taking them out
     needs_sighting: bool = True
@@ -175,16 +175,6 @@ UNDECIDABLE = {
         (ALIVE,),
         lambda world, s, who: (
             s.tfinits[who].in_silence and world.recoveries[who - 1].assume_dead_after
-        ),
-    ),
-    "a record of format 1 is a copy": (
-        (ALIVE, HASTY),
-        lambda world, s, who: world.format_1 and s.tfinits[who].record == COPY,
-    ),
-    "a record of format 1 does not show that the engine unlocked, before a queued twin": (
-        (NOT_OURS,),
-        lambda world, s, who: (
-            world.format_1 and s.queued and s.mistake == "inference" and s.removed_by == "engine"
         ),
     ),
 }
@@ -404,8 +394,6 @@ class Model:
                 )
 
     def _see_end(self, s, seen):
-        if self.world.format_1:
-            return
         s = s._replace(read=None, late=False, provider=None).where(OWNER, next="read", seen=seen)
         if not self.world.one_owner:
             s = s.storing(SECOND, Stored(seen._replace(lock_id=None), given_up=True))
@@ -588,15 +576,14 @@ class Model:
         policy = (
             self.world.policy if who == OWNER else self._record(Stored(seen)).policy_with("own")
         )
-        return policy == "safe" and as_run(seen).state(unlocked=False) != "saved"
+        return bool(why_kept(as_run(seen), policy))
 
     def _record(self, stored):
         world = self.world
         record = Record(as_run(stored.seen), Process(1 if world.pid_1 else 2, 0), PLACES["beside"])
         record = record._replace(
-            life_file=None if world.format_1 else "original",
+            life_file="original",
             held_by_init=world.pid_1,
-            from_format_1=world.format_1,
             policy=world.policy,
             given_up=stored.given_up,
             outlived=stored.outlived,

@@ -22,7 +22,7 @@ SHARED = [*options.STOPPING, *options.RESULTS]
 EXAMPLES = """
 Options above the last group have variables: --state-dir is TFINIT_STATE_DIR.
 Example:
-  tfinit --grace 30s --shield --state-dir /var/lib/tfinit -- ./deploy.sh
+  tfinit --grace 30s -- ./deploy.sh
 """
 
 
@@ -138,10 +138,10 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     "--accept",
     metavar="RUN|all",
     multiple=True,
-    help="You have checked this run's state: release what --unlock safe kept; drop its warning.",
+    help="You answer for this run's state: release its lock, and let the next apply go ahead.",
 )
 def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
-    """Settle the runs that a killed tfinit left on record."""
+    """Settle the runs that a killed tfinit left, and name all that blocks a retry."""
     from tfinit.cli import status
     from tfinit.supervisor.recover import Recover
 

@@ -3,32 +3,63 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from tfinit.cli import options
-from tfinit.supervisor import init
+from tfinit.supervisor import init, shims
 from tfinit.supervisor.command import Command, Program
-from tfinit.system import host, is_single_file, log
-from tfinit.terraform import names
+from tfinit.system import host, is_single_file, log, tree
+from tfinit.terraform import lookup, names
+
+if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
+
+# A nested tfinit needs these before its engine starts, which is before the one above can call it.
+_FROM_ABOVE = ("unlock", "records", "state_dir")
 
 
 def supervise(given: Mapping[str, Any], argv: tuple[str, ...], blocked: frozenset[int]) -> int:
     environ = host.own_environ()
-    settings = options.configure(given, environ)
-    program = Program(argv, environ, blocked, names.is_engine(argv[0], settings.engines), False)
-    if program.is_engine:
+    settings = options.configure({**_from_above(given, environ), **given}, environ)
+    program = Program(argv, environ, blocked)
+    if names.is_engine(argv[0], settings.engines):
         from tfinit.core import invocation
 
         asked = invocation.parse(argv[1:], environ)
-        program = program._replace(locks=asked.locking)
+        is_front = lookup.is_tfinit(lookup.first_on_path(argv[0], environ) or "")
+        program = program._replace(asked=asked, is_front=is_front)
         if asked.operation == "init" and (cache := given.get("plugin_cache")):
-            program, settings = _with_cache(program, cache), settings._replace(shield=False)
-    if not settings.shield:
-        return init.supervise(settings, environ, Command(program, settings.group))
-    from tfinit.supervisor import shims
-
-    with shims.in_front_of(program, settings.engines) as shielded:
+            command = Command(_with_cache(program, cache), settings.group)
+            return init.supervise(settings, environ, command)
+        if not settings.shield:
+            has_journal = settings.shield is None and invocation.has_journal(asked.operation)
+            is_tapped = has_journal and host.sees_processes and not is_front
+            return init.supervise(
+                settings, environ, Command(program, settings.group, _taps(is_tapped))
+            )
+    with shims.in_front_of(program, settings) as shielded:
         return init.supervise(settings, environ, Command(shielded, settings.group))
+
+
+def _taps(is_wanted: bool) -> "list[Tap]":
+    if not is_wanted:
+        return []
+    from tfinit.system import taps
+
+    return taps.in_front_of_output(always=True)
+
+
+def _from_above(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
+    with suppress(Exception):
+        if tree.tfinits_above():
+            from tfinit.cli import inherit
+
+            above = inherit.from_above(environ)
+            inherited = {name: above[name] for name in _FROM_ABOVE if name in above}
+            is_theirs = "state_dir" in above and "state_dir" not in given
+            return inherited | {"recovers_all": not is_theirs}
+    return {}
 
 
 def _with_cache(program: Program, cache: str) -> Program:

@@ -110,7 +110,7 @@ RESULTS = _section(
     ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
     ("--assume-dead-after", _LIMIT, "Call a run dead after this silence."),
     ("--records", _one_of("directory", "kubernetes"), "Where run records live."),
-    ("--state-dir", _DIR, "Keep run records and rescued state here."),
+    ("--state-dir", _DIR, "Keep records here (~/.local/state/tfinit)."),
     ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),
     ("--on-run", Value("CMD", str), "Run this for each run released or needing attention."),
     ("--hook-timeout", _LIMIT, "Kill either after this long (10s)."),
@@ -122,8 +122,13 @@ RESULTS = _section(
 COMMAND = _section(
     "Locks and results",
     True,
-    ("--shield", "flag", "Keep engines safe from their parents; keep a journal."),
     ("--plugin-cache", _DIR, "Share providers between inits safely."),
+    ("--shield", "flag", "Also give each shielded run a session of its own."),
+)
+COMMAND += _section(
+    "Locks and results",
+    False,
+    ("--no-shield", "flag", "Only watch: no journal. As TFINIT_SHIELD=false."),
 )
 INIT = _section(
     "As in tini and dumb-init",
@@ -157,6 +162,8 @@ def configure(given: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     log_format = given.get("log_format")
     log.configure(_verbosity(given, environ), json=log_format and log_format == "json")
     chosen = {name: given[name] for name in Settings._fields if given.get(name) is not None}
+    if given.get("no_shield"):
+        chosen["shield"] = False
     chosen["engines"] = tuple(given.get("engine") or ())
     chosen["rewrites"] = dict(given.get("rewrite") or ())
     group = given.get("group") or "TINI_KILL_PROCESS_GROUP" in environ

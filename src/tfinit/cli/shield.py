@@ -23,8 +23,18 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     path, env = found
     argv = (lookup.first_word(link, path), *arguments)
     asked = invocation.parse(arguments, env)
-    if asked.locking or invocation.changes_resources(asked.operation):
-        return _shield(link, path, argv, env, asked, blocked)
+    is_by_default = os.path.islink(os.path.join(os.path.dirname(link), lookup.BY_DEFAULT))
+    is_wanted = asked.locking or invocation.changes_resources(asked.operation)
+    if is_wanted and host.sees_processes:
+        return _shield(link, path, argv, env, asked, blocked, is_by_default)
+    if is_wanted:
+        log.warning(
+            "shield_unavailable", "there is no /proc, so the engine runs without the shield"
+        )
+    return _execute(path, argv, env, blocked)
+
+
+def _execute(path: str, argv: tuple[str, ...], env: dict[str, str], blocked: frozenset[int]) -> int:
     try:
         execute(argv, env, blocked, ignored_signals(), path)
     except OSError as error:
@@ -39,6 +49,7 @@ def _shield(
     env: dict[str, str],
     asked: invocation.Invocation,
     blocked: frozenset[int],
+    is_by_default: bool,
 ) -> int:
     from tfinit.cli import inherit, options
     from tfinit.supervisor import front, init
@@ -50,27 +61,30 @@ def _shield(
     given = options.from_variables(env, inherited)
     if inherited.get("reserve", 0) >= (given.get("grace") or inf):  # it was for a longer one
         del given["reserve"]
+    if is_by_default and given.get("shield") is False:
+        return _execute(path, argv, env, blocked)
     settings = options.configure(given, env)
     # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
     drain = settings.drain if os.getpid() == 1 else None
-    settings = settings._replace(drain=drain, forward_first=False, group=False, shield=False)
-    outputs: list[taps.Tap] = []
-    with log.contained("put a pipe in front of the engine's output"):
-        outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))
-    redirects = {fd: tap.inlet for tap in outputs for fd in tap.fds}
-    command = Command(Program(argv, env, blocked, True, True, path, redirects), own_group=False)
+    settings = settings._replace(drain=drain, forward_first=False, group=False, shield=None)
+    settings = settings._replace(recovers_all="state_dir" not in inherited)
+    outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))
+    command = Command(Program(argv, env, blocked, asked, file=path), False, outputs)
     # So that neither a tfinit above nor `pkill terraform` takes us for the engine.
     host.retitle("\0".join(["tfinit", os.path.basename(sys.argv[0]), *argv[1:]]))
 
     def is_left_behind() -> bool:
-        """`--shield` removes its links as it exits, perhaps before we could see it."""
+        """The tfinit above removes its links as it exits, perhaps before we could see it."""
         return not os.path.lexists(link) or any(not tree.may_live(one) for one, _ in above[:1])
 
     def keep(line: int) -> int:
-        # The tfinit above has seen to its directory, but could not know which state we use.
-        recovers = "state_dir" not in inherited or settings.records == "kubernetes"
-        keeper = partial(Keeper, asked, outputs, line, is_left_behind, recovers)
+        keeper = partial(Keeper, line, is_left_behind)
         ours = {name: value for name, value in env.items() if name != lookup.TRIED}
         return init.supervise(settings, ours, command, keeper)
 
-    return front.shield(outputs, keep)
+    stays = is_by_default and bool(above) and front.is_in_group_of(above[0][0].pid)
+    try:
+        return front.shield(outputs, keep, stays)
+    except front.NoKeeper as error:
+        log.warning("shield_unavailable", f"{error}, so the engine runs without the shield")
+        return _execute(path, argv, env, blocked)

@@ -6,9 +6,10 @@ from typing import Any
 from tfinit.core import backends, liveness, ownership
 from tfinit.core.holding import Holding
 from tfinit.core.liveness import Liveness, Signs
+from tfinit.core.risk import risk_of
 from tfinit.core.run import Record
 from tfinit.core.settings import Settings
-from tfinit.core.verdict import why_kept
+from tfinit.core.verdict import GONE_EARLIER, Verdict, why_kept
 from tfinit.locks.recorded import keeps_children, way_to
 from tfinit.locks.stocktake import at_a_glance
 from tfinit.outputs import messages
@@ -31,7 +32,7 @@ def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[
         row: dict[str, Any] = dict.fromkeys(
             (*_COLUMNS, "backend", "workspace", "directory", "why", "untracked")
         )
-        row |= {"record": path, "advice": []}
+        row |= {"record": path, "advice": [], "blocks_retry": False}
         try:
             record, signs = LifeWatch(store, path).look()
         except FileNotFoundError:
@@ -41,11 +42,9 @@ def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[
             found.append(row | {"status": "unreadable", "recover": f"keep {path}: {cause}"})
             continue
         life = liveness.judge(record, signs, settings.assume_dead_after)
-        run, is_over = record.run, life.condition in ("dead", "unsure")
-        if is_over and not run.untracked and (journal := journal_of(store, path, record, signs)):
-            record = record._replace(
-                run=run._replace(untracked=at_a_glance(run, journal).bounded())
-            )
+        if is_over := life.condition in ("dead", "unsure"):
+            journal = journal_of(store, path, record, signs)
+            record = record._replace(run=at_a_glance(record.run, journal))
         row |= {"status": life.condition, "why": life.why}
         found.append(
             row
@@ -58,8 +57,7 @@ def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[
 def warnings(store: Store) -> list[dict[str, Any]]:
     found = []
     for record in store.warnings().values():
-        state = record.run.state(unlocked=False)
-        row: dict[str, Any] = {"state": state, "why": messages.why(record.run, state)}
+        row: dict[str, Any] = {"state": risk_of(record.run).state, "why": messages.why(record.run)}
         row["unsaved_state"] = record.run.unsaved
         found.append(row | _about(record) | {"released": timestamp(record.released)})
     return sorted(found, key=lambda row: row["started"] or "")
@@ -68,13 +66,17 @@ def warnings(store: Store) -> list[dict[str, Any]]:
 def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]]) -> str:
     parts = [_table(runs, _COLUMNS) if runs else "No recorded runs.", *_resources(runs)]
     if warned:
-        parts += [_WARNING, _table(warned, _WARNING_COLUMNS), *_resources(warned), _ADVICE]
+        parts = parts[not runs :]
+        parts += [_WARNING, _table(warned, _WARNING_COLUMNS), *_resources(warned)]
+    if warned or any(row["blocks_retry"] for row in runs):
+        parts.append(_ADVICE)
     return "\n\n".join(parts)
 
 
 def _resources(found: list[dict[str, Any]]) -> list[str]:
     return [
-        "\n  ".join([f"Run {row['id']}:", *map(log.printable, row["advice"])])
+        f"Run {row['id']}{' blocks a retry' * row['blocks_retry']}:\n  "
+        + "\n  ".join(map(log.printable, row["advice"]))
         for row in found
         if row["advice"]
     ]
@@ -88,10 +90,11 @@ def _about(record: Record, over: bool = True) -> dict[str, Any]:
         "workspace": run.workspace,
         "directory": run.directory,
     }
-    state, lines = run.state(unlocked=False), messages.resource_lines(run)
-    if over and run.in_doubt:
-        lines.insert(0, f"state {state}: {messages.why(run, state)}")
-    risks = {"untracked": untracked_as_json(run.untracked), "advice": lines}
+    risk, lines = risk_of(run), messages.resource_lines(run)
+    if over and risk.in_doubt:
+        lines.insert(0, messages.state_line(Verdict(run, GONE_EARLIER, settled=0.0)))
+    risks: dict[str, Any] = {"untracked": untracked_as_json(run.untracked), "advice": lines}
+    risks["blocks_retry"] = over and risk.blocks_retry
     return row | where | {"started": timestamp(run.started)} | risks
 
 

@@ -33,6 +33,12 @@ def split(address: str) -> Instance:
     return Instance(match[1].removesuffix("."), match[2], match[3], index)
 
 
+def join(instance: Instance) -> str:
+    module, kind, name, key = instance
+    index = "" if key is None else f"[{quote(key) if isinstance(key, str) else key}]"
+    return f"{module}{'.' * bool(module)}{kind}.{name}{index}"
+
+
 def quote(text: str) -> str:
     """As an HCL string that stands for exactly this text, with no template in it."""
     special = "$%" if "{" in text else ""

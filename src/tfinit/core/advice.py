@@ -33,11 +33,27 @@ def can_import(entry: Created | Replaced, untracked: Untracked) -> bool:
 def lines(untracked: Untracked, engine: str) -> Iterator[str]:
     """One for each resource: what happened to it, and the next step. ``engine`` is for a shell."""
     for step in untracked.in_flight:
-        yield _in_flight(step)
+        yield _in_flight(step, untracked)
     for lost in untracked.replaced:
         yield _replaced(lost, untracked, engine)
     for made in untracked.created:
         yield _created(made, untracked)
+    for twice in untracked.doubled:
+        yield (
+            f"in the state twice: {twice.address} and {twice.other} have one ID. If the first was "
+            f"moved from the second, the next apply deletes it, unless you run "
+            f"`{_command(engine, 'state', 'rm', twice.other)}`"
+        )
+    for (where,) in untracked.unprovisioned:
+        yield (
+            f"not provisioned: {where} is in the state, but its provisioner was cut off and will "
+            f"not run again. To have it replaced, run `{_command(engine, 'taint', where)}`"
+        )
+    for (where,) in untracked.tainted:
+        yield (
+            f"tainted: the create of {where} was cut off, so the next apply destroys it and makes "
+            f"a new one. To keep it, check it and run `{_command(engine, 'untaint', where)}`"
+        )
 
 
 def imports_file(untracked: Untracked, run_id: str, engine: str) -> str | None:
@@ -55,11 +71,10 @@ def imports_file(untracked: Untracked, run_id: str, engine: str) -> str | None:
     return "".join([_HEAD.format(run=run_id, engine=_one_line(engine)), "\n", *notes, *blocks])
 
 
-def _in_flight(step: InFlight) -> str:
+def _in_flight(step: InFlight, untracked: Untracked) -> str:
     if step.action == "create":
-        what = (
-            "may exist. Unless the state has it, look for it at the provider; import or delete it"
-        )
+        look = "Look" if untracked.compared else "Unless the state has it, look"
+        what = f"may exist. {look} for it at the provider; import or delete it"
     else:
         what = "may be half done. The next plan shows what is left"
     return f"in flight: the {step.action} of {step.address} was cut off, and it {what}"
@@ -82,8 +97,12 @@ def _replaced(lost: Replaced, untracked: Untracked, engine: str) -> str:
         _, kind, name, _ = address.split(lost.address)
         aside = f"{kind}.{name}_old_{re.sub('[^A-Za-z0-9]', '', lost.id or '')[-8:]}"
         old, words = "still exists, so set it aside to be destroyed", ["mv", lost.address, aside]
-    command = f"{engine} state {shlex.join(words)}"
+    command = _command(engine, "state", *words)
     return f"{line}. The old object {old}: `{command}`. {_import_step(lost, untracked)}"
+
+
+def _command(engine: str, *words: str) -> str:
+    return f"{engine} {shlex.join(words)}"
 
 
 def _import_step(entry: Created | Replaced, untracked: Untracked) -> str:

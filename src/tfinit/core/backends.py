@@ -41,23 +41,23 @@ class Traits(NamedTuple):
     # Settings (lower case) and variables (upper case). Only these are ever written to a record.
     identity: str = ""  # those that tell one lock from another
     route: str = ""  # the rest of the way to it
-    newer: str = ""  # more of the way, which records in format 1 leave out
     needs: str = ""  # it has no lock unless one of these is set
     free: Mapping[str, str] = {}  # what force-unlock says of a free lock, per setting in use
     names_holder: bool = True
     relocks: bool = False  # a holder that loses the lock takes it again under a new ID
+    lapses: bool = False  # a dead run's lock goes by itself after a while
 
 
 _REMOTE = Traits(
     "state-rm",
     identity="hostname organization workspaces TF_CLOUD_HOSTNAME TF_CLOUD_ORGANIZATION",
-    newer="TF_CLOUD_PROJECT",
+    route="TF_CLOUD_PROJECT",
     names_holder=False,
 )
 
 TRAITS = {
-    "local": Traits("none", newer="path workspace_dir"),
-    "pg": Traits("none", newer="schema_name PG_SCHEMA_NAME"),
+    "local": Traits("none", route="path workspace_dir"),
+    "pg": Traits("none", route="schema_name PG_SCHEMA_NAME"),
     "s3": Traits(
         "force-unlock",
         identity="bucket key workspace_key_prefix",
@@ -67,11 +67,11 @@ TRAITS = {
             use_dualstack_endpoint custom_ca_bundle profile role_arn assume_role
             assume_role_with_web_identity shared_config_files shared_credentials_files
             shared_credentials_file skip_credentials_validation skip_requesting_account_id
-            skip_metadata_api_check skip_region_validation skip_s3_checksum encrypt
-            AWS_REGION AWS_DEFAULT_REGION AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT
-            AWS_ENDPOINT_URL_DYNAMODB AWS_DYNAMODB_ENDPOINT AWS_ENDPOINT_URL_STS AWS_STS_ENDPOINT
-            AWS_ENDPOINT_URL_IAM AWS_IAM_ENDPOINT""",
-        newer="allowed_account_ids forbidden_account_ids AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+            skip_metadata_api_check skip_region_validation skip_s3_checksum encrypt AWS_REGION
+            AWS_DEFAULT_REGION AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT
+            AWS_ENDPOINT_URL_DYNAMODB AWS_DYNAMODB_ENDPOINT AWS_ENDPOINT_URL_STS
+            AWS_STS_ENDPOINT AWS_ENDPOINT_URL_IAM AWS_IAM_ENDPOINT allowed_account_ids
+            forbidden_account_ids AWS_IGNORE_CONFIGURED_ENDPOINT_URLS""",
         needs="use_lockfile dynamodb_table",
         free={
             "use_lockfile": "NoSuchKey",
@@ -83,23 +83,19 @@ TRAITS = {
         identity="secret_suffix namespace KUBE_NAMESPACE",
         route="""
             host insecure in_cluster_config load_config_file config_path config_paths
-            config_context config_context_cluster cluster_ca_certificate
-            KUBE_HOST KUBE_INSECURE KUBE_IN_CLUSTER_CONFIG KUBE_LOAD_CONFIG_FILE KUBE_CONFIG_PATH
-            KUBE_CONFIG_PATHS KUBE_CTX KUBE_CTX_CLUSTER""",
-        newer="""
-            proxy_url config_context_auth_info
-            KUBE_PROXY_URL KUBE_CTX_AUTH_INFO KUBE_CLUSTER_CA_CERT_DATA""",
+            config_context config_context_cluster cluster_ca_certificate KUBE_HOST KUBE_INSECURE
+            KUBE_IN_CLUSTER_CONFIG KUBE_LOAD_CONFIG_FILE KUBE_CONFIG_PATH KUBE_CONFIG_PATHS
+            KUBE_CTX KUBE_CTX_CLUSTER proxy_url config_context_auth_info KUBE_PROXY_URL
+            KUBE_CTX_AUTH_INFO KUBE_CLUSTER_CA_CERT_DATA""",
         free={"": "state is already unlocked"},
     ),
     "gcs": Traits(
         "force-unlock",
         identity="bucket prefix",
         route="""
-            storage_custom_endpoint impersonate_service_account
-            GOOGLE_STORAGE_CUSTOM_ENDPOINT GOOGLE_BACKEND_STORAGE_CUSTOM_ENDPOINT""",
-        newer="""
-            universe_domain GOOGLE_BACKEND_UNIVERSE_DOMAIN GOOGLE_CLOUD_UNIVERSE_DOMAIN
-            STORAGE_EMULATOR_HOST""",
+            storage_custom_endpoint impersonate_service_account GOOGLE_STORAGE_CUSTOM_ENDPOINT
+            GOOGLE_BACKEND_STORAGE_CUSTOM_ENDPOINT universe_domain
+            GOOGLE_BACKEND_UNIVERSE_DOMAIN GOOGLE_CLOUD_UNIVERSE_DOMAIN STORAGE_EMULATOR_HOST""",
         free={"": "(?s)Failed to unlock state.*object doesn't exist"},
     ),
     "azurerm": Traits(
@@ -108,57 +104,59 @@ TRAITS = {
         route="""
             resource_group_name subscription_id tenant_id client_id environment metadata_host
             lookup_blob_endpoint use_azuread_auth use_oidc use_msi use_cli
-            use_aks_workload_identity ARM_ENVIRONMENT ARM_METADATA_HOST ARM_METADATA_HOSTNAME""",
-        newer="endpoint ARM_ENDPOINT ARM_USE_DNS_ZONE_ENDPOINT",
+            use_aks_workload_identity ARM_ENVIRONMENT ARM_METADATA_HOST ARM_METADATA_HOSTNAME
+            endpoint ARM_ENDPOINT ARM_USE_DNS_ZONE_ENDPOINT""",
         free={"": 'blob metadata "terraformlockid" was empty'},
     ),
     "consul": Traits(
         "consul",
         identity="path",
         route="""
-            address scheme datacenter lock ca_file cert_file key_file
-            CONSUL_HTTP_ADDR CONSUL_HTTP_SSL CONSUL_NAMESPACE CONSUL_PARTITION""",
-        newer="""
-            CONSUL_CACERT CONSUL_CAPATH CONSUL_CLIENT_CERT CONSUL_CLIENT_KEY
-            CONSUL_TLS_SERVER_NAME CONSUL_HTTP_SSL_VERIFY""",
+            address scheme datacenter lock ca_file cert_file key_file CONSUL_HTTP_ADDR
+            CONSUL_HTTP_SSL CONSUL_NAMESPACE CONSUL_PARTITION CONSUL_CACERT CONSUL_CAPATH
+            CONSUL_CLIENT_CERT CONSUL_CLIENT_KEY CONSUL_TLS_SERVER_NAME CONSUL_HTTP_SSL_VERIFY""",
         relocks=True,
+        lapses=True,
     ),
     "http": Traits(
         "http",
         identity="lock_address TF_HTTP_LOCK_ADDRESS",
         route="""
             address unlock_address lock_method unlock_method skip_cert_verification
-            client_ca_certificate_pem
-            TF_HTTP_ADDRESS TF_HTTP_UNLOCK_ADDRESS TF_HTTP_LOCK_METHOD TF_HTTP_UNLOCK_METHOD""",
-        newer="TF_HTTP_CLIENT_CA_CERTIFICATE_PEM",
+            client_ca_certificate_pem TF_HTTP_ADDRESS TF_HTTP_UNLOCK_ADDRESS TF_HTTP_LOCK_METHOD
+            TF_HTTP_UNLOCK_METHOD TF_HTTP_CLIENT_CA_CERTIFICATE_PEM""",
         needs="lock_address TF_HTTP_LOCK_ADDRESS",
     ),
     "oss": Traits(
         "state-rm",
         identity="bucket prefix key",
         route="""
-            region endpoint tablestore_endpoint tablestore_instance_name tablestore_table profile
-            ALICLOUD_REGION ALIBABA_CLOUD_REGION ALICLOUD_OSS_ENDPOINT ALIBABA_CLOUD_OSS_ENDPOINT
-            ALICLOUD_TABLESTORE_ENDPOINT ALIBABA_CLOUD_TABLESTORE_ENDPOINT""",
-        newer="OSS_ENDPOINT ALICLOUD_DEFAULT_REGION",
+            region endpoint tablestore_endpoint tablestore_instance_name tablestore_table
+            profile ALICLOUD_REGION ALIBABA_CLOUD_REGION ALICLOUD_OSS_ENDPOINT
+            ALIBABA_CLOUD_OSS_ENDPOINT ALICLOUD_TABLESTORE_ENDPOINT
+            ALIBABA_CLOUD_TABLESTORE_ENDPOINT OSS_ENDPOINT ALICLOUD_DEFAULT_REGION""",
         needs="tablestore_table",
     ),
     "cos": Traits(
         "state-rm",
         identity="bucket prefix key",
-        route="region endpoint domain TENCENTCLOUD_REGION TENCENTCLOUD_ENDPOINT",
-        newer="accelerate TENCENTCLOUD_DOMAIN",
+        route="""
+            region endpoint domain TENCENTCLOUD_REGION TENCENTCLOUD_ENDPOINT accelerate
+            TENCENTCLOUD_DOMAIN""",
     ),
     "oci": Traits(
         "state-rm",
         identity="namespace bucket key workspace_key_prefix",
-        route="region auth config_file_profile",
-        newer="CLIENT_HOST_OVERRIDES OCI_CLIENT_HOST_OVERRIDES",
+        route="""
+            region auth config_file_profile CLIENT_HOST_OVERRIDES OCI_CLIENT_HOST_OVERRIDES""",
     ),
     "remote": _REMOTE,
     "cloud": _REMOTE,
 }
 
+_SERVERS = """
+    s3 endpoint AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT storage_custom_endpoint
+    address CONSUL_HTTP_ADDR TF_HTTP_ADDRESS"""
 # Of the blocks above, these hold secrets beside their address.
 _SAFE_INSIDE = {
     "assume_role": {"role_arn", "session_name"},
@@ -166,10 +164,10 @@ _SAFE_INSIDE = {
 }
 
 
-def recorded_names(kind: str, with_newer: bool = True) -> list[str]:
+def recorded_names(kind: str) -> list[str]:
     """The settings that a run is known not to have had, if its record lacks them."""
     traits = TRAITS.get(kind) or Traits("none")
-    return f"{traits.identity} {traits.route} {traits.newer if with_newer else ''}".split()
+    return f"{traits.identity} {traits.route}".split()
 
 
 def address_of(kind: str, settings: Mapping[str, Any]) -> Backend:
@@ -178,6 +176,13 @@ def address_of(kind: str, settings: Mapping[str, Any]) -> Backend:
     if settings.get("workspace_key_prefix") == "" and kind == "s3":  # not the same as unset
         names.append("workspace_key_prefix")
     return Backend(kind, {name: _without_secrets(settings[name], name) for name in names})
+
+
+def servers(backend: Backend) -> set[str]:
+    """The servers that its settings name for the state, where they replace the usual ones."""
+    block = backend.settings.get("endpoints")
+    settings = backend.settings | (block if isinstance(block, dict) else {})
+    return {str(settings[name]).rstrip("/") for name in _SERVERS.split() if settings.get(name)}
 
 
 def hidden_parts(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ class Holding(NamedTuple):
     status: Condition | None = None  # None if nothing is known of its run
     why: str = "no run record names this lock, so tfinit cannot tell whether its holder is alive"
     run_id: str | None = None
+    is_kept: bool = False  # its run blocks a retry, and ``manual`` is the command that accepts it
 
     @property
     def operation(self) -> str:
@@ -22,6 +23,8 @@ class Holding(NamedTuple):
     def advice(self) -> str:
         if self.status in ("live", "orphaned"):
             return "Wait for it; only if it is stuck, stop it and then release the lock with"
+        if self.is_kept:
+            return "It stops a retry that would not be safe. Read `tfinit status` first; then run"
         if self.status == "dead":
             return "Check its state, then release the lock with"
         return "Once you know that it is dead, release the lock with"

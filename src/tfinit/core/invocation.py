@@ -40,6 +40,9 @@ class Invocation(NamedTuple):
     plan_file: str | None = None
     concise: bool = False  # it prints no progress
     names_state: bool = False  # a local state's file
+    creates: bool = False  # it is an apply, and neither -destroy nor -refresh-only
+    refreshes: bool = False  # it prints the ID of each object that the state has
+    may_ask: bool = True
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
@@ -68,14 +71,21 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         flags[name] = next(remaining, "") if name in _TAKES_VALUE and not equals else value
     if flags.keys() & {"h", "help", "v", "version"}:
         return Invocation("other", chdir)
+
+    def is_on(name: str, default: str = "false") -> bool:
+        return flags.get(name, default) not in _FALSE
+
     return Invocation(
         operation,
         chdir,
-        locking=operation in LOCKS_AS and flags.get("lock") not in _FALSE,
-        detailed_exit_code=flags.get("detailed-exitcode", "false") not in _FALSE,
+        locking=operation in LOCKS_AS and is_on("lock", "true"),
+        detailed_exit_code=is_on("detailed-exitcode"),
         plan_file=operand if operation == "apply" else None,
-        concise=flags.get("concise", "false") not in _FALSE,
+        concise=is_on("concise"),
         names_state=bool(flags.keys() & {"state", "state-out"}),
+        creates=operation == "apply" and not (is_on("destroy") or is_on("refresh-only")),
+        refreshes=is_on("refresh", "true") and not operand,
+        may_ask=is_on("input", environ.get("TF_INPUT", "true")),
     )
 
 

@@ -1,20 +1,31 @@
 """What a run did to its resources, and which of them its state lacks. Pure."""
 
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
-from tfinit.core.address import Instance, split
+from tfinit.core.address import Instance, join, split
 
 Action = Literal["create", "update", "delete"]
 # gap        a line may have been missed
 # closed     the output was read to its end
 # finished   the engine said that it was done
 # disturbed  it spoke of an interrupt, or of a provider that died
+# cancelled  it spoke of a second interrupt, after which it may save nothing
 # elsewhere  it was given a file for its state
-Mark = Literal["gap", "closed", "finished", "disturbed", "elsewhere"]
-Objects = Mapping[Instance, str | None]  # a state: the ID at each address
+# refreshed  it printed the objects that were there before, so any other is new
+Mark = Literal["gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed"]
 
 MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
+
+
+class Saved(NamedTuple):
+    """An object in a state."""
+
+    id: str | None
+    tainted: bool = False
+
+
+Objects = Mapping[Instance, Saved]
 
 
 class Step(NamedTuple):
@@ -46,6 +57,11 @@ class Journal(NamedTuple):
         return self._replace(marks=self.marks | {"gap"})
 
 
+class Ending(NamedTuple):
+    cut_short: bool  # or else an operation that did not finish has simply failed
+    saved: bool  # the engine is shown to have made its last save
+
+
 class Created(NamedTuple):
     address: str
     id: str | None
@@ -65,69 +81,123 @@ class Replaced(NamedTuple):
     old: Literal["destroyed", "exists", "unknown"]
 
 
+class Named(NamedTuple):
+    """The state has it. Its ID is left out, since one that is read from there may be a secret."""
+
+    address: str
+
+
+class Doubled(NamedTuple):
+    """The state has one object at two addresses, and deletes it when one of them goes."""
+
+    address: str
+    other: str
+
+
+# The lists of ``Untracked``. What blocks a retry and has no import block comes first.
+KINDS = ("in_flight", "doubled", "unprovisioned", "replaced", "created", "tainted")
+
+
 class Untracked(NamedTuple):
     created: tuple[Created, ...] = ()
     in_flight: tuple[InFlight, ...] = ()
     replaced: tuple[Replaced, ...] = ()
+    tainted: tuple[Named, ...] = ()  # their creates were cut off, but the state has them
+    unprovisioned: tuple[Named, ...] = ()  # saved as whole, though a provisioner was cut off
+    doubled: tuple[Doubled, ...] = ()
     imports: str | None = None  # the file with the import blocks
-    compared: bool = True  # or `created` has all that the run made, whether saved or not
+    compared: bool = True  # or the state was not read, and may have some of them
     complete: bool = True  # the journal has no gap
     omitted: int = 0  # these are only in that file
 
     @property
-    def at_risk(self) -> bool:
-        return bool(self.created or self.in_flight or self.replaced or self.omitted)
+    def total(self) -> int:
+        return sum(len(getattr(self, kind)) for kind in KINDS) + self.omitted
 
     @property
-    def all_clear(self) -> bool:
-        return self.complete and self.compared and not self.at_risk
-
-    @property
-    def cut_off(self) -> bool:
-        return any(step.action == "create" for step in self.in_flight)
+    def harms_retry(self) -> bool:
+        """Whether the next apply would duplicate, delete or skip something."""
+        cut_off = any(step.action == "create" for step in self.in_flight)
+        return bool(cut_off or self.created or self.replaced or self.unprovisioned or self.doubled)
 
     def bounded(self) -> "Untracked":
-        """Within ``MOST_TEXT``. What has no import block to speak for it comes first."""
-        size = 0
-
-        def fits(entry: tuple[object, ...]) -> bool:
-            nonlocal size
-            size += len(ascii(entry)) + 16
-            return size < MOST_TEXT
-
-        creates_first = sorted(self.in_flight, key=lambda step: step.action != "create")
-        in_flight = tuple(filter(fits, creates_first))
-        replaced, created = tuple(filter(fits, self.replaced)), tuple(filter(fits, self.created))
-        omitted = sum(map(len, self[:3])) - len(in_flight) - len(replaced) - len(created)
-        return Untracked(created, in_flight, replaced, *self[3:6], omitted)
+        """Within ``MOST_TEXT``. What harms a retry is the last to be left out."""
+        creates = [step for step in self.in_flight if step.action == "create"]
+        entries = [("in_flight", step) for step in creates]
+        entries += [(kind, one) for kind in KINDS[1:] for one in getattr(self, kind)]
+        entries += [("in_flight", step) for step in self.in_flight if step.action != "create"]
+        kept, size = dict[str, Any](dict.fromkeys(KINDS, ())), 0
+        for kind, entry in entries:
+            if (size := size + len(ascii(entry)) + 16) < MOST_TEXT:
+                kept[kind] += (entry,)
+        return self._replace(**kept, omitted=self.total - sum(map(len, kept.values())))
 
 
-def after_saving(journal: Journal, interrupted: bool) -> Untracked:
-    """The engine saved all that its providers had told it. Without a stop, the rest just failed."""
-    may_be_cut = interrupted or "disturbed" in journal.marks or "closed" not in journal.marks
-    cut = [step for step in journal.steps if may_be_cut and not (step.done or step.provisioning)]
-    in_flight = tuple(InFlight(step.address, step.action) for step in cut)
-    return Untracked(in_flight=in_flight, complete="gap" not in journal.marks)
-
-
-def compare(journal: Journal, state: Objects | None) -> Untracked:
-    """``state`` is None if it could not be read."""
-    made = [step for step in journal.steps if step.action == "create" and step.done]
+def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracked:
+    """``state`` is None if it was not read."""
     deletes = {step.address: step for step in journal.steps if step.action == "delete"}
-    known = {(instance.type, saved) for instance, saved in (state or {}).items()}
-    created, replaced = [], []
-    for step in made:
+    # An engine that has made its last save has saved all that it had finished.
+    steps = [one for one in journal.steps if (not ending.saved if one.done else ending.cut_short)]
+    updates = [step for step in steps if step.action == "update" and not ending.saved]
+    creates = [step for step in steps if step.action == "create"]
+    objects = state or {}
+    known = {(instance.type, saved.id) for instance, saved in objects.items()}
+    created, replaced, tainted, unprovisioned = [], [], [], []
+    in_flight = [
+        InFlight(one.address, one.action)
+        for one in steps
+        if not one.done and one.action != "create"
+    ]
+    for step in creates:
         instance, delete = split(step.address), deletes.get(step.address)
-        old_id = step.old_id or (delete and delete.old_id)
-        if instance not in (state or {}) and old_id and (instance.type, old_id) in known:
+        saved, old_id = objects.get(instance), _old_id(step, delete)
+        if not step.done:
+            if step.provisioning and ending.saved:
+                tainted.append(Named(step.address))
+            elif not saved or not _is_new(saved, old_id, "refreshed" in journal.marks):
+                in_flight.append(InFlight(step.address, "create"))
+            elif saved.tainted:
+                tainted.append(Named(step.address))
+            elif step.provisioning:
+                unprovisioned.append(Named(step.address))
+        elif not saved and old_id and (instance.type, old_id) in known:
             replaced.append(Replaced(step.address, step.id, "unknown"))  # and it was moved here
-        elif state is None or instance not in state:
+        elif not saved:
             created.append(Created(step.address, step.id))
-        elif lost := _lost_replacement(step, delete, state[instance]):
+        elif lost := _lost_replacement(step, delete, saved.id):
             replaced.append(lost)
-    in_flight = [InFlight(step.address, step.action) for step in journal.steps if not step.done]
-    facts = state is not None or not made, "gap" not in journal.marks
-    return Untracked(tuple(created), tuple(in_flight), tuple(replaced), None, *facts)
+    return Untracked(
+        created=tuple(created),
+        in_flight=tuple(in_flight),
+        replaced=tuple(replaced),
+        tainted=tuple(tainted),
+        unprovisioned=tuple(unprovisioned),
+        doubled=tuple(_doubled(updates, journal, objects)),
+        compared=state is not None or len(creates) + len(updates) == len(tainted),
+        complete="gap" not in journal.marks,
+    )
+
+
+def _old_id(step: Step, delete: Step | None) -> str | None:
+    """Empty if there was an old object whose ID is not known, and None if none was seen."""
+    return step.old_id or (delete.old_id or "" if delete else step.old_id)
+
+
+def _is_new(saved: Saved, old_id: str | None, refreshed: bool) -> bool:
+    """Whether the object at the address of an unfinished create can only have come from it."""
+    if old_id:
+        return saved.id != old_id
+    return saved.tainted or (old_id is None and refreshed)
+
+
+def _doubled(updates: list[Step], journal: Journal, state: Objects) -> Iterator[Doubled]:
+    """When OpenTofu saves in mid-run, an object that it moved and updated is at both addresses."""
+    touched = {split(step.address) for step in journal.steps} if updates else set()
+    idle = {(at.type, saved.id): at for at, saved in state.items() if at not in touched}
+    for step in updates:
+        saved = state.get(instance := split(step.address))
+        if saved and saved.id and (other := idle.get((instance.type, saved.id))):
+            yield Doubled(step.address, join(other))
 
 
 def _lost_replacement(step: Step, delete: Step | None, saved: str | None) -> Replaced | None:

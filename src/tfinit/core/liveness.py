@@ -13,7 +13,7 @@ from tfinit.core.process import HOST_PIDS, Place, Presence
 from tfinit.core.run import Record
 
 HEARTBEAT = 1.0
-STILL, STILL_IN_FORMAT_1 = 3.0, 11.0  # watched for this long, a heartbeat has stopped
+STILL = 3.0  # watched for this long, a heartbeat has stopped
 LATELY = 30.0  # allows for clocks that differ
 SOON = 10.0
 LEASE, LEASE_HEARTBEAT = "lease", 10.0  # the identity of a Lease, as a life file
@@ -77,10 +77,9 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
         return Liveness("dead", "the machine has restarted since")
 
     silent_for = signs.now - file.touched if file else 0.0
-    needed = STILL_IN_FORMAT_1 if record.from_format_1 else file.stops_in if file else 0
-    still = file is not None and file.still_for >= needed
+    still = file is not None and file.still_for >= file.stops_in
     unlocked = file is not None and file.locked is False and _same_file(record, signs)
-    let_go = unlocked and bool(file and (file.shares_locks or still or record.from_format_1))
+    let_go = unlocked and bool(file and (file.shares_locks or still))
     if record.held_by_init and let_go:  # the kernel ends a PID namespace with its PID 1
         return Liveness("dead", "its container has ended")
     if record.held_by_init and unlocked:
@@ -112,10 +111,7 @@ def _by_its_pod(record: Record, signs: Signs) -> Liveness | None:
 
 
 def source(record: Record, signs: Signs) -> Source:
-    if not _same_file(record, signs):
-        return "moved record"
-    unseen_end = record.run.ended is None and not record.outlived
-    return "format 1" if record.from_format_1 and unseen_end else "record"
+    return "record" if _same_file(record, signs) else "moved record"
 
 
 def in_sight(there: Place, here: Place) -> bool:
@@ -133,7 +129,7 @@ def _same_file(record: Record, signs: Signs) -> bool:
     # A Lease is written late, and may come from a backup, so it counts as a copy does.
     if not signs.file or signs.file.identity == LEASE or not _same_kernel(record.place, signs.here):
         return False
-    return record.from_format_1 or signs.file.identity == record.life_file
+    return signs.file.identity == record.life_file
 
 
 def _rebooted(record: Record, signs: Signs) -> bool:
@@ -146,7 +142,7 @@ def _rebooted(record: Record, signs: Signs) -> bool:
     # A clone has the same names, but not the same file. Device numbers change at a boot.
     same_inode = str(record.life_file).partition(":")[2] == file.identity.partition(":")[2]
     silent_since_boot = there.boot != here.boot and file.touched < signs.booted
-    return silent_since_boot and (same_inode or record.from_format_1)
+    return silent_since_boot and same_inode
 
 
 def _no_proof(record: Record, signs: Signs) -> str:
@@ -158,5 +154,5 @@ def _no_proof(record: Record, signs: Signs) -> str:
     if not _same_kernel(record.place, signs.here):
         return "it ran on another machine, which is silent but may only be frozen or cut off"
     if not _same_file(record, signs):
-        return "this state directory is a copy, or another mount, of the one that it used"
+        return "this state directory is not shown to be the one that it used, and may be a copy"
     return "its tfinit is gone, but its engine may still run where this tfinit cannot see it"

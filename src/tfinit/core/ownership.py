@@ -22,8 +22,7 @@ STRAIGHT_AFTER = 10.0  # seconds after a kill, for locks that name no holder
 #   watched       this tfinit saw it end
 #   record        its record, in the very directory that it was written to
 #   moved record  a record that may be a copy, whose original may have been settled
-#   format 1      an old record in its own directory, with no end: it died with its tfinit
-Source = Literal["watched", "record", "moved record", "format 1"]
+Source = Literal["watched", "record", "moved record"]
 
 
 class Circumstances(NamedTuple):
@@ -125,7 +124,7 @@ def judge_end(run: Run, around: Circumstances) -> Ownership:
             why = "the run failed so soon that it may have unlocked before its ID was read"
             return Ownership("unknown", why)
         return Ownership("ours", "it has the ID that the run held it under")
-    if run.interrupts or not (run.died or around.source == "format 1"):
+    if run.interrupts or not run.died:
         why = "its ID was not read in time, and the run may have unlocked and another taken over"
         return Ownership("unknown", why)
     if run.contested or around.source == "moved record":

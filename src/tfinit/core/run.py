@@ -7,13 +7,15 @@ import zlib
 from typing import Any, Literal, NamedTuple
 
 from tfinit.core import state_address
-from tfinit.core.invocation import changes_resources, exits_2_only_in_a_crash
+from tfinit.core.invocation import exits_2_only_in_a_crash
 from tfinit.core.journal import Untracked
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
 
-State = Literal["saved", "uncertain", "errored", "unknown"]
+# off       --no-shield
+# bypassed  the engine was not called through the shield
+NoJournal = Literal["off", "bypassed"]
 # What vouches for a lock's ID: work that surely followed the read, or only a provider or prompt
 # that was there soon after it.
 IdProof = Literal["firm", "provider", "prompt"]
@@ -68,6 +70,10 @@ class Run(NamedTuple):
     read_only: bool = False  # its directory is, so a failed upload would have left no file
     unsearched: bool = False  # its directory has not been searched for that file
     untracked: Untracked | None = None  # None without a journal
+    why_no_journal: NoJournal | None = None
+    adds_nothing: bool = False  # it is an apply with -destroy or -refresh-only
+    unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
+    overruled: bool = False  # a person has accepted the risk, or has removed its lock
 
     @property
     def key(self) -> str:
@@ -118,6 +124,16 @@ class Run(NamedTuple):
         return self.exit_code == 0 or (self.exit_code == GO_FATAL and self.detailed_exit_code)
 
     @property
+    def creates(self) -> bool:
+        """Whether it can make objects that its state should have."""
+        return self.operation == "apply" and not self.adds_nothing
+
+    @property
+    def still_locks(self) -> bool:
+        """Its lock was found after its end, and nobody is known to have removed it."""
+        return self.unlocked is False and not (self.unlock_sent or self.overruled)
+
+    @property
     def never_began(self) -> bool:
         """These signals only kill an engine that has not yet set itself up."""
         return self.exit_code in (-signal.SIGINT, -signal.SIGTERM) and self.seen_holding is None
@@ -133,34 +149,6 @@ class Run(NamedTuple):
             return self.left_providers or only_crash
         return code == PANIC or (code < 0 and not self.never_began)
 
-    @property
-    def in_doubt(self) -> bool:
-        """Whether a person should look at its state before the next run, if it left its lock."""
-        state = self.state(unlocked=False)
-        cleared = self.untracked is not None and self.untracked.all_clear
-        return state == "errored" or not (state == "saved" or cleared)
-
-    def state(self, unlocked: bool | None = None) -> State:
-        """``unlocked``: whether its lock was gone right after its end, if anybody looked."""
-        if self.unsaved:
-            return "errored"
-        if not changes_resources(self.operation) or self.never_began or self.succeeded:
-            return "saved"
-        if self.ended is None:
-            return "unknown"
-        if self.died or self.lost_providers or self.interrupts > 1:
-            return "uncertain"
-        if known := self.untracked:
-            may_hide_one = self.operation == "apply" and self.interrupts and not known.complete
-            if known.cut_off or may_hide_one:
-                return "uncertain"
-        if (self.read_only or self.unsearched) and (self.status is not None or unlocked):
-            return "unknown"
-        if self.status is not None:
-            return "saved"
-        # An engine unlocks only after it has saved.
-        return "unknown" if unlocked is None else "saved" if unlocked else "uncertain"
-
 
 class Record(NamedTuple):
     """What is kept of a run, for whoever has to settle it if its tfinit is killed."""
@@ -175,7 +163,6 @@ class Record(NamedTuple):
     given_up: bool = False  # its tfinit could not settle it, and is done with it
     accepted: bool = False  # a person has dealt with its state
     released: float | None = None  # in a warning: when its lock was
-    from_format_1: bool = False
     pod: Pod | None = None
 
     def policy_with(self, asked: Policy) -> Policy:

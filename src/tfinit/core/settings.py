@@ -33,7 +33,8 @@ class Settings(NamedTuple):
     state_dir: str | None = None
     report: str | None = None
     engines: tuple[str, ...] = ()
-    shield: bool = False
+    shield: bool | None = None  # unless it was asked for, a run gets no session of its own
+    recovers_all: bool = True  # at its start; False if a tfinit above has, in the same directory
     group: bool = False
     warn_reaped: bool = False
     successes: tuple[int, ...] = ()

@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 from tfinit.core import backends, invocation
 from tfinit.core.holder import Holder
-from tfinit.core.run import Run, State
+from tfinit.core.risk import Cause, Risk, State, lock_outlasts, risk_of
+from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 
 UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
 WOULD_RELEASE = "it would be released"
 PASSED_ON = "a later run has held it since"
+KEPT_FROM_RETRY = "it is the run's, and it stops a retry that would not be safe"
 
 
 class LockStatus(NamedTuple):
@@ -26,29 +28,39 @@ class LockStatus(NamedTuple):
         return self.word in ("kept", "unknown")
 
 
+GONE_EARLIER = LockStatus("unchecked", "it was gone when the run was settled")
+
+
 class Verdict(NamedTuple):
     run: Run
     lock: LockStatus
-    state: State
     settled: float | None = None
     calm: bool = False  # its lock could not be read, but nothing suggests that the run failed
     state_dir: str | None = None  # where its record is; or ``LEASES``
 
     @property
+    def risk(self) -> Risk:
+        return risk_of(self.run)
+
+    @property
+    def state(self) -> State:
+        return self.risk.state
+
+    @property
     def restore(self) -> str | None:
-        return by_hand(self.run, "state", "push", self.run.unsaved) if self.run.unsaved else None
+        """It passes the run's own lock, which goes on keeping everybody else out."""
+        run, options = self.run, ["-lock=false"] * self.run.still_locks
+        return by_hand(run, "state", "push", *options, run.unsaved) if run.unsaved else None
 
     @property
     def unremarkable(self) -> bool:
         """Nothing shows that its state was saved, but nor does anything suggest otherwise."""
-        run = self.run
-        failed_unseen = run.unsearched and bool(run.status or run.interrupts)
-        hidden = self.state == "unknown" and run.ended is not None and not failed_unseen
-        return hidden and (self.calm or self.lock.word in ("free", "unchecked", "foreign"))
+        is_quiet = self.risk.cause in (Cause.NO_SIGN, Cause.FAILED_UNSEEN)
+        return is_quiet and (self.calm or not self.lock.remains)
 
     @property
     def needs_attention(self) -> bool:
-        return self.lock.remains or not (self.state == "saved" or self.unremarkable)
+        return self.lock.remains or self.risk.in_doubt or self.state == "uncertain"
 
     @property
     def is_news(self) -> bool:
@@ -78,12 +90,27 @@ class Verdict(NamedTuple):
         return (run.died or left_its_lock) and not run.forced
 
 
-def verdict_on(run: Run, lock: LockStatus, watched: bool) -> Verdict:
-    """``watched``: the run ended just now, so nobody can have unlocked for it by hand."""
-    outlives_run = run.backend and backends.keeps_locks(run.backend)
-    seen_gone = (lock.word in ("free", "foreign") and outlives_run) or lock.why == PASSED_ON
-    unlocked = False if lock.lock_id else True if watched and seen_gone else None
-    return Verdict(run, lock, run.state(unlocked))
+def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False) -> Run:
+    """The run, with what its lock shows of who unlocked.
+
+    ``watched``: it ended just now, so nobody can have unlocked for it by hand.
+    ``disturbed``: its journal tells of an interrupt.
+    """
+    if lock.lock_id:
+        return run._replace(unlocked=False)
+    is_gone = lock.word in ("free", "foreign") or lock.why == PASSED_ON
+    if not (is_gone and run.backend and lock_outlasts(run)):
+        return run
+    if watched:
+        return run._replace(unlocked=True)
+    if backends.TRAITS[run.backend.type].lapses or run.unlock_sent:
+        return run
+    was_struck = (run.died or run.ended is None) and not (
+        run.interrupts or disturbed or run.unsaved
+    )
+    if run.unlocked is False or was_struck:  # the engine cannot have, so it was a person
+        return run._replace(overruled=True)
+    return run._replace(unlocked=True)
 
 
 def why_unchecked(run: Run, troubled: bool) -> str | None:
@@ -108,13 +135,12 @@ def is_in_the_way(run: Run, lock: LockStatus) -> bool:
 
 def why_kept(run: Run, policy: Policy) -> str | None:
     """Why a lock that is the run's has to stay."""
-    state = run.state(unlocked=False)
     if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
         return "the engine keeps it on purpose after a failed upload"
     if policy == "never":
         return "it is the run's, but --unlock is never"
-    if policy == "safe" and run.in_doubt:
-        return f"it is the run's, but --unlock is safe and the state is {state}"
+    if policy == "safe" and risk_of(run._replace(unlocked=False)).blocks_retry:
+        return KEPT_FROM_RETRY
     return None
 
 

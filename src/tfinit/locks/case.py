@@ -1,5 +1,6 @@
 """One run's lock, as the task that reads or settles it sees it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection
 from contextlib import suppress
@@ -7,10 +8,12 @@ from typing import Any
 
 from tfinit.core.backends import TRAITS, Access, keeps_locks
 from tfinit.core.holder import ProbeResult
+from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, may_be_a_probes
 from tfinit.core.process import Process
 from tfinit.core.run import Run
 from tfinit.core.settings import Policy
+from tfinit.core.verdict import LockStatus, taught_by
 from tfinit.locks.client import Client, probe_id_for
 from tfinit.locks.engine import AzureClient, EngineClient
 from tfinit.records.store import Store
@@ -21,6 +24,8 @@ from tfinit.terraform.workdir import failed_upload, is_read_only
 
 
 class Case(ABC):
+    has_just_ended = False  # under our eyes, so nobody can have unlocked or mended by hand
+
     def __init__(self, run: Run, access: Access | None, policy: Policy) -> None:
         self.run, self.access, self.policy = run, access, policy
         self.retry = True  # after a first read that failed
@@ -35,6 +40,11 @@ class Case(ABC):
         """Of its lock. What is seen of the engine itself is the tracker's to say."""
         self._learned |= facts
         self.run = self.run._replace(**facts)
+
+    def learn_from(self, lock: LockStatus, journal: Journal | None) -> None:
+        disturbed = journal is not None and "disturbed" in journal.marks
+        run = taught_by(lock, self.run, self.has_just_ended, disturbed)
+        self.learn(unlocked=run.unlocked, overruled=run.overruled)
 
     @abstractmethod
     async def save(self) -> bool:
@@ -60,16 +70,19 @@ class Case(ABC):
 
     async def rescue_state(self, store: Store | None, since: float) -> None:
         """Note a state that the run could not upload, and copy it before its directory goes."""
-        if self.run.unsaved:
+        if self.run.unsaved or self.run.unlocked:  # it has been looked for
             return
         with log.contained("look for an errored.tfstate, or copy it"):
-            found = None
+            found, copy = None, store and store.files and store.files.rescued_path(self.run)
+            # A tfinit can be killed between making the copy and noting it.
+            if copy and not self.has_just_ended and await off_loop(os.path.isfile, copy):
+                return self.learn(unsaved=copy)
             with suppress(OSError):
                 if found := await off_loop(failed_upload, self.run, since):
                     self.learn(unsaved=found)
                 elif await off_loop(self.has_own_checkout):
                     self.learn(read_only=await off_loop(is_read_only, self.run), unsearched=False)
-            if found and store and store.files:
+            if found and store and store.files and not self.dry_run:
                 self.learn(unsaved=await off_loop(store.files.rescue, self.run, found))
 
     async def on_record(self, read: Awaitable[ProbeResult]) -> ProbeResult:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfinit.core import liveness
@@ -11,10 +11,11 @@ from tfinit.core.backends import Access
 from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.ownership import NOT_YET, Circumstances
 from tfinit.core.process import Process
+from tfinit.core.risk import lock_outlasts
 from tfinit.core.run import Record, Run
 from tfinit.core.run_events import VerdictReached
 from tfinit.core.stop import Stop
-from tfinit.core.verdict import LockStatus, verdict_on
+from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.locks.case import Case
 from tfinit.locks.client import probe_id_for
 from tfinit.locks.settle import RIVAL_PATIENCE, pending, settle
@@ -29,6 +30,7 @@ TO_FINISH = 30.0  # more, for a start that has begun to release a lock which its
 FOR_PROBE = 3.0  # what a wait for proof leaves over
 FOR_STOP = 300.0  # as long as a keeper takes if it knows no grace period
 POLL = 0.05
+TO_HEAR_OF_STOP = 1.0  # for a keeper to notice that its step was killed, and note that
 NOT_HERE = "a Lease is settled only with the backend settings of its state and its locks"
 LAST_SIGN = "a run's last sign of life"
 
@@ -44,10 +46,16 @@ class Errand:
     on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
     dry_run: bool = False
     accept: Collection[str] = ()
-    # For a store that is not trusted: the state that we have settings for, and the run of ours
-    # that is about to lock it.
+    admits: bool = False  # an apply waits to hear whether it may go ahead
+    # The state that we have settings for, and the run of ours that is about to lock it.
     own: access.Own | None = None
     beside: Case | None = None
+    spoken_of: set[str] = field(default_factory=set)  # the IDs of the runs that the log has had
+
+    def concerns(self, run: Run) -> bool:
+        """A start sees only to the state that it is about to use. This may read files."""
+        is_all = self.on_demand or not self.own or not self.store.is_trusted
+        return is_all or bool(self.own and access.is_same_state(run, self.own))
 
     def accepts(self, run: Run) -> bool:
         return "all" in self.accept or run.id in self.accept
@@ -62,7 +70,8 @@ def way_to(
 ) -> access.Own:
     """A recorded run as we may act on it, and the way to its lock."""
     if store.is_trusted:
-        return run, access.for_record(run, environ, globs)
+        environ = own[1].environ if own and own[1] else environ
+        return run, access.for_record(run, environ, globs, own and own[0].directory)
     # A lock under a probe's ID is given back unjudged, so that ID is not the record's to say.
     if run.probe_id:
         run = run._replace(probe_id=probe_id_for(run._replace(probe_id=None)))
@@ -139,12 +148,19 @@ class RecordedRun(Case):
         self._life = liveness.judge(self._record, self._signs, self._settings.assume_dead_after)
 
     async def _wait_for_proof(self) -> None:
-        on_demand, said = self._recovery.on_demand, False
+        on_demand, said, began = self._recovery.on_demand, False, time.monotonic()
         while True:
             await self._look()
             life, orphaned = self._life, self._life.condition == "orphaned"
-            stopping = self._is_stopping_here() and not self.dry_run
-            worth = life.proof_due or (on_demand and (life.provisional or orphaned or stopping))
+            stopping = self._is_stopping() and not self.dry_run
+            # With no lock to keep an apply out, only this can.
+            is_unguarded = self._recovery.admits and not lock_outlasts(self.run)
+            worth = life.proof_due or stopping or (on_demand and orphaned)
+            worth |= life.provisional and (on_demand or is_unguarded)
+            is_near = life.condition == "live" and self._is_in_sight and not self.dry_run
+            may_stop = on_demand and is_near and time.monotonic() < began + TO_HEAR_OF_STOP
+            if may_stop and not worth and await tasks.pause(POLL):
+                continue
             in_time = self._may_wait(0 if on_demand else FOR_PROBE)
             if not worth or not in_time or (orphaned and self.dry_run):
                 return
@@ -157,10 +173,17 @@ class RecordedRun(Case):
                 await self._see_it_end(Process(self.run.pid, self.run.born))
             await tasks.until(lambda: self._recovery.stop.began is not None, self._store.poll)
 
-    def _is_stopping_here(self) -> bool:
-        """A keeper goes on with its stop after the step that started it has been killed."""
-        lately = time.time() < (self.run.interrupted or 0) + FOR_STOP
-        return self._life.condition == "live" and lately and self._is_in_sight
+    def _is_stopping(self) -> bool:
+        """Whether its own tfinit is about to say what became of it, and we need to know."""
+        recovery, run = self._recovery, self.run
+        lately = time.time() < (run.interrupted or 0) + FOR_STOP
+        has_let_go = recovery.beside and recovery.beside.run.seen_holding and run.seen_holding
+        if self._life.condition != "live":
+            return False
+        if recovery.admits:
+            return bool(lately or run.ended or has_let_go)
+        # A keeper goes on with its stop after the step that started it has been killed.
+        return recovery.on_demand and bool(lately or run.ended) and self._is_in_sight
 
     async def _see_it_end(self, engine: Process) -> None:
         """In place of its canary, which is dead too."""
@@ -205,11 +228,12 @@ class RecordedRun(Case):
         accepted, recovery = self._recovery.accepts(self.run), self._recovery
         way = self._store, record.run, recovery.environ, settings.engines, recovery.own
         self.run, self.access = await off_loop(way_to, *way)
+        policy = "safe" if settings.unlock == "safe" else record.policy
+        self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
+        self.learn(overruled=self.run.overruled or self._record.accepted)
         if life.condition == "dead":
-            policy = "safe" if settings.unlock == "safe" else record.policy
-            self._record = record._replace(accepted=record.accepted or accepted, policy=policy)
             if self.run.directory == record.run.directory:
-                await self.rescue_state(None if self.dry_run else self._store, self.run.started)
+                await self.rescue_state(self._store, self.run.started)
             await self.save()
             self._dead = await self._end_children()
         self.policy = self._record.policy_with(settings.unlock)
@@ -221,15 +245,18 @@ class RecordedRun(Case):
         await self.save()
         with tasks.patience(PATIENCE):
             lock = await self._settle(accepted)
+        self.learn_from(lock, journal)
         await stocktake.after_release()
         if lock.why == NOT_YET.why and not lock.holder and accepted:
             lock = LockStatus("free", "the backend holds no lock, and the run is accepted as dead")
         if (life.assumed and lock.lock_id) or (life.condition == "unsure" and lock.remains):
             lock = lock._replace(why=f"{lock.why}; {life.why}")
-        verdict = verdict_on(self.run, lock, watched=False)
-        verdict = verdict._replace(settled=time.time(), state_dir=self._store.path)
+        verdict = Verdict(self.run, lock, time.time(), state_dir=self._store.path)
+        recovery.spoken_of.add(self.run.id)
         tasks.post(VerdictReached(self.run.id, verdict, speak=True))
-        if not self.dry_run and not lock.remains:
+        if lock.remains:
+            await self.save()
+        elif not self.dry_run:
             await off_loop(retire, self._store, self._name, self._to_store())
         return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
 
@@ -272,7 +299,8 @@ class RecordedRun(Case):
         record = self._to_store()
         with log.contained("update a run record"):
             # One that is not shown dead may still be its own tfinit's to write.
-            if self._life.condition == "dead" and not self.dry_run and record != self._stored:
+            is_ours = self._life.condition == "dead" or record.accepted
+            if is_ours and not self.dry_run and record != self._stored:
                 await off_loop(self._store.save, self._name, record)
                 self._stored = record
             return True

@@ -2,12 +2,16 @@
 
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
 from tfinit.core import backlog
-from tfinit.core.run_events import ProblemFound
+from tfinit.core.risk import risk_of
+from tfinit.core.run import Record
+from tfinit.core.run_events import ProblemFound, VerdictReached
+from tfinit.locks.blocks import WarnedRun
 from tfinit.locks.recorded import POLL, TO_FINISH, Errand, RecordedRun
 from tfinit.locks.stocktake import FOR_STATE
 from tfinit.records.writer import open_records
@@ -26,6 +30,8 @@ ADVICE = "so a lock may still be held; see tfinit status, and try again with tfi
 @dataclass
 class Recovery(Errand):
     unsettled: int = 0
+    skip: Collection[str] = ()  # the names of records that we have just tried
+    tried: set[str] = field(default_factory=set)
     _has_run: bool = False
     _under_way: dict[str, tuple[tasks.Task, list[RecordedRun]]] = field(default_factory=dict)
     _unheard: set[str] = field(default_factory=set)  # chosen, but nothing has been said of them
@@ -44,13 +50,14 @@ class Recovery(Errand):
     async def _run(self) -> int:
         grace = self.stop.settings.grace or inf
         limit = grace if self.on_demand else _patience(self.store.is_trusted)
-        entries = [entry for entry in await self._list() if entry.name not in open_records()]
-        accepted = await self._drop_warnings() if self.accept else 0
+        passed_over = {*open_records(), *self.skip}
+        entries = [entry for entry in await self._list() if entry.name not in passed_over]
         self.unsettled += len(entries)
-        if self.on_demand:
+        if self.on_demand or self.admits:
             entries = [entry._replace(refusals=0) for entry in entries]
         first, again = backlog.choose(entries, time.time())
         self._unheard = {entry.name for entry in first + again}
+        self.tried = {entry.name for entry in first}
         if resting := len(entries) - len(self._unheard):
             self._complain(f"{_runs(resting)} could not be settled earlier, {ADVICE}")
         ends, is_crowd = time.monotonic() + limit, len(first) > AT_ONCE
@@ -63,9 +70,20 @@ class Recovery(Errand):
             await self._try_again([entry.name for entry in again])
         if self.stop.began is not None or not self._under_way:
             await self.wind_up()
+        warnings = await self._review_warnings() if self.on_demand or self.admits else 0
         if self.stop.began is None and not self.dry_run:
             in_background(self.store.tidy)
-        return len(entries) + accepted
+        return len(entries) + warnings
+
+    def _backlog(self) -> list[backlog.Entry]:
+        entries = self.store.backlog()
+        if self.on_demand or not self.own or not self.store.is_trusted:
+            return entries
+        found = []
+        for entry in entries:
+            with suppress(OSError, ValueError):  # `status` and `recover` report those
+                found += [entry] if self.concerns(self.store.load(entry.name).run) else []
+        return found
 
     async def _list(self) -> list[backlog.Entry]:
         """A stop hardly waits for it."""
@@ -73,7 +91,7 @@ class Recovery(Errand):
 
         async def read() -> None:
             try:
-                found.append(await off_loop(self.store.backlog))
+                found.append(await off_loop(self._backlog))
             except OSError as error:
                 found.append(error)
 
@@ -124,22 +142,32 @@ class Recovery(Errand):
     def _cases(self) -> list[RecordedRun]:
         return [case for _, cases in self._under_way.values() for case in cases]
 
-    async def _drop_warnings(self) -> int:
-        warnings = await off_loop(self.store.warnings)
-        accepted = {name: record for name, record in warnings.items() if self.accepts(record.run)}
-        self.unsettled += len(accepted)
-        for name, record in accepted.items():
-            with log.contained("drop a warning"):
-                if not self.dry_run:
-                    await off_loop(self.store.remove, name)
-                verb = "would drop" if self.dry_run else "dropped"
-                log.info(
-                    "warning_dropped",
-                    f"{verb} the warning about run {record.run.id}",
-                    **record.run.label,
-                )
-                self.unsettled -= 1
-        return len(accepted)
+    async def _review_warnings(self) -> int:
+        """Those that block a retry, or are accepted. Returns how many there were."""
+
+        def wanted() -> dict[str, Record]:
+            return {
+                name: record
+                for name, record in self.store.warnings().items()
+                if risk_of(record.run).blocks_retry or self.accepts(record.run)
+                if self.concerns(record.run)
+            }
+
+        with tasks.patience(inf if self.on_demand else FOR_LIST):
+            warnings = await off_loop(wanted) if self.stop.began is None else {}
+        for name, record in warnings.items():
+            remains = True
+            with log.contained("look at a warning"):
+                # The state of a run that we have only just settled need not be read again.
+                if self.stop.began is None and record.run.id not in self.spoken_of:
+                    block = await WarnedRun(self, name, record).review()
+                    remains = block is not None
+                    if block and self.on_demand:
+                        tasks.post(VerdictReached(block.run.id, block, speak=True))
+            self.unsettled += remains and (
+                self.stop.settings.unlock != "own" or self.accepts(record.run)
+            )
+        return len(warnings)
 
     async def _recover(
         self, name: str, cases: list[RecordedRun], retry: bool, beside: bool

@@ -34,7 +34,7 @@ def unsettled(run: Run, why: str, access: Access | None = None) -> LockStatus:
 def pending(run: Run, why: str, access: Access | None = None) -> Verdict:
     """What can be said before any probe."""
     takes_none = LockStatus("unchecked", "the run takes no lock")
-    return Verdict(run, unsettled(run, why, access) if run.locking else takes_none, run.state())
+    return Verdict(run, unsettled(run, why, access) if run.locking else takes_none)
 
 
 async def wait_for_quiet(case: Case, stop: Stop) -> str | None:

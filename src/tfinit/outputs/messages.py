@@ -1,23 +1,40 @@
 """A verdict in words."""
 
 import shlex
+from collections.abc import Sequence
 from typing import cast
 
 from tfinit.core import advice
 from tfinit.core.codes import Code
-from tfinit.core.invocation import has_journal
 from tfinit.core.ownership import NOT_YET
-from tfinit.core.run import Run, State
+from tfinit.core.risk import Cause, risk_of
+from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
-from tfinit.core.verdict import WOULD_RELEASE, Verdict
+from tfinit.core.verdict import GONE_EARLIER, KEPT_FROM_RETRY, WOULD_RELEASE, Verdict
 from tfinit.system import log
 
-_STATES: dict[State, str] = {
-    "saved": "",
-    "uncertain": "the run was cut short, so resources may be untracked",
-    "errored": "the upload failed",
-    "unknown": "the run's end was not seen, so resources may be untracked",
+_UNTRACKED = "resources may be untracked"
+_NO_JOURNAL: dict[NoJournal | None, str] = {
+    "off": "There is no journal, because the shield is off",
+    "bypassed": "There is no journal, because the engine was not called through the shield's link "
+    "on PATH",
+    None: "There is no journal",
 }
+
+
+def accept_command(store: str, runs: Sequence[Run]) -> str:
+    words = ["tfinit", "recover", "--records" if store == LEASES else "--state-dir", store]
+    return shlex.join([*words, "--accept", ",".join(run.id for run in runs)])
+
+
+def next_step(store: str, runs: Sequence[Run]) -> str:
+    """For runs that block a retry."""
+    accept = f"`{accept_command(store, runs)}`"
+    if any(run.unsaved for run in runs):
+        return f"Restore the state first. Then run {accept}, which deletes the rescued copy"
+    if any(run.still_locks for run in runs):  # an import would fail on that lock
+        return f"Run {accept} to release the lock, and mend the state before anything applies"
+    return f"Mend the state, then run {accept}"
 
 
 def lock_line(verdict: Verdict) -> str:
@@ -28,53 +45,81 @@ def lock_line(verdict: Verdict) -> str:
     if not manual:
         return line
     if verdict.state_dir:
-        option = "--records" if verdict.state_dir == LEASES else "--state-dir"
-        place = f"{option} {shlex.quote(verdict.state_dir)}"
-        accept = f"`tfinit recover {place} --accept {verdict.run.id}`"
-        if word == "kept" and "--unlock is safe" in why:
-            return f"{line}. Check the state, then run {accept}, or by hand: {manual}"
+        accept = f"`{accept_command(verdict.state_dir, [verdict.run])}`"
+        if why == KEPT_FROM_RETRY:
+            return f"{line}. {next_step(verdict.state_dir, [verdict.run])}"
         if why.startswith(NOT_YET.why) and not holder:
             return f"{line}. Once you know that it is dead, run {accept}"
-    advice = "To release it" if word == "kept" else "If it is stale, release it with"
-    return f"{line}. {advice}: {manual}"
+    advice = "to release it" if word == "kept" else "if it is stale, release it with"
+    if verdict.risk.blocks_retry:
+        return f"{line}. Let nothing apply until the state is mended; {advice}: {manual}"
+    return f"{line}. {advice.capitalize()}: {manual}"
 
 
 def state_line(verdict: Verdict) -> str:
-    run = verdict.run
-    if verdict.state == "unknown" and run.ended and run.unsearched:
-        return (
-            "state unknown: tfinit has not been able to look for errored.tfstate in the run's "
-            "directory. If there is one, the upload failed"
-        )
-    if verdict.unremarkable:
-        hidden = "this system hides the engine's exit code"
-        if run.read_only:
-            hidden = "a failed upload leaves none in a read-only directory"
-        return f"state unknown: there is no sign of a loss, but {hidden}"
-    cause = why(run, verdict.state, is_final=verdict.settled is not None)
+    cause = why(verdict.run, is_final=verdict.settled is not None)
     line = ": ".join(filter(None, (f"state {verdict.state}", cause)))
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
 
 
-def why(run: Run, state: State, is_final: bool = True) -> str:
+def retry_line(verdict: Verdict) -> str | None:
+    """For a run that blocks a retry, if the line on its lock has not said what to do."""
+    if not (verdict.risk.blocks_retry and verdict.state_dir) or verdict.lock.why == KEPT_FROM_RETRY:
+        return None
+    step = next_step(verdict.state_dir, [verdict.run])
+    return f"a retry is not safe, and is refused unless --unlock is own. {step}"
+
+
+def why(run: Run, is_final: bool = True) -> str:
     """What is wrong with a state."""
-    untracked = run.untracked
-    if state in ("saved", "errored") or not has_journal(run.operation):
-        return _STATES[state]
-    if untracked is None and not is_final:
-        return f"{_STATES[state]}. If the run kept a journal, its recovery will name them"
-    if untracked is None:
+    ending = "the run's end was not seen" if run.ended is None else "the run was cut short"
+    match risk_of(run).cause:
+        case Cause.NONE:
+            return ""
+        case Cause.UPLOAD_FAILED:
+            return "the upload failed"
+        case Cause.NOTHING_LOST:
+            return f"{ending}, but its journal shows no resource at risk"
+        case Cause.NEXT_PLAN_SHOWS if run.operation == "test":
+            return f"{ending}, so {_UNTRACKED}"
+        case Cause.NEXT_PLAN_SHOWS:
+            return f"{ending}. The next plan shows what is left to do"
+        case Cause.TAINTED:
+            return f"{ending}, and the next apply replaces what it left tainted"
+        case Cause.NO_SIGN | Cause.UNSEARCHED:
+            return _why_unknown(run)
+        case Cause.FAILED_UNSEEN:
+            return f"the apply failed. If a provider died in a create, {_UNTRACKED}. {_gaps(run)}"
+        case _ if run.untracked is None and not is_final:
+            return f"{ending}, so {_UNTRACKED}. If it kept a journal, its recovery will name them"
+        case Cause.RESOURCES if run.untracked:
+            count = run.untracked.total
+            at_risk = f"{ending}, with {count} resource{'s' * (count != 1)} at risk"
+            return ". ".join(filter(None, [at_risk, _gaps(run)]))
+    return f"{ending}, so {_UNTRACKED}. {_gaps(run)}"
+
+
+def _why_unknown(run: Run) -> str:
+    if run.unsearched:
         return (
-            f"{_STATES[state]}. There is no journal, so tfinit cannot say which: compare the "
-            "run's output with the state. A recorded run keeps one with --shield"
+            "tfinit has not been able to look for errored.tfstate in the run's directory. "
+            "If there is one, the upload failed"
         )
-    if untracked.all_clear:
-        return "the run was cut short, but its journal shows no resource at risk"
-    count = sum(map(len, untracked[:3])) + untracked.omitted
-    at_risk = f"{count} resource{'s' * (count != 1)}" if count else "no resource known to be"
-    parts = [f"the run was cut short, with {at_risk} at risk"]
-    parts += [] if untracked.compared else ["The state was not read, so it may have some of them"]
-    parts += [] if untracked.complete else ["The journal has gaps, so there may be more"]
+    if run.read_only:
+        return (
+            "there is no sign of a loss, but a failed upload leaves none in a read-only directory"
+        )
+    if run.status is None:
+        return "there is no sign of a loss, but this system hides the engine's exit code"
+    return "there is no sign of a loss, but no proof of a save either"
+
+
+def _gaps(run: Run) -> str:
+    """Why the resources at risk cannot all be named."""
+    if not (known := run.untracked):
+        return f"{_NO_JOURNAL[run.why_no_journal]}, so compare the run's output with the state"
+    parts = [] if known.compared else ["The state was not read, so it may have some of them"]
+    parts += [] if known.complete else ["The journal has gaps, so there may be more"]
     return ". ".join(parts)
 
 
@@ -91,12 +136,32 @@ def resource_lines(run: Run) -> list[str]:
 
 
 def say(verdict: Verdict) -> None:
-    lock, label = verdict.lock, verdict.label
+    lock = verdict.lock
     alarming = lock.remains and not verdict.calm and not lock.why.startswith(WOULD_RELEASE)
-    code = cast(Code, f"lock_{lock.word}")
-    log.emit("error" if alarming else "info", code, lock_line(verdict), **label)
-    level = "info" if verdict.state == "saved" or verdict.unremarkable else "error"
-    label = {name: value for name, value in label.items() if name not in ("lock_id", "holder")}
+    if lock != GONE_EARLIER:
+        code = cast(Code, f"lock_{lock.word}")
+        log.emit("error" if alarming else "info", code, lock_line(verdict), **verdict.label)
+    say_state(verdict)
+    if line := retry_line(verdict):
+        log.error("retry_blocked", line, **_label(verdict))
+
+
+def say_state(verdict: Verdict) -> None:
+    is_calm = verdict.risk.cause is Cause.NONE or verdict.unremarkable
+    level, label = "info" if is_calm else "error", _label(verdict)
     log.emit(level, cast(Code, f"state_{verdict.state}"), state_line(verdict), **label)
     for line in resource_lines(verdict.run):
         log.emit(level, "resource_at_risk", line, **label)
+
+
+def why_refused(blocks: Sequence[Verdict]) -> str:
+    runs = ", ".join(one.run.id for one in blocks)
+    return f"run{'s' * (len(blocks) > 1)} {runs} left this state unsafe to apply, as told above"
+
+
+def refusal(store: str, blocks: Sequence[Verdict]) -> str:
+    return f"apply refused: {why_refused(blocks)}. {next_step(store, [one.run for one in blocks])}"
+
+
+def _label(verdict: Verdict) -> dict[str, object]:
+    return {name: one for name, one in verdict.label.items() if name not in ("lock_id", "holder")}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from tfinit.core.journal import Untracked
+from tfinit.core.journal import KINDS, Untracked
 from tfinit.core.verdict import Verdict, from_anywhere
 from tfinit.system.files import replacing
 from tfinit.system.portable import is_ready
@@ -24,6 +24,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "lock": lock.word,
         "lock_id": lock.lock_id,
         "state": verdict.state,
+        "blocks_retry": verdict.risk.blocks_retry,
         "why": lock.why,
         "manual_command": from_anywhere(run, lock.manual),
         "portable_command": lock.manual,
@@ -48,11 +49,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 def untracked_as_json(untracked: Untracked | None) -> dict[str, Any] | None:
     if untracked is None:
         return None
-    lists = {
-        "created": [one._asdict() for one in untracked.created],
-        "in_flight": [one._asdict() for one in untracked.in_flight],
-        "replaced": [one._asdict() for one in untracked.replaced],
-    }
+    lists = {kind: [one._asdict() for one in getattr(untracked, kind)] for kind in KINDS}
     return untracked._asdict() | lists
 
 

@@ -33,7 +33,8 @@ class Results:
         for name, known in list(self.verdicts.items()) if verdict.settled else ():
             if known.settled and known.run.id == verdict.run.id:
                 earlier = self.verdicts.pop(name)
-        if earlier and earlier.run.untracked and earlier.run.untracked.imports:
+        known_before = earlier and earlier.run.untracked
+        if earlier and known_before and known_before.imports and verdict.risk.blocks_retry:
             verdict = verdict._replace(run=verdict.run._replace(untracked=earlier.run.untracked))
         self.verdicts[key] = verdict
         if len(self.verdicts) > MOST_RUNS:

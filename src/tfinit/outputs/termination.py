@@ -3,7 +3,7 @@
 import os
 
 from tfinit.core.verdict import Verdict
-from tfinit.outputs.messages import lock_line, resource_lines, state_line
+from tfinit.outputs.messages import lock_line, resource_lines, retry_line, state_line
 from tfinit.system import log, tree
 
 PATH = "/dev/termination-log"
@@ -41,6 +41,7 @@ def compose(
         run = verdict.run
         lines = _line(f"{run.operation} of {run.state_address or run.directory}")
         lines += _line("  " + lock_line(verdict)) + _line("  " + state_line(verdict))
+        lines += _line("  " + text) if (text := retry_line(verdict)) else b""
         if len(lines) < room:
             parts.append((lines, run))
             room -= len(lines)

@@ -1,11 +1,11 @@
 """The state directory. A record's name is its path.
 
 runs/TFINIT-RUN.json      a record
-runs/TFINIT-RUN.journal   what a shielded run did to its resources
+runs/TFINIT-RUN.journal   what the run did to its resources
 runs/TFINIT-RUN.claim     locked by whoever is settling that run
 runs/TFINIT-RUN.refused   as long in bytes as the number of starts that failed to settle it
 runs/TFINIT.alive         locked and touched for as long as that tfinit or its canary lives
-warnings/TFINIT-RUN.json  the record of a settled run whose state is in doubt
+warnings/TFINIT-RUN.json  the record of a settled run whose state is in doubt, with its journal
 imports/ID.tf             import blocks for what that state lacks
 rescued/TIME-RUN.tfstate  a state that could not be uploaded
 """
@@ -22,14 +22,13 @@ from contextlib import ExitStack, suppress
 from tfinit.core.backlog import Entry
 from tfinit.core.journal import Journal
 from tfinit.core.liveness import HEARTBEAT, LATELY, LifeFile
+from tfinit.core.risk import is_in_force
 from tfinit.core.run import Record, Run
 from tfinit.records import journal
 from tfinit.records.format import decode, encode
 from tfinit.system import host, log
 from tfinit.system.files import read_small, replacing
 from tfinit.system.portable import attempt
-
-WARN_FOR = 7 * 24 * 3600
 
 
 class Directory:
@@ -56,6 +55,7 @@ class Directory:
         """Returns the life file's identity."""
         path = self._prefix + ".alive"
         with self._making_life_file:
+            self.make()
             # While we had no record, a tfinit that could not see our lock may have tidied it away.
             if self.fd is None or not _leads_to(path, self.fd):
                 # Locked before it has its name, so that nobody can find it unlocked.
@@ -81,6 +81,10 @@ class Directory:
             attempt(os.unlink, self._prefix + ".alive")
 
     # The directory itself
+
+    def make(self) -> None:
+        """Before anything is written there."""
+        os.makedirs(self.path, exist_ok=True)
 
     def mark_as_used(self) -> None:
         """So that an empty state directory can be told from a wrong one."""
@@ -165,7 +169,8 @@ class Directory:
 
     def retire(self, name: str, warning: Record | None) -> None:
         if warning:
-            self.save(os.path.join(self.path, "warnings", os.path.basename(name)), warning)
+            self.save(kept := os.path.join(self.path, "warnings", os.path.basename(name)), warning)
+            attempt(os.replace, journal_path(name), journal_path(kept))
         self.remove(name)
 
     def warnings(self) -> dict[str, Record]:
@@ -174,13 +179,16 @@ class Directory:
             for name in self._list("warnings", ".json"):
                 with suppress(OSError, ValueError):
                     record = self.load(name)
-                    if time.time() - (record.released or 0) < WARN_FOR:
+                    if is_in_force(record, time.time()):
                         found[name] = record
         return found
 
+    def rescued_path(self, run: Run) -> str:
+        return os.path.join(self.path, "rescued", f"{int(run.started)}-{run.key}.tfstate")
+
     def rescue(self, run: Run, source: str) -> str:
-        target = os.path.join(self.path, "rescued", f"{int(run.started)}-{run.key}.tfstate")
-        with open(source, "rb") as state, replacing(target) as copy:
+        self.make()
+        with open(source, "rb") as state, replacing(target := self.rescued_path(run)) as copy:
             shutil.copyfileobj(state, copy)
         return target
 
@@ -188,16 +196,17 @@ class Directory:
         return journal.load(journal_path(name))
 
     def keep_imports(self, run: Run, text: str) -> str:
+        self.make()
         with replacing(path := os.path.join(self.path, "imports", f"{run.id}.tf")) as file:
             file.write(text.encode())
         return path
 
     def tidy(self) -> None:
         """Remove old warnings, and what dead supervisors with no record left behind."""
-        with suppress(OSError):
-            for path in self._list("warnings", ""):
-                if time.time() - os.stat(path).st_mtime > WARN_FOR:
-                    attempt(os.unlink, path)
+        for name in self._list("warnings", ".json"):
+            with suppress(OSError, ValueError):
+                if not is_in_force(self.load(name), time.time()):
+                    self.remove(name)
         for path in self._list("runs", ".claim"):
             with suppress(OSError):
                 if give_up := self.claim(path.removesuffix(".claim")):

@@ -11,10 +11,10 @@ from typing import Any, get_args
 
 from tfinit.core import address, backends, holder
 from tfinit.core.holder import Holder
-from tfinit.core.journal import Action, Created, InFlight, Replaced, Untracked
+from tfinit.core.journal import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
-from tfinit.core.run import Backend, IdProof, Record, Run
+from tfinit.core.run import Backend, IdProof, NoJournal, Record, Run
 from tfinit.core.settings import POLICIES
 from tfinit.core.verdict import LockStatus, Verdict
 
@@ -75,6 +75,9 @@ _UNTRACKED: dict[str, Check] = {
     "created": _each(_row(Created, _ADDRESS, _ID)),
     "in_flight": _each(_row(InFlight, _ADDRESS, _check(get_args(Action).__contains__))),
     "replaced": _each(_row(Replaced, _ADDRESS, _ID, _TEXT)),
+    "tainted": _each(_row(Named, _ADDRESS)),
+    "unprovisioned": _each(_row(Named, _ADDRESS)),
+    "doubled": _each(_row(Doubled, _ADDRESS, _TEXT)),
     "imports": _optional(_TEXT),
     "compared": _SWITCH,
     "complete": _SWITCH,
@@ -111,7 +114,16 @@ _RUN: dict[str, Check] = {
     "left_providers": _SWITCH,
     "unsaved": _optional(_TEXT),
     "read_only": _SWITCH,
+    "unsearched": _SWITCH,
+    "why_no_journal": _optional(_check(get_args(NoJournal).__contains__)),
+    "adds_nothing": _SWITCH,
+    "unlocked": _optional(_SWITCH),
+    "overruled": _SWITCH,
 }
+# These fields joined format 2 later, so a record may lack them.
+_RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None}
+_RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
+_UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
 _NAME = _check(lambda value: bool(re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,252})?", value)))
 _POD = dict.fromkeys(("cluster", "namespace", "name", "uid", "container", "start"), _NAME)
@@ -126,25 +138,21 @@ _RECORD: dict[str, Check] = {
     "given_up": _SWITCH,
     "accepted": _SWITCH,
     "released": _optional(_TIME),
-    "from_format_1": _SWITCH,
 }
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
     backend = run.backend and run.backend._asdict()
     fields = {name: getattr(run, name) for name in _RUN} | {"backend": backend}
-    if run.unsearched:
-        fields["unsearched"] = True
     if run.untracked:
         fields["untracked"] = {name: getattr(run.untracked, name) for name in _UNTRACKED}
     return fields
 
 
 def run_from_json(given: Any) -> Run:
-    # These two may be missing, and an older tfinit ignores them.
-    listed, unsearched = given.get("untracked"), _SWITCH(given.get("unsearched", False))
-    untracked = Untracked(**_fields(_UNTRACKED, listed)) if listed else None
-    return Run(**_fields(_RUN, given), unsearched=unsearched, untracked=untracked)
+    listed = given.get("untracked")
+    untracked = listed and Untracked(**_fields(_UNTRACKED, _UNTRACKED_UNLESS_GIVEN | listed))
+    return Run(**_fields(_RUN, _RUN_UNLESS_GIVEN | given), untracked=untracked or None)
 
 
 def verdict_to_json(verdict: Verdict) -> list[Any]:
@@ -160,6 +168,7 @@ def verdict_from_json(given: list[Any]) -> Verdict:
 def encode(record: Record) -> bytes:
     document = {"version": VERSION, "run": run_to_json(record.run)}
     document |= {name: getattr(record, name) for name in _RECORD}
+    document["from_format_1"] = False  # format 2 has this field, though no rule reads it
     document["place"] = record.place._asdict()
     document |= {name: getattr(record.run, name) for name in _PROCESSES}
     if record.pod:  # an older tfinit ignores it
@@ -193,4 +202,4 @@ def _upgraded(old: Any) -> Any:
     if run["died_with_tfinit"]:  # a recovery guessed its end
         run["ended"] = None
     new = {"run": run, "life_file": None, "held_by_init": old["supervisor"][0] == 1}
-    return old | new | {"policy": "own", "accepted": False, "released": None, "from_format_1": True}
+    return old | new | {"policy": "own", "accepted": False, "released": None}

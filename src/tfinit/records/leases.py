@@ -23,10 +23,11 @@ from urllib.parse import urlencode
 from tfinit.core.backlog import Entry
 from tfinit.core.journal import Journal
 from tfinit.core.liveness import LEASE, LEASE_HEARTBEAT, LifeFile
+from tfinit.core.risk import is_in_force
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import LEASES
 from tfinit.records import journal
-from tfinit.records.directory import WARN_FOR, Directory
+from tfinit.records.directory import Directory
 from tfinit.records.format import decode, encode
 from tfinit.records.lease_api import Conflict, LeaseApi
 from tfinit.records.pods import seconds
@@ -134,6 +135,7 @@ class Leases:
         with suppress(FileNotFoundError):
             self._api.request("DELETE", name)
         self._renewed.pop(name, None)
+        self._seen.pop(name, None)
 
     def claim(self, name: str) -> Callable[[], None] | None:
         self._seen[name] = lease = self._api.request("GET", name)
@@ -167,7 +169,7 @@ class Leases:
 
     def retire(self, name: str, warning: Record | None) -> None:
         if warning:
-            self._change(name, {RECORD: _compact(warning), JOURNAL: None}, {KIND: "warning"})
+            self._change(name, {RECORD: _compact(warning)}, {KIND: "warning"})
             self._renewed.pop(name, None)
         else:
             self.remove(name)
@@ -177,7 +179,7 @@ class Leases:
         for name in self._list("warning"):
             with suppress(ValueError):
                 record = decode(self._note(name, RECORD).encode())
-                if time.time() - (record.released or 0) < WARN_FOR:
+                if is_in_force(record, time.time()):
                     found[name] = record
         return found
 
@@ -188,9 +190,9 @@ class Leases:
 
     def tidy(self) -> None:
         """Old warnings, of those that were listed."""
-        with suppress(OSError):
-            for name in self._list("warning") if self._listed else ():
-                if self._silence(self._seen[name], anybody=True) > WARN_FOR:
+        for name in self._list("warning") if self._listed else ():
+            with suppress(OSError, ValueError):
+                if not is_in_force(decode(self._note(name, RECORD).encode()), self._api.now()):
                     self.remove(name)
 
     # Leases
@@ -226,16 +228,18 @@ class Leases:
         if self._is_ours(name):
             patch["spec"], self._renewed[name] = {"renewTime": _stamp()}, time.monotonic()
         try:
-            self._api.request("PATCH", name, f"fieldManager={manager}", patch)
+            changed = self._api.request("PATCH", name, f"fieldManager={manager}", patch)
+            if name in self._seen:
+                self._seen[name] = changed
         except FileNotFoundError:
             if name in self._renewed:
                 self._renewed[name] = -inf  # so that the next heartbeat, which notices, is now
             raise
 
-    def _silence(self, lease: Any, anybody: bool = False) -> float:
+    def _silence(self, lease: Any) -> float:
         """Since its last heartbeat by the server's own clock, which counts whole seconds."""
         writes = lease["metadata"].get("managedFields") or []
-        stamps = [one.get("time") for one in writes if anybody or one.get("manager") == "tfinit"]
+        stamps = [one.get("time") for one in writes if one.get("manager") == "tfinit"]
         stamps = list(filter(None, stamps)) or [lease["spec"].get("renewTime")]
         last = max(seconds(stamp or lease["metadata"]["creationTimestamp"]) for stamp in stamps)
         return max(0.0, self._api.now() - last - 1)

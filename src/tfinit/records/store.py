@@ -1,20 +1,27 @@
 """What tfinit needs of a place that keeps records. Each call may hang, so none runs on the loop."""
 
+import os
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Literal, Protocol
 
 from tfinit.core.backlog import Entry
 from tfinit.core.journal import Journal
 from tfinit.core.liveness import LifeFile, Signs, source
 from tfinit.core.process import Process
+from tfinit.core.risk import risk_of
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import LEASES, Settings
+from tfinit.records import private
 from tfinit.records.directory import Directory
 from tfinit.records.pods import PodWatch
-from tfinit.system import host
+from tfinit.system import host, log
+from tfinit.system.portable import attempt
+from tfinit.system.threads import briefly
 
 Use = Literal["run", "recover", "status"]
+FOR_HOME = 2.0
 
 
 class Store(Protocol):
@@ -87,22 +94,40 @@ class Store(Protocol):
 
 
 def retire(store: Store, name: str, record: Record) -> None:
-    """Remove a settled record, unless its warning cannot be kept."""
-    run = record.run
-    was_cut_short = run.interrupts or run.died or run.ended is None
-    is_named = run.untracked and (run.untracked.at_risk or was_cut_short)
-    warns = (run.unlock_sent or is_named) and run.in_doubt and not record.accepted
+    """Remove a settled record. If its state is in doubt, that is only once a warning is kept."""
+    warns = risk_of(record.run).in_doubt and not record.accepted
     store.retire(name, record._replace(released=time.time()) if warns else None)
+    drop_rescued(store, record)
+
+
+def drop_rescued(store: Store, record: Record) -> None:
+    """It holds secrets, so it goes once it has been pushed, or a person has given it up."""
+    if store.files and (record.accepted or not record.run.unsaved):
+        attempt(os.unlink, store.files.rescued_path(record.run))
 
 
 def open_store(settings: Settings, state: str | None = None, use: Use = "run") -> Store | None:
     """``state``: the address of the only one whose Leases are of interest."""
-    files = Directory(settings.state_dir) if settings.state_dir else None
+    files = Directory(settings.state_dir) if settings.state_dir else _private_directory()
     if settings.records == "directory":
         return files
     from tfinit.records.leases import Leases
 
     return Leases(files, "", state, use)
+
+
+@cache
+def _private_directory() -> Directory | None:
+    # Any of them may be on a volume that hangs.
+    places = private.places(host.own_environ())
+    found = next((one for one in places if briefly(FOR_HOME, private.may_use, one)), None)
+    if not found:
+        log.warning(
+            "records_unavailable",
+            "there is nowhere to keep run records, so after a crash no retry is refused; "
+            "name a directory with --state-dir",
+        )
+    return private.PrivateDirectory(found) if found else None
 
 
 def reopen_store(path: str, owner: str, fd: int | None, ours: Store | None) -> Store:

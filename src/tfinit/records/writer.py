@@ -66,6 +66,10 @@ class RecordWriter:
         self._keep = keep
         await tasks.until(lambda: self._task.done, seconds)
 
+    def disown(self) -> None:
+        """It was no run after all, so it leaves no warning."""
+        self._wanted = self._wanted._replace(accepted=True)
+
     async def _write_changes(self, earlier: tasks.Task | None) -> None:
         await tasks.until(lambda: not earlier or earlier.done)
         while self._keep is None:

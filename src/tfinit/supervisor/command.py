@@ -2,15 +2,20 @@
 
 import os
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tfinit.core.events import Signal
 from tfinit.system import host, log, tree
 from tfinit.system.portable import terminal_group
 from tfinit.system.spawn import exit_code, ignored_signals, spawn, start_failure_code
 
+if TYPE_CHECKING:
+    from tfinit.core.invocation import Invocation
+    from tfinit.system.taps import Tap
+
+REFUSED = 125
 JOB_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -18,21 +23,30 @@ class Program(NamedTuple):
     argv: tuple[str, ...]
     env: Mapping[str, str]
     blocked: frozenset[int]  # the signal mask that we were started with
-    is_engine: bool
-    locks: bool
+    asked: "Invocation | None" = None  # if it goes by an engine's name
+    is_front: bool = False  # it is the shield, which sees to its engine itself
     file: str | None = None  # if not argv[0]
-    redirects: Mapping[int, int] = {}  # what it gets in place of these descriptors of ours
+
+    @property
+    def is_engine(self) -> bool:
+        return self.asked is not None
+
+    @property
+    def uses_state(self) -> bool:
+        return self.asked is not None and (self.asked.locking or self.asked.creates)
 
 
 class Command:
     """Made before the loop, which changes how we handle signals."""
 
-    def __init__(self, program: Program, own_group: bool) -> None:
+    def __init__(self, program: Program, own_group: bool, taps: "Sequence[Tap]" = ()) -> None:
         self.program = program
+        self.taps = list(taps)  # in front of its output
         self.own_group = own_group
         self.pid = 0
         self.group = os.getpgrp()
         self.code: int | None = None
+        self.is_refused = False  # it is an apply that may not go ahead
         self.signalled = False  # since the stop began
         self.ignored = ignored_signals()
         # A closing terminal sends HUP straight to the engine, which dies of it unless it was
@@ -49,7 +63,7 @@ class Command:
         return "ended" if self.code is not None else "running" if self.pid else "waiting"
 
     def start(self) -> None:
-        argv, env, blocked, _, _, file, redirects = self.program
+        argv, env, blocked, _, _, file = self.program
         foreground = self.own_group and terminal_group() == self.group
 
         def prepare() -> None:
@@ -57,8 +71,9 @@ class Command:
                 os.setpgid(0, 0)
             if foreground:
                 _give_terminal(os.getpid())
-            for fd, ours in redirects.items():
-                os.dup2(ours, fd)
+            for tap in self.taps:
+                for fd in tap.fds:
+                    os.dup2(tap.inlet, fd)
 
         ignored = self.ignored | ({signal.SIGHUP} if self._deafened else set())
         try:
@@ -70,8 +85,16 @@ class Command:
             if foreground:
                 _give_terminal(self.group)
             return
+        finally:
+            for tap in self.taps:
+                tap.close_inlet()
         if self.own_group:
             self.group = self.pid
+
+    def refuse(self) -> None:
+        self.is_refused = True
+        if not self.pid:
+            self.code = REFUSED
 
     def already_got(self, received: Signal) -> bool:
         """The terminal signals a whole group, so passing that on would double it."""
@@ -105,7 +128,7 @@ class Command:
 
     def on_status(self, status: int) -> None:
         if not os.WIFSTOPPED(status):
-            self.code = exit_code(status)
+            self.code = REFUSED if self.is_refused else exit_code(status)
             if self.own_group and terminal_group() == self.group:
                 _give_terminal(os.getpgrp())
         elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:

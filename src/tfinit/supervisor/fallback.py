@@ -17,6 +17,7 @@ from tfinit.system.portable import CATCHABLE
 from tfinit.system.spawn import exit_code
 
 KILL_AT = 0.95  # of the budget
+FOR_OUTPUT = 0.25
 _OUR_OWN = (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -31,6 +32,7 @@ def as_tini(command: Command, stop: Stop) -> int:
     if stop.began is not None and not command.pid:
         return 128 + stop.first.number
     if command.state == "waiting":
+        command.taps = []
         command.start()
     events = tasks.unhandled()
     numbers = [event.number for event in events if isinstance(event, Signal)]
@@ -41,7 +43,10 @@ def as_tini(command: Command, stop: Stop) -> int:
     statuses = [event.statuses.get(command.pid) for event in events if isinstance(event, Reaped)]
     # Spare pipe ends would hang a writer. And whoever we paused is resumed at this.
     log.reopen()
-    os.closerange(3, 1 << 16)
+    # The threads that copy an engine's output go on, or it would die of SIGPIPE.
+    kept = sorted(tap.source for tap in command.taps)
+    for after, before in zip([2, *kept], [*kept, 1 << 16], strict=True):
+        os.closerange(after + 1, before)
 
     code, began, grace = command.code, stop.began, stop.settings.grace or inf
     while code is None:
@@ -61,4 +66,8 @@ def as_tini(command: Command, stop: Stop) -> int:
         if 0 < left < inf:
             signal.setitimer(signal.ITIMER_REAL, left)
         numbers = [signal.sigwait(CATCHABLE)]
+    for tap in command.taps:
+        with suppress(Exception):
+            tap.finish()
+            tap.spool.wait_until_below(1, FOR_OUTPUT)
     return 0 if code in stop.settings.successes else code

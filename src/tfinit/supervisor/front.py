@@ -26,7 +26,17 @@ from tfinit.terraform import names
 STARTED, ENDED, DONE = b"started", b"ended", b"done"
 
 
-def shield(taps: list[Tap], keep: Callable[[int], int]) -> int:
+class NoKeeper(Exception):
+    """Nothing has been started."""
+
+
+def is_in_group_of(tfinit: int) -> bool:
+    """Whether we are still in the process group that this tfinit started its command in."""
+    leader = host.look(os.getpgrp())
+    return os.getpgrp() == tree.group_of(tfinit) or bool(leader and leader.parent == tfinit)
+
+
+def shield(taps: list[Tap], keep: Callable[[int], int], stays_in_group: bool) -> int:
     """``keep`` is the keeper's work, given its end of the line. Returns the exit code."""
     if os.getpid() == 1:  # nothing could outlive us
         return keep(-1)
@@ -36,16 +46,20 @@ def shield(taps: list[Tap], keep: Callable[[int], int]) -> int:
 
     def keeper() -> int:
         os.close(ours)
-        if not at_terminal:
+        if not (at_terminal or stays_in_group):
             os.setsid()
         return keep(theirs)
 
     host.adopt_orphans()
     # If it is ignored, exit codes are lost. The keeper already knows what the engine is to get.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    pid = fork(keeper)
-    for fd in (theirs, *(tap.inlet for tap in taps)):
-        os.close(fd)
+    try:
+        pid = fork(keeper)
+    except OSError as error:
+        raise NoKeeper(f"the keeper could not be started ({error.strerror})") from None
+    os.close(theirs)
+    for tap in taps:
+        tap.close_inlet()
     return Front(pid, ours, taps).run()
 
 
@@ -70,10 +84,7 @@ class Front:
             tap.finish()
             tap.spool.wait_until_below(1)
         for tap in self._taps:
-            if not tap.is_at_end:  # a filter that a wrapper has started is still writing
-                from tfinit.system import relay
-
-                attempt(relay.leave_behind, tap.source, tap.fds[0])
+            tap.leave_behind()
         return self._end()
 
     def _is_over(self) -> bool:

@@ -5,6 +5,7 @@ import signal
 import stat
 import time
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -21,8 +22,10 @@ from tfinit.system.sockets import KEEPER
 
 if TYPE_CHECKING:
     from tfinit.locks.case import Case
-    from tfinit.supervisor.recover import Recoveries
+    from tfinit.supervisor.gate import Gate
+    from tfinit.supervisor.output import Output
     from tfinit.system.relay import Relay
+    from tfinit.terraform.access import Own
 
 
 def supervise(
@@ -47,14 +50,14 @@ def supervise(
 
 
 class Init(EngineDriver):
-    relays_sockets = recovers = True
+    has_front = False  # which goes on copying the output if we are killed
 
     def __init__(self, environ: Mapping[str, str], stop: Stop, command: Command) -> None:
         self.command, settings = command, stop.settings
         super().__init__(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
         self._callers = Callers()
         self._relays: list[Relay] = []
-        self._recoveries: Recoveries | None = None
+        self._output: Output | None = None
         self.actions |= {
             Do.START_COMMAND: self._start_command,
             Do.FORWARD: self._forward,
@@ -67,12 +70,25 @@ class Init(EngineDriver):
             Do.KILL_LEFTOVERS: lambda _: self._signal_leftovers(signal.SIGKILL),
         }
         self._become_init()
-        if command.program.locks:  # it could be over before these imports are
-            _ = self.runs
-        if (settings.state_dir or settings.records != "directory") and self.recovers:
-            from tfinit.supervisor import recover
+        if command.taps:
+            from tfinit.supervisor import output
 
-            self._recoveries = recover.Recoveries(self, command.program)
+            self._output = output.Output(command, stop)
+            self.tracker.taps = () if self.has_front else command.taps
+            self.runs.scribe = self._output.scribe
+        if command.program.uses_state:  # it could be over before these imports are
+            _ = self.runs
+        if command.program.uses_state or (settings.state_dir and settings.recovers_all):
+            self.gate.before_command(self.take_turn)
+
+    @cached_property
+    def gate(self) -> "Gate":
+        from tfinit.supervisor.gate import Gate
+
+        return Gate(self, self.command)
+
+    async def take_turn(self, own: "Own") -> None:
+        """Before the command, if that is an engine which uses this state."""
 
     def _become_init(self) -> None:
         host.adopt_orphans()
@@ -86,7 +102,10 @@ class Init(EngineDriver):
             # If the parent died before the kernel was told, the poll notices.
             if not host.signal_on_parent_death(number) or os.getppid() != parent:
                 tasks.start(_poll_parent(parent, number), "service")
-        outputs = (1, 2) if self.relays_sockets and host.descriptor_path(os.getpid(), 1) else ()
+        may_relay = not (self.has_front or self.command.taps) and host.descriptor_path(
+            os.getpid(), 1
+        )
+        outputs = (1, 2) if may_relay else ()
         if on_sockets := [fd for fd in outputs if stat.S_ISSOCK(os.fstat(fd).st_mode)]:
             with log.contained("put a pipe in front of the output's socket"):
                 from tfinit.system import relay
@@ -95,6 +114,7 @@ class Init(EngineDriver):
         with log.contained("listen for `tfinit prestop`"):
             sockets.listen(sockets.STOPPING, self._callers.serve)
             sockets.listen(sockets.NESTING, lambda fd: self.runs.outers.serve(fd))
+            sockets.listen(sockets.REFUSING, lambda fd: self.gate.hear_from_below(fd))
 
     def world(self) -> World:
         command, callers = self.command, self._callers
@@ -111,6 +131,8 @@ class Init(EngineDriver):
             super().look()
 
     def _on_signal(self, received: Signal) -> None:
+        if self._output:
+            self._output.on_signal(received.number)
         if self.stop.is_plain(received, bool(self.tracker.engines)):  # this has to be quick
             self._forward(Action(Do.FORWARD, "", received))
         else:
@@ -127,29 +149,37 @@ class Init(EngineDriver):
                 if pid != command.pid and not os.WIFSTOPPED(status):
                     log.warning("orphan_reaped", "reaped an orphan", pid=pid)
         if command.alive and command.pid in event.statuses:
-            is_front = self.settings.shield and command.program.is_engine
-            if is_front or any(process.pid == command.pid for process in self.tracker.engines):
+            if command.program.is_front or any(
+                process.pid == command.pid for process in self.tracker.engines
+            ):
                 self.stop.on_command_answers()
             command.on_status(event.statuses[command.pid])
+            if self._output and not command.alive:
+                self._output.on_end()
         super().on_reaped(event)
 
     async def wind_up(self) -> None:
-        if self._recoveries:
-            await self._recoveries.wind_up()
+        if "gate" in vars(self):
+            await self.gate.wind_up()
 
     def on_new_run(self, ours: "Case") -> None:
-        if self._recoveries:
-            self._recoveries.on_new_run(ours)
+        self.gate.on_new_run(ours)
 
     async def flush(self) -> None:
         for relay in self._relays:
             await relay.finish()
+        if self._output:
+            await self._output.flush()
+        for tap in self.command.taps if self.command.pid and not self.has_front else ():
+            tap.leave_behind()
 
     # The command
 
     def _start_command(self, _: Action) -> None:
         command = self.command
         command.start()
+        if command.pid and command.taps:
+            self.runs.command_pid = command.pid
         if command.pid:
             argv, is_engine = command.program.argv, command.program.is_engine
             self.tracker.command_started(command.pid, command.group, argv, is_engine)

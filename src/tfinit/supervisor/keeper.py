@@ -6,21 +6,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfinit.core.events import Reaped, Signal, StopRequested
-from tfinit.core.invocation import Invocation, has_journal
+from tfinit.core.events import Reaped, Signal, SignalHeard, StopRequested
 from tfinit.core.run_events import OuterLeft, OuterSettings
-from tfinit.core.stop import TO_REPORT, Action, Stop
+from tfinit.core.stop import Action, Stop
 from tfinit.supervisor import turns
 from tfinit.supervisor.command import Command
 from tfinit.supervisor.front import DONE, ENDED, STARTED
 from tfinit.supervisor.init import Init
-from tfinit.supervisor.scribe import Scribe
 from tfinit.system import log, sockets, tasks
 from tfinit.system.channel import Channel
 from tfinit.system.portable import attempt
-from tfinit.system.taps import Tap
-from tfinit.system.threads import prepare_alarm
-from tfinit.watch.tracker import NO_READER
+from tfinit.terraform.access import Own
 
 # The budget when nobody is left to give up on the engine. Without us it would be dead already.
 ABANDONED = 300.0
@@ -28,33 +24,22 @@ ABOVE_STOPS = "the tfinit above is stopping"
 
 
 class Keeper(Init):
-    relays_sockets = False
+    has_front = True
 
     def __init__(
         self,
-        asked: Invocation,
-        taps: list[Tap],
         line: int,
         is_left_behind: Callable[[], bool],
-        recovers: bool,
         environ: Mapping[str, str],
         stop: Stop,
         command: Command,
     ) -> None:
-        self.recovers, stop.stands_for_engine = recovers, True
+        stop.stands_for_engine = True
         super().__init__(environ, stop, command)
-        self._taps, self._line, self._is_left_behind = taps, line, is_left_behind
+        self._line, self._is_left_behind = line, is_left_behind
         self._has_own_budget = stop.settings.grace is not None
         self.handlers |= {OuterSettings: self._adopt, OuterLeft: self._on_outer_gone}
-        prepare_alarm()
-        if taps and has_journal(asked.operation):
-            self.runs.scribe = Scribe(taps, asked)
-        for tap in taps:
-            tap.start()
         tasks.start(self._watch_front(), "service")
-        tasks.start(self._watch_readers(), "service")
-        turn = turns.take(asked, command.program, stop, self._is_finishing, self._is_finished)
-        tasks.start(turn, "settle")
         with log.contained("listen for a stop"):
             sockets.listen(sockets.KEEPER, lambda fd: Channel(fd).listen(self._on_message))
 
@@ -67,6 +52,9 @@ class Keeper(Init):
 
     def _tell(self, word: bytes, number: int) -> None:
         attempt(os.write, self._line, b"%s %d\n" % (word, number))
+
+    async def take_turn(self, own: Own) -> None:
+        await turns.take(own[0], self.stop, self._is_finishing, self._is_finished)
 
     def _is_finishing(self) -> bool:
         runs = [engine.run for engine in self.tracker.engines.values()]
@@ -82,33 +70,18 @@ class Keeper(Init):
         if self._is_left_behind():
             return self._stop_if_waiting("the tfinit above has ended")
         super()._start_command(action)
-        self.runs.command_pid = self.command.pid
-        for tap in self._taps:
-            os.close(tap.inlet)
         if self.command.pid:
             self._tell(STARTED, self.command.pid)
-
-    def _on_signal(self, received: Signal) -> None:
-        for tap in self._taps if received.number in (signal.SIGWINCH, signal.SIGCONT) else ():
-            tap.resize()
-        super()._on_signal(received)
 
     def on_reaped(self, event: Reaped) -> None:
         was_alive = self.command.alive
         super().on_reaped(event)
         if was_alive and not self.command.alive:
             self._tell(ENDED, event.statuses[self.command.pid])
-            tasks.start(self._empty_taps(Tap.catch_up), "settle")
 
-    async def flush(self) -> None:
-        with tasks.patience(max(TO_REPORT, self.stop.cut_off - time.monotonic())):
-            await self._empty_taps(Tap.finish)
-
-    async def _empty_taps(self, take: Callable[[Tap], None]) -> None:
-        for tap in self._taps:
-            tap.spool.is_awaited = True
-            take(tap)
-        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps))
+    def _on_heard(self, event: SignalHeard) -> None:
+        super()._on_heard(event)
+        self.runs.outers.tell_heard(event.signal)
 
     # What stops the run
 
@@ -136,10 +109,6 @@ class Keeper(Init):
     def _stop_if_waiting(self, cause: str) -> None:
         if self.command.state == "waiting":
             self.stop.request(cause, self.world(), time.monotonic())
-
-    async def _watch_readers(self) -> None:
-        await tasks.until(lambda: any(tap.has_lost_reader for tap in self._taps))
-        tasks.post(StopRequested(NO_READER))
 
     def _on_outer_gone(self, _: OuterLeft) -> None:
         self._abandon("the tfinit above was killed")

@@ -1,9 +1,10 @@
 """Tfinits above us: their requests, and our news for them. ``watch/inner.py`` is their side."""
 
+import os
 import time
 from typing import Any
 
-from tfinit.core.events import DeadlineGiven
+from tfinit.core.events import DeadlineGiven, Signal
 from tfinit.core.run import Run
 from tfinit.core.run_events import OuterJoined, OuterLeft, OuterSettings, OuterUsesLeases
 from tfinit.core.settings import Policy
@@ -31,6 +32,11 @@ class Outers:
         where, fd = ((store.path, store.owner), store.fd) if store else (None, None)
         news = "news", run_to_json(run), policy, where
         return [pid for outer, pid in self.pids.items() if outer.send(*news, fd=fd)]
+
+    def tell_heard(self, heard: Signal) -> None:
+        """They post no canary beside a shielded engine."""
+        for outer in self.pids:
+            outer.send("heard", os.getpgrp(), *heard)
 
     def tell_verdict(self, key: str, verdict: Verdict) -> None:
         self._settled[key] = verdict

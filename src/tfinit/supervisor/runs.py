@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from tfinit.core.holder import Holder
 from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, Sighting
 from tfinit.core.process import Process
+from tfinit.core.risk import Cause
 from tfinit.core.run_events import OuterJoined, OuterUsesLeases, RunEnded, RunSeen, VerdictReached
 from tfinit.core.settings import stricter
 from tfinit.core.stop import Stop
@@ -20,7 +22,6 @@ from tfinit.core.verdict import (
     LockStatus,
     Verdict,
     is_in_the_way,
-    verdict_on,
     why_unchecked,
 )
 from tfinit.locks.early_read import LiveCase, read_early
@@ -29,7 +30,7 @@ from tfinit.locks.settle import pending, settle, unsettled, wait_for_quiet
 from tfinit.locks.stocktake import Stocktake
 from tfinit.records.directory import journal_path
 from tfinit.records.journal import note_gap
-from tfinit.records.store import open_store, reopen_store
+from tfinit.records.store import Store, open_store, reopen_store
 from tfinit.records.writer import RecordWriter, open_records
 from tfinit.supervisor.outers import Outers
 from tfinit.system import host, log, tasks, tree
@@ -56,16 +57,19 @@ class Runs:
         self.stop, self.found_late, self.settings = stop, found_late, stop.settings
         self._on_new_run = on_new_run
         self.engines, self.outers = tracker.following, Outers(tracker)
-        self.store = open_store(self.settings)
         self.unsettled: dict[str, WatchedRun] = {}
-        self.scribe: Scribe | None = None  # in the shield
+        self.scribe: Scribe | None = None  # if we read the output
         self.command_pid = 0
+
+    @cached_property
+    def store(self) -> Store | None:
+        return open_store(self.settings)
 
     def handle(self, event: object) -> None:
         if isinstance(event, RunSeen):
             if event.run.key not in self.unsettled:
                 self.unsettled[event.run.key] = WatchedRun(self, event)
-                if event.owned and event.run.locking:
+                if event.owned and (event.run.locking or event.run.creates):
                     self._on_new_run(self.unsettled[event.run.key])
             self.unsettled[event.run.key].observe(event)
         elif isinstance(event, RunEnded):
@@ -76,18 +80,24 @@ class Runs:
             and event.key == event.verdict.run.id
         ):
             self.outers.tell_recovered(event.key, event.verdict)
-        elif isinstance(event, OuterUsesLeases) and not self.store:
+        elif isinstance(event, OuterUsesLeases) and self._has_no_place:
             self.settings = self.settings._replace(records="kubernetes")
             self.store = open_store(self.settings)
         elif isinstance(event, OuterJoined):
+            moves = self._has_no_place and event.state_dir
             self.settings = self.settings._replace(
                 unlock=stricter(self.settings.unlock, event.policy),
                 no_early_probe=self.settings.no_early_probe or event.no_early_probe,
                 state_dir=self.settings.state_dir or event.state_dir,
             )
-            self.store = self.store or open_store(self.settings)
+            if moves:
+                self.store = open_store(self.settings)
             for watched in self.unsettled.values():
                 watched.publish()
+
+    @property
+    def _has_no_place(self) -> bool:
+        return not self.settings.state_dir and self.settings.records == "directory"
 
     async def close(self) -> None:
         unfinished = sum(watched.writer is not None for watched in self.unsettled.values())
@@ -96,12 +106,14 @@ class Runs:
             place = "API server" if self.settings.records == "kubernetes" else "state directory"
             line = f"the {place} does not answer, so its records may be out of date"
             log.warning("records_unavailable", line)
-        elif self.store and self.store.fd is not None:
+        elif "store" in vars(self) and self.store and self.store.fd is not None:
             with suppress(OSError), tasks.patience(FOR_LAST_WRITES):
                 await off_loop(self.store.close)
 
 
 class WatchedRun(LiveCase):
+    has_just_ended = True
+
     def __init__(self, runs: Runs, seen: RunSeen) -> None:
         super().__init__(seen.run, seen.access, runs.settings.unlock)
         self.writer: RecordWriter | None = None
@@ -111,6 +123,8 @@ class WatchedRun(LiveCase):
         self._ended_at = 0.0
         scribe = runs.scribe if seen.owned and invocation.has_journal(seen.run.operation) else None
         self._scribe = scribe if scribe and scribe.follows(seen.run, runs.command_pid) else None
+        if seen.owned and not self._scribe:
+            self.learn(why_no_journal="off" if runs.settings.shield is False else "bypassed")
         self._while_alive = [tasks.start(self._follow(), "service")]
 
     @property
@@ -141,7 +155,7 @@ class WatchedRun(LiveCase):
         tasks.post(VerdictReached(run.key, pending(run, why, self.access), False, at))
         if not self._seen.owned:
             return
-        store = runs.store if run.locking or self._scribe else None
+        store = runs.store if run.locking or run.creates or self._scribe else None
         if not self.writer and (store := reopen_store(*inherited, store) if inherited else store):
             self.writer = RecordWriter(store, run, bool(inherited))
             self._while_alive.append(tasks.start(self._complete_record(self.writer), "service"))
@@ -230,6 +244,8 @@ class WatchedRun(LiveCase):
             tasks.post(VerdictReached(event.key, None))
             if self._scribe:
                 self._scribe.forget_run()
+            if self.writer:
+                self.writer.disown()
         tasks.start(self._close(keep=False) if event.was_shim else self._conclude(event), "settle")
 
     async def _conclude(self, event: RunEnded) -> None:
@@ -245,7 +261,7 @@ class WatchedRun(LiveCase):
         if self.writer:
             verdict = verdict._replace(state_dir=self.writer.store.path)
             self.writer.write(self.run, self.policy)
-        if self._scribe and verdict.lock.remains:
+        if self._scribe and (verdict.lock.remains or verdict.risk.in_doubt):
             await self._scribe.save_last()
         await self._close(keep=verdict.lock.remains)
         verdict = verdict._replace(settled=time.time())
@@ -261,13 +277,18 @@ class WatchedRun(LiveCase):
             if isinstance(fd, int):
                 os.close(fd)
 
+    @property
+    def _store(self) -> Store | None:
+        if self.writer:
+            return self.writer.store
+        return self._runs.store if invocation.writes_state(self.run.operation) else None
+
     async def _look_for_unsaved_state(self) -> None:
-        run, store = self.run, self.writer.store if self.writer else self._runs.store
-        if not run.succeeded:
+        if not (run := self.run).succeeded:
             # By the clock as it is now too, in case it was set back.
             since = min(run.started, host.started_at(Process(run.pid, run.born)))
             with tasks.patience(min(FOR_RESCUE, tasks.time_left() / 2)):
-                await self.rescue_state(store, since)
+                await self.rescue_state(self._store, since)
         self._runs.engines.let_go(run.key)
 
     async def _journal(self) -> Journal | None:
@@ -289,28 +310,25 @@ class WatchedRun(LiveCase):
         self.children = run.members if troubled or run.status is None else ()
         self.retry = troubled or bool(run.seen_holding and run.status)
         await tree.end_all(self.children if troubled else ())
-        store = self.writer.store if self.writer else self._runs.store
-        stocktake = Stocktake(self, await self._journal(), store)
+        journal = await self._journal()
+        stocktake = Stocktake(self, journal, self._store)
         await stocktake.before_release()
         self.publish()
-        is_named = self.run.untracked is not None and self.run.untracked.at_risk
         why = why_unchecked(run, troubled)
         if not (why or troubled or was_command or run.probe_id):
             why = await wait_for_quiet(self, stop)
         if why:
             matters = run.operation in (*invocation.LOCKS_AS, "test")
-            await stocktake.after_release()
-            run, speak = self.run, bool(run.unsaved) or is_named or (troubled and matters)
-            return verdict_on(run, LockStatus("unchecked", why), True), speak or why == UNFOLLOWED
+            verdict = await self._verdict_with(LockStatus("unchecked", why), journal, stocktake)
+            return verdict, _is_worth_saying(verdict) or (troubled and matters) or why == UNFOLLOWED
 
         if run.died and run.seen_holding and not run.lock_id and self.access:
             tasks.start(version_of(self.access), "probe", PATIENCE)  # beside the probe
         patience = (PATIENCE_AFTER_DEATH if run.died else PATIENCE) + len(self._runs.unsettled) - 1
         with tasks.patience(patience if tasks.time_left() == inf else inf):
             lock = await settle(self)
-        await stocktake.after_release()
-        run, verdict = self.run, verdict_on(self.run, lock, watched=True)
-        troubled |= is_named
+        verdict = await self._verdict_with(lock, journal, stocktake)
+        run, troubled = self.run, troubled or bool(self.run.untracked and self.run.untracked.total)
         if lock.word == "unknown" and not (troubled or lock.holder or run.probe_id or run.unsaved):
             if not run.seen_holding:  # and it has said why, if it failed
                 line = f"could not check whether the run left a lock: {lock.why}"
@@ -320,7 +338,15 @@ class WatchedRun(LiveCase):
             verdict = verdict._replace(calm=run.status is None and run.id_proof != "prompt")
         if lock.holder and is_in_the_way(run, lock) and not troubled:
             await self._name_holder(verdict, lock.holder)
-        return verdict, troubled or bool(run.unsaved) or lock.remains or lock.word == "released"
+        is_news = _is_worth_saying(verdict) or lock.remains or lock.word == "released"
+        return verdict, troubled or is_news
+
+    async def _verdict_with(
+        self, lock: LockStatus, journal: Journal | None, stocktake: Stocktake
+    ) -> Verdict:
+        self.learn_from(lock, journal)
+        await stocktake.after_release()
+        return Verdict(self.run, lock)
 
     async def _name_holder(self, verdict: Verdict, holder: Holder) -> None:
         """The run has failed, most likely on this lock."""
@@ -330,3 +356,8 @@ class WatchedRun(LiveCase):
             manual = unsettled(self.run._replace(lock_id=holder.id), "", self.access).manual
             found = await whose.look_up(self.run, holder, manual, self._runs.settings)
             log.info("lock_in_the_way", found.line(time.time()), **verdict.label)
+
+
+def _is_worth_saying(verdict: Verdict) -> bool:
+    is_named = verdict.run.untracked is not None and verdict.run.untracked.total > 0
+    return is_named or verdict.risk.in_doubt or verdict.risk.cause is Cause.FAILED_UNSEEN

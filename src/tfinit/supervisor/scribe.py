@@ -1,4 +1,4 @@
-"""Keeping the journal of a shielded run as its output goes by: in memory, and beside its record."""
+"""Keeping the journal of a run as its output goes by: in memory, and beside its record."""
 
 import os
 import threading
@@ -41,6 +41,7 @@ class Scribe:
         self._note_options(asked)
         for tap in taps:
             tap.observe = partial(self._observe, Progress(operations=1 in tap.fds))
+        self._add([] if 1 in taps[0].fds else ["gap"])
         self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
 
     def follows(self, run: Run, command_pid: int) -> bool:
@@ -48,7 +49,8 @@ class Scribe:
         if not self._run_key:
             self._run_key = run.key
             if launch := host.launch(run.pid):  # a wrapper may have added some
-                self._note_options(invocation.parse(launch.argv[1:], launch.environ or {}))
+                self._note_options(asked := invocation.parse(launch.argv[1:], launch.environ or {}))
+                self._add(["refreshed"] if asked.refreshes else [])
             output = attempt(os.readlink, host.descriptor_path(run.pid, 1) or "")
             # A wrapper that copies the output may change it, or be killed with some in hand.
             if output != self._output if output else run.pid != command_pid:

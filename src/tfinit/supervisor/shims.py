@@ -1,12 +1,13 @@
-"""``--shield``: a folder of links to tfinit, named after the engines on the command's PATH."""
+"""The shield's links: a folder on the command's PATH, where each engine's name leads to tfinit."""
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from tfinit.core.settings import Settings
 from tfinit.supervisor.command import Program
-from tfinit.system.files import scratch
+from tfinit.system import host, log
 from tfinit.system.portable import attempt
 from tfinit.terraform import lookup, names
 
@@ -14,36 +15,77 @@ ENGINES = "TFINIT_ENGINE"  # by which a link knows that its name is an engine's
 
 
 @contextmanager
-def in_front_of(program: Program, globs: Sequence[str]) -> Iterator[Program]:
-    env, (command, *arguments) = dict(program.env), program.argv
-    folders, ourselves = lookup.folders_on_path(env), _own_program()
+def in_front_of(program: Program, settings: Settings) -> Iterator[Program]:
+    """Where the links cannot be made, the command runs without them."""
     with ExitStack() as cleanup:
-        if not (shims := attempt(cleanup.enter_context, scratch())):
-            raise OSError("--shield needs room for a few links, in /dev/shm or in TMPDIR")
-        os.chmod(shims, 0o755)  # the command may change its user
-        for name, path in _engines_in(folders, globs).items():
-            if not lookup.is_tfinit(path):
-                os.symlink(ourselves, os.path.join(shims, name))
-        is_bare = lookup.is_program(command) and not lookup.is_tfinit(command)
-        if program.is_engine and "/" in command and is_bare:
-            link = os.path.join(shims, ".command", os.path.basename(command))
-            os.mkdir(os.path.dirname(link))
-            os.symlink(ourselves, link)
-            os.symlink(os.path.abspath(command), link + ".real")
-            command = link
-        env["PATH"] = f"{shims}:{env.get('PATH', os.defpath)}"
-        env |= {ENGINES: ",".join(globs)} if globs else {}
-        yield program._replace(argv=(command, *arguments), env=env)
+        try:
+            if settings.shield is not False:
+                program = _shielded(program, settings, cleanup)
+        except OSError as error:
+            log.warning(
+                "shield_unavailable",
+                f"{error}. The command runs without the shield, so its applies have no journal",
+            )
+        except Exception as fault:
+            log.fault("set up the shield", fault)
+        yield program
+
+
+def _shielded(program: Program, settings: Settings, cleanup: ExitStack) -> Program:
+    env, (command, *arguments) = dict(program.env), program.argv
+    found = _engines_in(lookup.folders_on_path(env), settings.engines)
+    engines = [name for name, path in found.items() if not lookup.is_tfinit(path)]
+    is_bare = (
+        program.asked and "/" in command and lookup.is_program(command) and not program.is_front
+    )
+    if not (engines or is_bare):
+        return program
+    if not host.sees_processes:
+        raise OSError("/proc is missing, or is not this PID namespace's")
+    ourselves = _own_program()
+    links = dict.fromkeys(engines, ourselves)
+    if not settings.shield:
+        links[lookup.BY_DEFAULT] = "."
+    if is_bare:
+        link = os.path.join(".command", os.path.basename(command))
+        links |= {link: ourselves, f"{link}.real": os.path.abspath(command)}
+    folder = _folder_of(links, cleanup)
+    command = os.path.join(folder, link) if is_bare else command
+    env["PATH"] = f"{folder}:{env.get('PATH', os.defpath)}"
+    env |= {ENGINES: ",".join(settings.engines)} if settings.engines else {}
+    return program._replace(argv=(command, *arguments), env=env, is_front=bool(program.asked))
+
+
+def _folder_of(links: dict[str, str], cleanup: ExitStack) -> str:
+    """In the first place with room. Not by `tempfile`, whose imports would slow every launch."""
+    for place in ("/dev/shm", os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp"):
+        folder = os.path.join(place, f"tfinit-{os.urandom(6).hex()}")
+        if not os.path.isabs(place) or ":" in place:
+            continue
+        with ExitStack() as made:
+            try:
+                for inner in sorted({"", *map(os.path.dirname, links)}):
+                    os.mkdir(path := os.path.join(folder, inner))
+                    made.callback(attempt, os.rmdir, path)
+                    os.chmod(path, 0o755)  # the command may change its user
+                for name, target in links.items():
+                    os.symlink(target, path := os.path.join(folder, name))
+                    made.callback(attempt, os.unlink, path)
+            except OSError:
+                continue
+            cleanup.push(made.pop_all())
+            return folder
+    raise OSError("there is no room for a few links, in /dev/shm or in TMPDIR")
 
 
 def _engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
     """The first of each name."""
     found: dict[str, str] = {}
-    for folder in folders:
+    for folder in dict.fromkeys(folders):
         for name in attempt(os.listdir, folder) or ():
-            path = os.path.join(folder, name)
-            if names.is_link_name(name, globs) and lookup.is_program(path):
-                found.setdefault(name, path)
+            if (globs or name.startswith(names.PREFIXES)) and names.is_link_name(name, globs):
+                path = os.path.join(folder, name)
+                found = {name: path} | found if lookup.is_program(path) else found
     return found
 
 
@@ -56,4 +98,4 @@ def _own_program() -> str:
     ):
         if not path.endswith(".py") and lookup.is_tfinit(path):
             return os.path.realpath(path)
-    raise OSError("--shield cannot find the tfinit program to link to; run it as `tfinit`")
+    raise OSError("tfinit cannot reach its own program, to link to it")

@@ -11,21 +11,17 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
-from tfinit.core.invocation import Invocation
+from tfinit.core.run import Run
 from tfinit.core.stop import Stop
-from tfinit.supervisor.command import Program
 from tfinit.system import host, log, sockets, tasks, tree
 from tfinit.system.portable import attempt
-from tfinit.system.threads import off_loop
-from tfinit.terraform import access
 
 SEATS = 8  # keepers on one state that can be found; all but one would be queueing for its lock
-FOR_DISK, TO_ANSWER, TO_NOTICE = 2.0, 2.0, 0.02
+TO_ANSWER, TO_NOTICE = 2.0, 0.02
 
 
 async def take(
-    asked: Invocation,
-    program: Program,
+    run: Run,
     stop: Stop,
     is_finishing: Callable[[], bool],
     is_finished: Callable[[], bool],
@@ -37,9 +33,9 @@ async def take(
             await tasks.until(is_finished)
         os.close(fd)
 
-    with log.contained("look for an earlier run on this state"), suppress(TimeoutError):
-        with tasks.patience(FOR_DISK):
-            state = await off_loop(_state_name, asked, program)
+    with log.contained("look for an earlier run on this state"):
+        # Two states that share a name only wait for each other.
+        state = f"{zlib.crc32(ascii(run.state_address).encode()):08x}"
         seats = list(filter(None, (host.address(f"state-{state}-{n}") for n in range(SEATS))))
         for seat in seats:
             await _wait_for(seat, stop)
@@ -66,9 +62,3 @@ async def _wait_for(seat: str, stop: Stop) -> None:
                 f"waiting for an earlier run on this state to finish (its tfinit is pid {pid})",
             )
             await tasks.until(is_stopping, fd=line.fileno())
-
-
-def _state_name(asked: Invocation, program: Program) -> str:
-    """Two states that share a name only wait for each other."""
-    run, _ = access.here(program.argv[0], asked, program.env)
-    return f"{zlib.crc32(ascii(run.state_address).encode()):08x}"

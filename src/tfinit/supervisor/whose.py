@@ -7,8 +7,11 @@ from tfinit.core.holder import Holder
 from tfinit.core.holding import Holding
 from tfinit.core.run import Run
 from tfinit.core.settings import Settings
+from tfinit.core.verdict import KEPT_FROM_RETRY, why_kept
 from tfinit.locks.recorded import keeps_children
-from tfinit.records.store import LifeWatch, open_store
+from tfinit.locks.stocktake import at_a_glance
+from tfinit.outputs import messages
+from tfinit.records.store import LifeWatch, journal_of, open_store
 from tfinit.system.threads import off_loop
 from tfinit.watch.finder import runs_in_sight
 
@@ -43,6 +46,11 @@ def _in_records(run: Run, holding: Holding, settings: Settings) -> Holding | Non
                 )
             why = f"run {theirs.id} {_WORDS[life.condition]}: {life.why}"
             if ownership.has_sure_id(theirs):
+                left = at_a_glance(record.run, journal_of(store, name, record, signs))
+                is_kept = why_kept(left, record.policy_with(settings.unlock)) == KEPT_FROM_RETRY
+                if life.condition == "dead" and is_kept:
+                    accept = messages.accept_command(store.path, [theirs])
+                    holding = holding._replace(manual=accept, is_kept=True)
                 return holding._replace(status=life.condition, why=why, run_id=theirs.id)
             if life.condition == "live" or not found:  # a twin fits as well, so it proves nothing
                 why = f"run {theirs.id} ({life.condition}) may hold it, but so may any later run"

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfinit.system import host, tasks
 
-STOPPING, NESTING, KEEPER = "stop", "nest", "keep"
+STOPPING, NESTING, KEEPER, REFUSING = "stop", "nest", "keep", "refuse"
 Serve = Callable[[int], Coroutine[Any, Any, None]]
 
 

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from tfinit.system import log
 from tfinit.system.portable import attempt, is_ready
 from tfinit.system.threads import wake_loop
 
@@ -41,9 +42,9 @@ class Spool:
             self.size += len(data)
             self._changed.notify_all()
 
-    def wait_until_below(self, size: int) -> None:
+    def wait_until_below(self, size: int, seconds: float | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.size < size)
+            self._changed.wait_for(lambda: self.size < size, seconds)
 
     def _write_all(self) -> None:
         while True:
@@ -99,6 +100,11 @@ class Tap:
             return not any(fcntl.ioctl(self.source, termios.FIONREAD, bytes(4)))
         return True
 
+    def close_inlet(self) -> None:
+        if self.inlet >= 0:
+            os.close(self.inlet)
+        self.inlet = -1
+
     def resize(self) -> None:
         with suppress(termios.error):
             termios.tcsetwinsize(self.source, termios.tcgetwinsize(self.fds[0]))
@@ -119,6 +125,19 @@ class Tap:
         self.catch_up()
         with self._reading:
             self._is_finished = True
+
+    def leave_behind(self) -> None:
+        """At our exit. A filter that a wrapper has started may still be writing."""
+        if not self.is_at_end:
+            from tfinit.system import relay
+
+            attempt(relay.leave_behind, self.source, self.fds[0])
+
+    def forked(self) -> list[int]:
+        """Make it fit to be started in this new process. Returns the descriptors that it needs."""
+        self.fds, self.observe = [os.dup(self.fds[0])], bool
+        self._reading = threading.Lock()
+        return [self.source, *self.fds]
 
     def _take(self) -> int | None:
         """How many bytes there were. None at the end."""
@@ -150,8 +169,10 @@ class Tap:
 def in_front_of_output(always: bool) -> list[Tap]:
     """Of stdout and stderr. Unless ``always``, only where a reader could go away."""
     by_file: dict[tuple[int, int], list[int]] = {}
-    for fd in (1, 2):
-        file = os.fstat(fd)
-        if always or stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode):
-            by_file.setdefault((file.st_dev, file.st_ino), []).append(fd)
-    return [Tap(same) for same in by_file.values()]
+    with log.contained("put a pipe in front of the engine's output"):
+        for fd in filter(os.get_inheritable, (1, 2)):  # any other was closed when we started
+            file = os.fstat(fd)
+            if always or stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode):
+                by_file.setdefault((file.st_dev, file.st_ino), []).append(fd)
+        return [Tap(same) for same in by_file.values()]
+    return []

@@ -45,6 +45,7 @@ def for_engine(run: Run, launch: Launch, asked: Invocation) -> tuple[Run, Access
 def here(executable: str, asked: Invocation, environ: Mapping[str, str]) -> Own:
     """For an engine that is about to be started in our directory."""
     run = Run(0, 0, executable, asked.operation, 0, asked.locking, directory=attempt(os.getcwd))
+    run = run._replace(adds_nothing=asked.operation == "apply" and not asked.creates)
     return for_engine(run, Launch([executable], dict(environ), os.getuid()), asked)
 
 
@@ -79,15 +80,20 @@ def _who(launch: Launch) -> tuple[str, ...]:
 
 def refreshed(run: Run, access: Access) -> Access | None:
     """For just before a probe, since files change under a run. None: do not probe."""
-    if not run.backend or not run.backend.marks:
+    if not run.backend:
         return access
     theirs = run.backend.marks
     doubt = marks.doubt(theirs, marks.of(access, theirs.get("salt")))
     return None if doubt is None else access._replace(doubt=doubt)
 
 
-def for_record(run: Run, environ: Mapping[str, str], globs: tuple[str, ...]) -> Access | None:
-    """The record's address with our credentials. None if that may lead to another state."""
+def for_record(
+    run: Run, environ: Mapping[str, str], globs: tuple[str, ...], here: str | None = None
+) -> Access | None:
+    """The record's address with our credentials. None if that may lead to another state.
+
+    ``here`` is our own engine's directory, if that is not the current one.
+    """
     backend = run.backend
     if not backend or (backend.type == "oci" and "region" not in backend.settings):
         return None
@@ -96,17 +102,29 @@ def for_record(run: Run, environ: Mapping[str, str], globs: tuple[str, ...]) -> 
         name = names.family(executable) or os.path.basename(executable)
         executable = shutil.which(name, path=environ.get("PATH")) or name
 
-    here = attempt(os.getcwd) or "/"
+    here = here or attempt(os.getcwd) or "/"
     env = workdir.anchor_paths(environ, here)
     ways: list[Access | None] = []
-    for config, is_the_runs in _configs(run, backend, (here, env.get("TF_DATA_DIR"))):
+    for config in _configs(run, backend, (here, env.get("TF_DATA_DIR"))):
         ours = Access(executable, env, backend.type, config, from_record=True)
-        access = _readdressed(ours, backend)
-        if access and (backend.marks or _needs_no_marks(access, backend, is_the_runs)):
+        if access := _readdressed(ours, backend):
             # Our own kubeconfig may have the run's cluster under another name.
             aims = backend, backend._replace(marks={})
             ways += [refreshed(run, _aimed(access, run, aim)) for aim in aims]
     return min(filter(None, ways), key=lambda way: bool(way.doubt), default=None)
+
+
+def is_same_state(theirs: Run, own: Own) -> bool:
+    """Two clusters or servers can each have a state at one address. In doubt, it is the same."""
+    ours, access = own
+    if not (theirs.backend and ours.backend) or theirs.state_address != ours.state_address:
+        return False
+    if backends.servers(theirs.backend) != backends.servers(ours.backend):
+        return False
+    recorded = theirs.backend.marks
+    found = marks.of(access, recorded.get("salt")) if access else {}
+    known = {"cluster", "database"} & recorded.keys() & found.keys()
+    return all(recorded[name] == found[name] for name in known)
 
 
 def why_none(run: Run) -> str:
@@ -122,37 +140,22 @@ def why_none(run: Run) -> str:
     )
 
 
-def _configs(
-    run: Run, backend: Backend, ours: tuple[str, str | None]
-) -> Iterator[tuple[dict[str, Any], bool]]:
-    """What -backend-config gave a directory with this address, and whether the run saw it."""
-    known = backends.recorded_names(backend.type, with_newer=bool(backend.marks))
+def _configs(run: Run, backend: Backend, ours: tuple[str, str | None]) -> Iterator[dict[str, Any]]:
+    """What -backend-config gave a directory with this address."""
     wanted = {name: value for name, value in backend.settings.items() if not name.isupper()}
-    theirs = run.directory, run.data_dir
-    for directory, data_dir in (ours, theirs):
-        if not directory or not (found := workdir.backend_in(directory, data_dir)):
-            continue
-        kind, config = found
-        address = _address_as_in(backend, config)
-        if (kind, {k: v for k, v in address.items() if k in known}) == (backend.type, wanted):
-            # Every pod has a /workspace, so the path alone does not make it the run's.
-            is_old = workdir.initialised_before(directory, data_dir, run.started)
-            yield config, is_old and (directory, data_dir) == theirs
-    yield {}, False
-
-
-def _address_as_in(backend: Backend, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As that record would have it: format 1 left out every empty setting."""
-    address = backends.address_of(backend.type, settings).settings
-    return {name: value for name, value in address.items() if backend.marks or value != ""}
+    for directory, data_dir in (ours, (run.directory, run.data_dir)):
+        found = workdir.backend_in(directory, data_dir) if directory else None
+        if found and backends.address_of(*found) == Backend(backend.type, wanted):
+            yield found[1]
+    yield {}
 
 
 def _readdressed(access: Access, backend: Backend) -> Access | None:
     """With the recorded address in place of ours. None if we lack a part that is hidden there."""
     env, config = dict(access.environ), dict(access.config)
-    ours = _address_as_in(backend, access.settings)
+    ours = backends.address_of(backend.type, access.settings).settings
     lost = _lost_files(backend, env)
-    for name in backends.recorded_names(backend.type, with_newer=bool(backend.marks)):
+    for name in backends.recorded_names(backend.type):
         settings, value = env if name.isupper() else config, backend.settings.get(name)
         if value == ours.get(name) or name in lost:
             continue
@@ -163,14 +166,6 @@ def _readdressed(access: Access, backend: Backend) -> Access | None:
         else:
             settings[name] = value if settings is config else str(value)
     return access._replace(environ=env, config=config)
-
-
-def _needs_no_marks(access: Access, backend: Backend, is_the_runs: bool) -> bool:
-    """Format 1 has none, so only the run's own files can supply what its record left out."""
-    if _lost_files(backend, access.environ) & _KUBECONFIG:
-        return False
-    hidden = backends.hidden_parts(access.type, access.settings).keys() - {"username"}
-    return not hidden or (is_the_runs and not any(map(str.isupper, hidden)))
 
 
 def _lost_files(backend: Backend, environ: Mapping[str, str]) -> set[str]:

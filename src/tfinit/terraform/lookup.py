@@ -8,6 +8,7 @@ import os
 # For a wrapper that looks for its engine on PATH, and so finds us again: the pid that ran it, a
 # digest of that call, and the files that have been tried. A real engine does not get it.
 TRIED = "TFINIT_TRIED"
+BY_DEFAULT = ".by-default"  # this is beside the links that tfinit makes, unless with --shield
 MOST_TRIES = 8
 SMALLEST_ENGINE = 30 << 20  # a smaller program of that name may be a wrapper
 _SIGN = b"tfinit.__main__"  # near the start of every program that is tfinit
@@ -42,6 +43,12 @@ def on_path(name: str, environ: dict[str, str]) -> str | None:
         if is_program(path):
             return os.path.abspath(path)
     return None
+
+
+def first_on_path(name: str, environ: dict[str, str]) -> str | None:
+    """The file that a command of this name runs."""
+    folders = [""] if "/" in name else folders_on_path(environ)
+    return next(filter(is_program, (os.path.join(folder, name) for folder in folders)), None)
 
 
 def first_word(link: str, path: str) -> str:

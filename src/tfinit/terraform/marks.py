@@ -60,6 +60,8 @@ def doubt(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str | None:
     differing = {name for name in {*theirs, *ours} if theirs.get(name) != ours.get(name)}
     if differing & {"address", "cluster"} or "database" in differing & theirs.keys():
         return None
+    if not theirs:
+        return "its record does not say enough to show that this is the same state"
     if "account" in differing:
         return (
             "these credentials may be for another AWS account: "

@@ -11,12 +11,13 @@ PLUGIN_CACHE = "tfinit.terraform.plugin_cache"  # the single file is that helper
 _PROVIDER = "terraform-provider-"
 _ENGINE = r"(terraform|(?:open)?tofu)(?:[-_.]?v?[0-9][\w.+-]*)?(?:[-.](?:bin|real))?"
 _NAMES = {"terraform": "terraform", "tofu": "tofu", "opentofu": "tofu"}
+PREFIXES = tuple(_NAMES)
 
 
 def family(executable: str) -> str | None:
     """``terraform`` or ``tofu``, also with a version, or as a wrapper has renamed it."""
     name = os.path.basename(executable)
-    if name in _NAMES or not name.startswith(tuple(_NAMES)):  # most launches need no pattern
+    if name in _NAMES or not name.startswith(PREFIXES):  # most launches need no pattern
         return _NAMES.get(name)
     match = re.fullmatch(_ENGINE, name)
     return _NAMES[match[1]] if match else None
@@ -45,7 +46,7 @@ def family_of(info: ProcessInfo) -> str | None:
     if found := family(info.executable):
         return found
     # A script has that name too, but its first word is its interpreter.
-    called = info.executable and info.name.startswith(tuple(_NAMES))
+    called = info.executable and info.name.startswith(PREFIXES)
     launch = host.launch(info.process.pid) if called else None
     return family(launch.argv[0]) if launch else None
 

@@ -6,7 +6,7 @@ are indented. Whatever looks like an operation and cannot be trusted is a gap in
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tfinit.core import address
@@ -40,13 +40,13 @@ _SECRET_URL = re.compile(r"://[^/]*@|://.*\?")
 class Progress:
     """One output stream. Of stderr, only trouble is of interest."""
 
-    def __init__(self, operations: bool = True) -> None:
+    def __init__(self, operations: bool = True, earlier: Iterable[Step] = ()) -> None:
         self._operations = operations
         self._partial = b""
         self._in_long_line = False
         self._over = False  # what follows is errors and outputs, which can hold any text
         self._ids_count = True
-        self._steps: dict[tuple[str, Action], Step] = {}
+        self._steps = {(step.address, step.action): step for step in earlier}
         self._old_ids: dict[str, str] = {}
         self._marks: set[Mark] = set()
 
@@ -72,6 +72,8 @@ class Progress:
     def _read(self, text: bytes) -> Iterator[Step | Mark]:
         if any(words in text for words in _TROUBLE):
             yield "disturbed"
+        if b"Two interrupts received" in text:
+            yield "cancelled"
         if self._operations and _is_of_interest(text):
             for raw in filter(_is_of_interest, text.split(b"\n")):
                 line = _COLOUR.sub("", raw.decode(errors="surrogateescape").removesuffix("\r"))

@@ -3,35 +3,54 @@
 import json
 import os
 import re
+from typing import NamedTuple
 
 from tfinit.core.address import Instance
 from tfinit.core.backends import Access
-from tfinit.core.journal import Objects
+from tfinit.core.journal import Objects, Saved
 from tfinit.core.run import Run
 from tfinit.system.files import read_small
 
 LARGEST = 128 << 20
 
 
-def objects_in(text: str) -> Objects | None:
+class Snapshot(NamedTuple):
+    objects: Objects = {}
+    serial: int = -1
+
+    def includes(self, other: "Snapshot") -> bool:
+        """Whether that state has been pushed into this one."""
+        saved = {(at, one.id) for at, one in self.objects.items()}
+        theirs = {(at, one.id) for at, one in other.objects.items()}
+        return self.serial >= other.serial and saved >= theirs
+
+
+def parse(text: str) -> Snapshot | None:
     """None unless it is a state in the clear, or empty. Warnings may surround it."""
     if not (start := re.search(r"(?m)^\{", text)):
-        return None if text.strip() else {}
+        return None if text.strip() else Snapshot()
     try:
         state = json.JSONDecoder().raw_decode(text, start.start())[0]
-        found: dict[Instance, str | None] = {}
+        found: dict[Instance, Saved] = {}
         for resource in state["resources"]:
             for one in resource["instances"] if resource["mode"] == "managed" else ():
                 parts = resource.get("module", ""), resource["type"], resource["name"]
                 saved = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
                 if not one.get("deposed"):
-                    found[Instance(*parts, one.get("index_key"))] = saved and str(saved)
-        return found if state["version"] == 4 else None
+                    is_tainted = one.get("status") == "tainted"
+                    found[Instance(*parts, one.get("index_key"))] = Saved(
+                        saved and str(saved), is_tainted
+                    )
+        return Snapshot(found, int(state["serial"])) if state["version"] == 4 else None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 
-def local_objects(run: Run, access: Access) -> Objects | None:
+def read(path: str) -> Snapshot | None:
+    return parse(read_small(path, LARGEST).decode(errors="replace"))
+
+
+def read_local(run: Run, access: Access) -> Snapshot | None:
     path = access.get("path") or "terraform.tfstate"
     if run.workspace != "default":
         folder = access.get("workspace_dir") or "terraform.tfstate.d"
@@ -39,7 +58,6 @@ def local_objects(run: Run, access: Access) -> Objects | None:
     if not run.directory or not os.path.isdir(run.directory):
         return None
     try:
-        data = read_small(os.path.join(run.directory, path), LARGEST)
+        return read(os.path.join(run.directory, path))
     except FileNotFoundError:
-        return {}
-    return objects_in(data.decode(errors="replace"))
+        return Snapshot()

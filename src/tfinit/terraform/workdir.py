@@ -39,11 +39,6 @@ def backend_in(directory: str, data_dir: str | None) -> Configured | None:
         return None
 
 
-def initialised_before(directory: str, data_dir: str | None, when: float) -> bool:
-    file = attempt(os.stat, data_path(directory, data_dir, "terraform.tfstate"))
-    return file is not None and file.st_mtime <= when
-
-
 def backend_in_plan(path: str, directory: str) -> tuple[Configured, str] | None:
     from tfinit.terraform import planfile
 

@@ -3,6 +3,7 @@
 It has two jobs. A signal does not say whether it was sent to one process or to many, so the canary
 sits where the engines sit and reports what reaches it. And if tfinit is killed, the canary stops
 them. A parent-death signal could not: it would be a second interrupt to an engine already saving.
+If tfinit was copying an engine's output, the canary then goes on with that, and with the journal.
 """
 
 import os
@@ -12,7 +13,7 @@ import socket
 import time
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tfinit.core.events import Signal, SignalHeard
 from tfinit.core.process import ProcessInfo
@@ -22,6 +23,9 @@ from tfinit.system.portable import attempt, is_ready
 from tfinit.system.spawn import close_all_but, fork
 from tfinit.watch.canary_process import CanaryProcess
 from tfinit.watch.engine import Engine
+
+if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
 
 ANSWER_WITHIN = 0.25
 TO_START = 0.02  # until a new one listens
@@ -43,7 +47,8 @@ class Post(NamedTuple):
 
 
 class Canaries:
-    def __init__(self) -> None:
+    def __init__(self, taps: "Sequence[Tap]") -> None:
+        self._taps = taps
         self._by_post: dict[Post, _Canary] = {}
         self._entrusted: dict[Engine, tuple[tuple[str, str] | None, int | None]] = {}
 
@@ -55,7 +60,7 @@ class Canaries:
     def _guard(self, engine: Engine, post: Post, title: str, since: float) -> None:
         engine.unguarded = since, inf
         if post not in self._by_post:
-            self._by_post[post] = _Canary(post, title)
+            self._by_post[post] = _Canary(post, title, self._taps)
         canary, outer = self._by_post[post], engine.outer and engine.outer.process
         canary.engines.append(engine)
         canary.channel.send("guard", engine.process, engine.is_rescue, outer)
@@ -105,10 +110,10 @@ class Canaries:
 
 
 class _Canary:
-    def __init__(self, post: Post, title: str) -> None:
+    def __init__(self, post: Post, title: str, taps: "Sequence[Tap]") -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.pid = fork(lambda: _sit(post, theirs.fileno(), title))
+            self.pid = fork(lambda: _sit(post, theirs.fileno(), title, taps))
         post.place(self.pid)
         self.engines: list[Engine] = []
         self.channel, self.title = Channel(ours.detach()), title
@@ -159,11 +164,11 @@ class _Canary:
         tasks.post(SignalHeard(heard))
 
 
-def _sit(post: Post, fd: int, title: str) -> None:
+def _sit(post: Post, fd: int, title: str, taps: "Sequence[Tap]") -> None:
     post.place(0)
     if post.is_our_child:
-        return CanaryProcess(fd, title).run()
-    child = fork(lambda: CanaryProcess(fd, title).run())
+        return CanaryProcess(fd, title, taps).run()
+    child = fork(lambda: CanaryProcess(fd, title, taps).run())
     close_all_but([])
     host.retitle(title)
     os.waitpid(child, 0)

@@ -3,21 +3,26 @@
 import os
 import signal
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfinit.core.events import Signal
 from tfinit.core.liveness import HEARTBEAT
 from tfinit.core.process import Process
-from tfinit.records.directory import Directory
+from tfinit.records import journal
+from tfinit.records.directory import Directory, journal_path
 from tfinit.records.store import note_end, note_outlived
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.system.loop import Loop
 from tfinit.system.pipes import Pipes
 from tfinit.system.spawn import close_all_but
-from tfinit.system.threads import off_loop
+from tfinit.system.threads import off_loop, prepare_alarm
+
+if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
 
 SAME_BLOW = 0.1  # a kill of everything, one process at a time, reaches the rest within this
 TICK = 0.05
@@ -34,8 +39,9 @@ class _Guarded:
 
 
 class CanaryProcess:
-    def __init__(self, fd: int, title: str) -> None:
-        close_all_but([fd])
+    def __init__(self, fd: int, title: str, taps: "Sequence[Tap]") -> None:
+        close_all_but([fd, *(kept for tap in taps for kept in tap.forked())])
+        self._taps = taps
         log.configure(verbosity=-1, json=False)
         # A pattern that matches tfinit but not the engine must not match the canary either.
         host.retitle(title)
@@ -72,13 +78,28 @@ class CanaryProcess:
 
     async def _serve(self) -> None:
         await self._channel.listen(self._on_message)
+        if not self._guarded:
+            return
         pipes = Pipes()
+        await self._take_over_output()
         for guarded in self._guarded.values():
             tasks.start(self._see_through(guarded, pipes), "settle")
         tasks.start(self._beat(), "service")
         while tasks.count("settle"):
             pipes.check_readers({engine.pid for engine in self._guarded})
             await tasks.until(seconds=TICK)
+        for tap in self._taps:
+            tap.spool.is_awaited = True
+        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps), FOR_FILES)
+
+    async def _take_over_output(self) -> None:
+        prepare_alarm()
+        records = [one.record for one in self._guarded.values() if one.record and not one.outer]
+        for tap in self._taps:
+            if records and tap is self._taps[0]:
+                with suppress(OSError), tasks.patience(SAME_BLOW):
+                    tap.observe = await off_loop(_journal_writer, journal_path(records[0][1]))
+            tap.start()
 
     async def _see_through(self, guarded: _Guarded, pipes: Pipes) -> None:
         engine, held = guarded.engine, pipes.hold(guarded.engine.pid)
@@ -93,8 +114,11 @@ class CanaryProcess:
                 # Even if the count could not be kept, once is all.
                 guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
                 tree.send(engine, signal.SIGINT)
+                tree.send(engine, signal.SIGCONT)  # tfinit may have been holding it
             await tasks.pause(TICK)
         status = host.exit_status(engine, guarded.pidfd)
+        for tap in self._taps:
+            tap.catch_up()
         pipes.let_go(engine.pid, held)
         host.forget_interrupts(engine)
         del self._guarded[engine]
@@ -115,3 +139,18 @@ class CanaryProcess:
                 with suppress(OSError):
                     await off_loop(os.utime, fd)
             await tasks.pause(HEARTBEAT)
+
+
+def _journal_writer(path: str) -> Callable[[bytes], object]:
+    """It keeps its gap, since tfinit may have died with some lines in hand."""
+    from tfinit.terraform.progress import Progress
+
+    earlier = journal.load(path)
+    progress = Progress(earlier=earlier.steps if earlier else ())
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+
+    def observe(data: bytes) -> None:
+        with suppress(Exception):  # the output has to go on
+            os.write(fd, journal.encode(progress.feed(data)))
+
+    return observe

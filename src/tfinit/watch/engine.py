@@ -29,6 +29,7 @@ class Engine:
         operation, started = self.asked.operation, host.started_at(info.process)
         self.run = Run(*info.process, info.executable, operation, started, self.asked.locking)
         self.note(detailed_exit_code=self.asked.detailed_exit_code)
+        self.note(adds_nothing=operation == "apply" and not self.asked.creates)
         self.note(directory=host.directory(info.process.pid), unsearched=True)
         family, self.is_rescue = names.family_of(info), invocation.is_rescue(operation)
         self.sightable = self.run.locking and invocation.locks_first(operation, family)
@@ -43,6 +44,8 @@ class Engine:
         self.workers: set[Process] = set()  # providers and provisioners, which it waits for
         self.pipes: list[Pipe] = []
         self.unguarded = inf, inf  # when it had no canary, by the monotonic clock
+        self.has_canary = False
+        self.is_held = False  # we have stopped it, until we know whether it may apply
         self.sweep = 0
         self.reachable = tree.may_signal(info.process.pid)
         self.lost_reader = False  # and that has been acted on

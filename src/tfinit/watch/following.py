@@ -3,8 +3,9 @@
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from tfinit.core import invocation
 from tfinit.core.process import ProcessInfo
@@ -21,14 +22,17 @@ from tfinit.watch.finder import Finder
 from tfinit.watch.inner import Inners
 from tfinit.watch.pause import Pauses
 
+if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
+
 FOR_FILES = 2.0  # after an engine's end, for reading its directory
 INTERRUPT_NOTICE, FOR_NOTICE = b"Interrupt received", 0.2
 
 
 class Following:
-    def __init__(self, environ: Mapping[str, str], stop: Stop) -> None:
+    def __init__(self, environ: Mapping[str, str], stop: Stop, taps: "Sequence[Tap]") -> None:
         self.finder, self.inners = Finder(stop.settings.engines, environ), Inners(stop)
-        self.canaries, self.pipes, self.pauses = Canaries(), Pipes(), Pauses()
+        self.canaries, self.pipes, self.pauses = Canaries(taps), Pipes(), Pauses()
         self._stop, self._kept_open = stop, list[Engine]()
         descriptors.raise_limit()
         self.by_key: dict[str, Engine] = {}  # until the run is settled
@@ -42,9 +46,15 @@ class Following:
             engine.binary = host.open_executable(run.pid)
             if run.locking or invocation.changes_resources(run.operation):
                 engine.pipes = self.pipes.hold(run.pid)
-        self.inners.find_above(engine)
-        with log.contained("start the canary"):
-            self.canaries.guard(engine, command_group, title)
+        self.inners.find_above(engine, command_group)
+        self.guard(engine, command_group, title)
+
+    def guard(self, engine: Engine, command_group: int | None, title: str) -> None:
+        """Post a canary, unless it has one. A shielded engine has its keeper's while that lives."""
+        if not engine.has_canary and not self.inners.has_keeper(engine):
+            engine.has_canary = True
+            with log.contained("start the canary"):
+                self.canaries.guard(engine, command_group, title)
 
     def publish(self, engine: Engine) -> None:
         """Tell the supervisor, if there is anything new."""

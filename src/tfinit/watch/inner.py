@@ -10,6 +10,7 @@ import time
 from math import inf
 from typing import Any
 
+from tfinit.core.events import Signal, SignalHeard
 from tfinit.core.process import Process
 from tfinit.core.run import Run
 from tfinit.core.run_events import Inherited, VerdictReached
@@ -34,8 +35,11 @@ _EITHER = "interrupts lost_providers left_providers contested clock_stepped unlo
 class Inner:
     """Without a channel, as in another network namespace, it tells us nothing."""
 
-    def __init__(self, process: Process, channel: Channel | None) -> None:
+    def __init__(self, process: Process, channel: Channel | None, group: int | None) -> None:
         self.process, self.channel = process, channel
+        self._command_group = group  # ours
+        # A keeper's canary serves us too, and it stops its engine by itself if we are killed.
+        self.is_keeper = bool(channel) and sockets.tell(process.pid, sockets.KEEPER, "")
         self.news: dict[str, Run] = {}  # of the runs that it has not settled, by their keys
         self.verdicts: dict[str, Verdict | None] = {}  # None if it does not know that run
         self.steps_due: dict[tuple[str, str], float] = {}
@@ -73,6 +77,8 @@ class Inner:
                 self.store = where[0], where[1], self.channel.received_fds[-1]
             elif where and where[0] == LEASES:
                 self.store = LEASES, where[1], None
+        elif kind == "heard" and details[0] == self._command_group:
+            tasks.post(SignalHeard(Signal(*details[1:])))
         elif kind == "took":
             self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
@@ -86,13 +92,14 @@ class Inners:
         self._all: dict[Process, Inner] = {}
         self._owners: dict[Engine, list[Inner]] = {}  # between it and us, innermost first
 
-    def find_above(self, engine: Engine) -> None:
+    def find_above(self, engine: Engine, command_group: int | None) -> None:
         chain, parent = [], engine.parent
         while parent != os.getpid() and (info := host.look(parent)):
             chain.append(info.process)
             parent = info.parent
         # `prestop` sees engines that are not below it.
-        called = (self._all.get(one) or self._call(one) for one in chain if parent == os.getpid())
+        chain = chain if parent == os.getpid() else []
+        called = (self._all.get(one) or self._call(one, command_group) for one in chain)
         if found := list(filter(None, called)):
             engine.owned, self._owners[engine] = False, found
 
@@ -101,6 +108,9 @@ class Inners:
 
     def _owner(self, engine: Engine) -> Inner | None:
         return None if engine.owned else self._owners[engine][0]
+
+    def has_keeper(self, engine: Engine) -> bool:
+        return (owner := self._owner(engine)) is not None and owner.is_keeper
 
     def pass_down(self, engine: Engine, step: Do) -> bool:
         """False if the step is ours to take."""
@@ -149,7 +159,7 @@ class Inners:
                 run, why = engine.run, f"it is left to the tfinit below (pid {owner.process.pid})"
                 if reachable or run.died:
                     return f"{why}, which has not finished", False
-                return Verdict(run, LockStatus("unchecked", why), run.state()), False
+                return Verdict(run, LockStatus("unchecked", why)), False
             await tasks.until(lambda: key in owner.verdicts, POLL)
             self.follow(engine)
         return None, False
@@ -186,11 +196,13 @@ class Inners:
             # It may have released the lock, or have left a record that a recovery will act on.
             engine.note(contested=True)
 
-    def _call(self, process: Process) -> Inner | None:
+    def _call(self, process: Process, command_group: int | None) -> Inner | None:
         line, launch = sockets.call(process.pid, sockets.NESTING), host.launch(process.pid)
         if not line and not (launch and tree.is_tfinit(launch.argv)):
             return None
-        inner = self._all[process] = Inner(process, Channel(line.detach()) if line else None)
+        inner = self._all[process] = Inner(
+            process, Channel(line.detach()) if line else None, command_group
+        )
         if inner.channel:
             tasks.start(inner.channel.listen(inner.on_message), "service")
             settings = self._stop.settings

@@ -17,11 +17,12 @@ from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import Do, EngineSummary, Stop
 from tfinit.system import host, log, tasks, tree
 from tfinit.system.loop import Loop
-from tfinit.system.portable import attempt
+from tfinit.system.portable import attempt, terminal_group
 from tfinit.terraform import names
 from tfinit.watch import schedule
 
 if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
     from tfinit.watch.engine import Engine
     from tfinit.watch.following import Following
 
@@ -37,6 +38,7 @@ class Tracker:
         self.processes: list[ProcessInfo] = []  # at the last walk
         self.engines: dict[Process, Engine] = {}
         self._environ, self._loop, self._stop, self._find = environ, loop, stop, find
+        self.taps: Sequence[Tap] = ()  # for the canary to go on copying from, if we are killed
         self._globs = stop.settings.engines
         self._schedule = schedule.Schedule()
         self._command_pid, self._title = 0, "canary"
@@ -50,7 +52,7 @@ class Tracker:
     def following(self) -> "Following":
         from tfinit.watch.following import Following
 
-        return Following(self._environ, self._stop)
+        return Following(self._environ, self._stop, self.taps)
 
     def summary(self) -> tuple[EngineSummary, ...]:
         return tuple(map(self._summarise, self.engines.values())) if self.engines else ()
@@ -129,6 +131,7 @@ class Tracker:
             for step in self.following.tick(engine):
                 for say in self.take([(step, engine.run.key)]):
                     say()
+            self.following.guard(engine, self._command_group, self._title)
         self.following.inners.tend(self._stop.times.finish)
         self.following.pauses.relieve(self.engines.values())
         self.following.pauses.keep()
@@ -205,6 +208,22 @@ class Tracker:
         engine.count_interrupts(sent=ours, at_least=nth)
         return ours
 
+    def hold(self, key: str) -> None:
+        """Stop an engine until ``let_on``, unless its parent would act on that."""
+        engine = self.following.by_key.get(key)
+        parent = engine and host.look(engine.parent)
+        if engine and parent and parent.name not in tree.FOLLOWERS:
+            group = tree.group_of(engine.run.pid)
+            is_shells_job = terminal_group() == group and group != self._command_group
+            if not is_shells_job:
+                engine.is_held = True
+                attempt(tree.send, engine.process, signal.SIGSTOP)
+
+    def let_on(self, key: str) -> None:
+        if (engine := self.following.by_key.get(key)) and engine.is_held:
+            engine.is_held = False
+            attempt(tree.send, engine.process, signal.SIGCONT)
+
     def pause_above(self, keys: Collection[str], number: int) -> None:
         engines = [engine for engine in self.engines.values() if engine.run.key in keys]
         self.following.pauses.pause_above(engines, self.processes, self._stop, number)
@@ -269,4 +288,5 @@ class Tracker:
 
     def close(self) -> None:
         for engine in self.engines.values():
+            self.let_on(engine.run.key)
             self.following.canaries.forget(engine)

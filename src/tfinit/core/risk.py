@@ -1,0 +1,130 @@
+"""Is a retry safe? The one place that decides. Pure.
+
+An apply that ends badly can leave objects that its state lacks, and the next apply would make them
+again. ``risk_of`` says whether that can happen. The word for the state, the release of the lock,
+``status``, the exit code of ``recover`` and the admission of the next apply all read it.
+
+An exit status is no proof of a save, since an engine exits 1 whether or not its upload worked.
+There are three proofs: a success, the engine's own unlock, and a reading of the state.
+"""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from tfinit.core import backends
+from tfinit.core.invocation import changes_resources
+from tfinit.core.journal import Ending, Journal, Objects, Untracked, compare
+from tfinit.core.run import Record, Run
+
+State = Literal["saved", "uncertain", "errored", "unknown"]
+WARN_FOR = 7 * 24 * 3600
+
+
+class Cause(Enum):
+    NONE = auto()
+    NO_SIGN = auto()  # nothing shows a save, and nothing suggests a loss
+    FAILED_UNSEEN = auto()  # it failed and saved, and no journal shows whether a provider died
+    NOTHING_LOST = auto()  # it was cut short, but the state has all that the journal has
+    TAINTED = auto()
+    NEXT_PLAN_SHOWS = auto()  # it was cut short, but it creates nothing
+    STOPPED_UNSEEN = auto()  # it was stopped and saved, and no journal shows what was cut off
+    UNSEARCHED = auto()  # its upload may have failed, and we could not look for the file
+    NOT_KNOWN = auto()  # it did not save, and the journal or the state is missing
+    RESOURCES = auto()  # the journal names them
+    UPLOAD_FAILED = auto()
+
+
+class Risk(NamedTuple):
+    state: State
+    cause: Cause
+    blocks_retry: bool = False
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a person should look at the state, even if a retry may go ahead."""
+        return self.cause not in (
+            Cause.NONE,
+            Cause.NO_SIGN,
+            Cause.FAILED_UNSEEN,
+            Cause.NOTHING_LOST,
+        )
+
+
+def risk_of(run: Run) -> Risk:
+    risk = _risk_of(run)
+    return risk._replace(blocks_retry=False) if run.overruled else risk
+
+
+def _risk_of(run: Run) -> Risk:
+    if run.unsaved:
+        return Risk("errored", Cause.UPLOAD_FAILED, True)
+    if not changes_resources(run.operation) or run.never_began or run.succeeded:
+        return Risk("saved", Cause.NONE)
+    known, creates = run.untracked, run.creates
+    doubt: State = "unknown" if run.ended is None else "uncertain"
+    if known and known.harms_retry:
+        return Risk(doubt, Cause.RESOURCES, creates)
+
+    is_abrupt = _is_abrupt(run)
+    is_stopped = bool(run.interrupts or run.lost_providers)
+    has_failed = is_stopped or run.status is not None
+    may_hide_upload = run.read_only or run.unsearched
+    # An engine that never had a provider or a provisioner has made nothing.
+    was_idle = run.locking and run.seen_holding is None
+    is_whole = bool(known and known.complete and known.compared)
+    if creates and known and is_whole:
+        if known.tainted:
+            return Risk(doubt if is_abrupt else "saved", Cause.TAINTED)
+        if is_abrupt or run.lost_providers or run.unlocked is False:
+            return Risk(doubt, Cause.NOTHING_LOST)
+        return Risk("unknown", Cause.NO_SIGN) if may_hide_upload else Risk("saved", Cause.NONE)
+
+    may_not_have_saved = run.unlocked is False or (has_failed and not _has_let_go(run))
+    if is_abrupt or (may_not_have_saved and not was_idle):
+        cause = Cause.NOT_KNOWN if creates else Cause.NEXT_PLAN_SHOWS
+        return Risk(doubt, cause, creates and not was_idle)
+    if may_hide_upload and has_failed and not was_idle:
+        return Risk("unknown", Cause.UNSEARCHED, creates)
+    if known and known.tainted:
+        return Risk("saved" if run.unlocked else doubt, Cause.TAINTED)
+    if run.lost_providers and not creates:
+        return Risk(doubt, Cause.NEXT_PLAN_SHOWS)
+    if creates and has_failed and not was_idle and not (known and known.complete):
+        return (
+            Risk(doubt, Cause.STOPPED_UNSEEN)
+            if is_stopped
+            else Risk("unknown", Cause.FAILED_UNSEEN)
+        )
+    is_shown = run.unlocked and not may_hide_upload
+    return Risk("saved", Cause.NONE) if is_shown else Risk("unknown", Cause.NO_SIGN)
+
+
+def is_in_force(warning: Record, now: float) -> bool:
+    """One that blocks a retry does not lapse, unless its run was under ``--unlock own``."""
+    lasts = warning.policy != "own" and risk_of(warning.run).blocks_retry
+    return lasts or now - (warning.released or 0) < WARN_FOR
+
+
+def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked:
+    """What the journal has that the state lacks. ``state`` is None if it was not read."""
+    if run.succeeded:  # even a journal with a gap has nothing to add
+        return Untracked()
+    is_abrupt = _is_abrupt(run) or "cancelled" in journal.marks
+    is_disturbed = bool(run.interrupts or run.lost_providers or "disturbed" in journal.marks)
+    cut_short = is_abrupt or is_disturbed or "closed" not in journal.marks
+    saved = _has_let_go(run) and not (is_abrupt or run.unsaved or run.read_only or run.unsearched)
+    return compare(journal, state, Ending(cut_short, saved))
+
+
+def lock_outlasts(run: Run) -> bool:
+    return bool(run.locking and run.backend and backends.keeps_locks(run.backend))
+
+
+def _is_abrupt(run: Run) -> bool:
+    """Whether it may have ended before its last save. A second interrupt cancels that."""
+    return run.ended is None or run.died or run.interrupts > 1
+
+
+def _has_let_go(run: Run) -> bool:
+    """An engine unlocks only after its last save. Where no lock is left, its exit has to do."""
+    return bool(run.unlocked) if lock_outlasts(run) else True
