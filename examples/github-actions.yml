@@ -10,7 +10,7 @@ jobs:
       run:
         # A cancel kills this tfinit after 10 s, but not the engine. With no --grace, a slow
         # engine goes on saving, and the last step waits for it.
-        shell: tfinit --shield -- bash -eo pipefail {0}
+        shell: tfinit -- bash -eo pipefail {0}
     steps:
       - uses: actions/checkout@v4
       - uses: hashicorp/setup-terraform@v3

@@ -282,13 +282,8 @@ def release(minio):
 
 
 def cpu_seconds(processes):
-    return (
-        sum(
-            int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0])
-            for process in processes
-        )
-        / 1e9
-    )
+    """By each process's own clock, which counts all its threads, also those that have ended."""
+    return sum(time.clock_gettime((~process.pid << 3) | 2) for process in processes)
 
 
 @part
@@ -316,6 +311,50 @@ def idle(minio):
             print(
                 f"  {name}: {main.memory_info().rss / 2**20:.1f} MiB, helper {extra:.1f} MiB more"
             )
+
+
+def own_processes(running):
+    below = running.main.children(recursive=True)
+    return [running.main, *(one for one in below if one.name() in ("tfinit", "canary", "relay"))]
+
+
+def idle_share(processes, seconds=30):
+    """After the first quarter of a minute, in which a lock's ID is read and confirmed."""
+    time.sleep(15)
+    before = cpu_seconds(processes)
+    time.sleep(seconds)
+    return (cpu_seconds(processes) - before) / seconds
+
+
+@part
+def runs(minio):
+    """What an apply with a journal costs, with no option set"""
+    for name, form in FORMS.items():
+        with sites(lambda: backends.S3(minio), 2) as (one, other):
+            commands = ["terraform", *APPLY], wrappers.shell(f"terraform {' '.join(APPLY)}; :")
+            direct, wrapped = (
+                site.with_defaults().init().start(form, "--", *command).wait_for(MID_APPLY)
+                for site, command in zip((one, other), commands, strict=True)
+            )
+            time.sleep(3)
+            groups = own_processes(direct), own_processes(wrapped)
+            with ThreadPoolExecutor(2) as pool:
+                shares = list(pool.map(idle_share, groups))
+            print(
+                f"  {name}, as the command: {len(groups[0])} processes, {shares[0]:.2%} of a core"
+            )
+            print(f"  {name}, behind a shell: {len(groups[1]) - 1} more, {shares[1]:.2%} in all")
+        with sites(lambda: backends.S3(minio), 30) as made:
+            first = made[0].with_defaults()
+            for site in made:
+                site.init()
+            folders = {"LAB_DIRS": ":".join(str(site.folder) for site in made)}
+            command = wrappers.controller(first, "kill", "terraform")
+            running = first.start(form, "--", *command, env=folders).wait_for(MID_APPLY, 30, 300)
+            time.sleep(15)
+            share = idle_share(group := own_processes(running)) / 30
+            pss = sum(one.memory_full_info().pss for one in group) / 30 / 2**20
+            print(f"  {name}, each of 30 at once: {pss:.1f} MiB (PSS), {share:.2%} of a core")
 
 
 @part

@@ -26,7 +26,7 @@ spec:
       containers:
         - name: atlantis
           image: registry.example.com/runatlantis/atlantis # the stock image, at your version
-          command: [/tools/tfinit, --shield, --forward-first, --grace, 900s, --state-dir, /atlantis/tfinit, --, docker-entrypoint.sh]
+          command: [/tools/tfinit, --forward-first, --grace, 900s, --state-dir, /atlantis/tfinit, --, docker-entrypoint.sh]
           args: [server, --data-dir, /atlantis]
           env:
             - {name: ATLANTIS_PORT, value: "4141"} # or a Service named atlantis would set it to a URL

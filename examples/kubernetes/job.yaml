@@ -1,5 +1,5 @@
-# One apply. If the pod is killed, its replacement goes on only if no resource is at risk.
-# Otherwise it names them and fails; check them, run `tfinit recover --accept RUN`, and start again.
+# One apply. If the pod is stopped or killed, its replacement goes on only if a retry is safe.
+# Otherwise it exits 125, with the resources at risk and the command to run. The volume is how it knows.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -32,16 +32,12 @@ spec:
             - sh
             - -ec
             - |
-              # A graceful stop can cut off a create too. That leaves a warning, and no lock.
-              [ "$(tfinit status)" = "No recorded runs." ] || { tfinit status; exit 1; }
               terraform init -input=false -from-module="$MODULE"
               terraform apply -input=false -auto-approve
           env:
             - {name: MODULE, value: "git::https://git.example.com/infra.git//network"}
             - {name: TFINIT_GRACE, value: 300s}
             - {name: TFINIT_STATE_DIR, value: /var/lib/tfinit}
-            - {name: TFINIT_SHIELD, value: "true"}
-            - {name: TFINIT_UNLOCK, value: safe}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
           securityContext:

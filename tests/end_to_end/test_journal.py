@@ -253,8 +253,7 @@ def on_another_node(site, silent_for):
     [("killed", "s3"), ("stopped", "s3"), ("no room for a warning", "s3"), ("node lost", "pg")],
 )
 def test_the_job_example_does_not_duplicate(make_site, end, backend):
-    site = make_site(backend=backend)
-    site.put_on_path()
+    site = make_site(backend=backend).with_defaults()
     site.write()
     first = job_pod(site, 1).holding() if backend == "pg" else job_pod(site, 1).identified()
     journalled(site, "time_sleep.slow")
@@ -266,7 +265,7 @@ def test_the_job_example_does_not_duplicate(make_site, end, backend):
     site.resources["time_sleep"]["slow"]["create_duration"] = "0s"
     site.write()
     retry = job_pod(site, 2)
-    assert (retry.wait(), "Creating..." in retry.output()) == (1, False)
+    assert (retry.wait(), "Creating..." in retry.output()) == (125, False)
     assert "the create of time_sleep.slow was cut off" in retry.output()
     assert recovering.recover(site, "--accept=all")[0] == 0
     assert job_pod(site, 3).wait() == 0

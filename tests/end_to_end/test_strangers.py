@@ -22,6 +22,16 @@ from lab.waiting import until
 QUEUE = "-lock-timeout=10m"
 
 
+@pytest.fixture(params=["shield", "no shield"])
+def make_site(make_site, request):
+    def make(*arguments, **how):
+        site = make_site(*arguments, **how)
+        site.env |= {"TFINIT_SHIELD": "false"} if request.param == "no shield" else {}
+        return site
+
+    return make
+
+
 def simple_rule_releases(holder, times):
     started, ended = (datetime.fromisoformat(times[name]) for name in ("started", "ended"))
     same_who = holder["Who"] == f"root@{os.uname().nodename}"  # in a namespace, anybody is

@@ -23,6 +23,7 @@ from tools.campaign.witnesses import Reader
 GRACE = 6
 WORK = 3  # seconds that the slow resource takes
 EARLY = 0.1  # the share of faults that are aimed at the run's start, before it has its lock
+SHIELDS = {None: ["--no-shield"], "default": [], "sessions": ["--shield"]}
 WRAPPERS = ["none", "shell", "controller", "pipe", "nested"]
 
 
@@ -49,9 +50,12 @@ class Trial:
         if self.aimed and self.fault in ("kill the parent", "closed output"):
             self.wrapper = "shell"  # a parent to kill, and the engine's own output to close
         self.pid_1 = chance.random() < 0.7 or self.fault in NEED_MOUNTS
-        self.shield = (chance.random() < 0.5 or self.fault in NEED_SHIELD) and may_shield
+        self.may_shield = may_shield
+        self.shield = chance.choice(list(SHIELDS)) if may_shield else None
+        if self.fault in NEED_SHIELD and may_shield:
+            self.shield = "sessions"
         if self.aimed and self.fault == "closed output":
-            self.shield = False  # it notices only at the engine's next write
+            self.shield = None  # it notices only at the engine's next write
         self.is_early = chance.random() < EARLY and not aimed
         self.instant = chance.uniform(0, 0.5 if self.is_early else WORK + 0.5) * (not aimed)
         self.twin_delay = chance.uniform(-0.3, WORK) * (not aimed)
@@ -85,7 +89,8 @@ class Trial:
         self.log = site.root / "ours"
         self.stdout, self.stderr = Reader(self.log), Reader(self.log)
         options = [f"--grace={GRACE}", "--state-dir", site.state_dir, "--report", site.report_file]
-        options += ["--shield"] * self.shield
+        # The campaign is about releases, which the default withholds from a half-done apply.
+        options += ["--unlock=own", *SHIELDS[self.shield]] if self.may_shield else []
         # The window before Python runs is closed as in the image.
         argv = ["env", "--block-signal=TERM", TFINIT, *options, "--", *self.command()]
         if self.fault == "full state directory":
@@ -209,7 +214,7 @@ class Trial:
         if not held and any(run["lock"] == "kept" for run in runs):
             wrong.append("said kept, but our lock is gone")
         plan = f"{site.name}, {self.wrapper}, {'PID 1' if self.pid_1 else 'wrapper'}, {site.kernel}"
-        plan += ", shield" * self.shield
+        plan += f", shield: {self.shield}"
         if wrong:
             text = re.sub(r"\n+", "\n", self.log.read_text())[-2500:]
             print(f"seed {self.seed}: {wrong}\n{text}\n{json.dumps(runs)}", file=sys.stderr)

@@ -20,6 +20,7 @@ LAB_ENV = {
     "TF_CLI_ARGS": "-no-color",
     "TF_DISABLE_PLUGIN_TLS": "1",  # it is slow under emulation
     "TFINIT_VERBOSE": "1",
+    "TFINIT_UNLOCK": "own",  # the cases of a kill are about the release
     "MODULE": "/module",
 }
 

@@ -1,0 +1,60 @@
+"""With no option and no variable, a retry makes no object twice. The truth is what moto holds."""
+
+import json
+import re
+
+import pytest
+
+from lab import recovering, servers, wrappers
+from lab.sites import APPLY, TFINIT
+from lab.vpcs import Vpcs
+from lab.waiting import until
+
+WAYS = {
+    "directly": lambda site: [site.name, *APPLY],
+    "shell": lambda site: wrappers.shell(f"{site.name} {' '.join(APPLY)}; exit $?"),
+    "controller": lambda site: wrappers.controller(site, "once", site.name),
+}
+ENDS = {
+    "engine killed": lambda running: running.engine.kill(),
+    "provider killed": lambda running: running.providers()[-1].kill(),
+    "container killed": recovering.kill_container,
+    "TERM": lambda running: running.signal(),
+}
+
+
+def has_lock_id(site):
+    records = site.root.glob(".local/state/tfinit/runs/*.json")
+    return any(json.loads(path.read_text())["run"]["lock_id"] for path in records)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("way", WAYS)
+def test_a_retry_is_refused_and_after_the_mending_it_converges(make_site, server, engine, way, end):
+    site = make_site(engine).with_defaults()
+
+    def apply():
+        return site.start(TFINIT, "--", *WAYS[way](site), namespace=True)
+
+    with Vpcs(site, server(servers.Moto), count=3) as cloud:
+        running = cloud.wait_until_all_exist(apply())
+        until(lambda: has_lock_id(site))
+        ENDS[end](running)
+        running.wait()
+        cloud.let_go()
+
+        retry = apply()
+        retry.wait()
+        assert (cloud.made_twice(), "Creating..." in retry.output()) == ([], False)
+        lost = {key: at for key, at in cloud.objects().items() if key not in cloud.tracked()}
+        assert "aws_vpc.last" in lost.values()
+        assert all(at in retry.output() for at in lost.values())
+
+        accept = re.search(r"apply refused.*`(tfinit [^`]*)`", retry.output())[1]
+        assert site.start("sh", "-c", accept, namespace=True).wait() == 0
+        blocks = [f'import {{\n to = {at}\n id = "{key}"\n}}\n' for key, at in lost.items()]
+        (site.folder / "imports.tf").write_text("".join(blocks))
+        last = apply()
+        assert (last.wait(), "0 added, 0 changed, 0 destroyed" in last.output()) == (0, True)
+        assert (len(cloud.objects()), set(cloud.objects())) == (3, cloud.tracked())
