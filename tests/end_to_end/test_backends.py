@@ -38,7 +38,7 @@ def test_a_killed_runs_lock_is_released(make_site, engine, kind):
 def test_a_stopped_run_is_found_to_have_unlocked(make_site, engine, kind):
     site = make_site(engine, kind).init()
     site.supervise().holding().signal().wait()
-    assert (site.verdict()["lock"], site.verdict()["state"]) == ("free", "saved")
+    assert (site.verdict()["lock"], site.stopped_well()) == ("free", True)
     assert site.backend.lock() is None
     assert "time_static" in site.saved()
 

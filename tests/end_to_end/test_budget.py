@@ -17,7 +17,7 @@ def test_a_provider_that_takes_most_of_the_budget_is_left_alone(site):
     for provider in providers:
         provider.resume()
     assert running.wait() == 1
-    assert (site.report()["reason"], site.verdict()["state"]) == ("stopped", "saved")
+    assert (site.report()["reason"], site.stopped_well()) == ("stopped", True)
 
 
 def test_an_upload_that_takes_most_of_the_budget_is_left_alone(proxied, proxy):

@@ -52,13 +52,13 @@ def test_a_signal_to_the_whole_group(either_path, number):
     running.signal_group(number)
     finish_slowly(running, providers)
     assert_one_interrupt(either_path, running)
-    hit_providers = number == signal.SIGTERM
-    assert either_path.verdict()["state"] == ("uncertain" if hit_providers else "saved")
+    assert either_path.stopped_well()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_a_group_whose_leader_is_outside_the_pid_namespace(site, number):
-    running = site.supervise().holding()
+    # The engine's notice has to show while tfinit is frozen, so tfinit must not be copying it.
+    running = site.supervise(env={"TFINIT_SHIELD": "false"}).holding()
     providers = running.freeze_providers()
     freeze(running.main)
     # Not with killpg, which would also hit `unshare`.
@@ -81,7 +81,7 @@ def test_a_signal_to_the_group_counts_even_if_the_canary_gets_no_cpu(site, comma
     canary.resume()
     finish_slowly(running, providers)
     assert_one_interrupt(site, running)
-    assert site.verdict()["state"] == "saved"
+    assert site.stopped_well()
 
 
 def test_a_signal_that_waits_for_the_canary_does_not_count_for_a_later_engine(make_site):
@@ -99,7 +99,7 @@ def test_a_signal_that_waits_for_the_canary_does_not_count_for_a_later_engine(ma
         provider.resume()
     running.wait()
     assert running.interrupts() == 2
-    assert [run["state"] for run in first.report()["runs"]] == ["saved", "saved"]
+    assert [first.stopped_well(run) for run in first.report()["runs"]] == [True, True]
 
 
 def test_a_canary_that_gets_no_cpu_does_not_keep_the_interrupt_from_the_engine(site):
@@ -117,12 +117,12 @@ def test_a_signal_to_the_group_that_misses_the_engine(site):
     assert_one_interrupt(site, running)
 
 
-@pytest.mark.parametrize(("options", "state"), [([], "uncertain"), (["-g"], "saved")])
-def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, options, state):
+@pytest.mark.parametrize(("options", "saves"), [([], False), (["-g"], True)])
+def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, options, saves):
     running = step(site, *wrappers.controller(site, "kill"), options=options)
     running.signal_group(signal.SIGTERM)
     running.wait()
-    assert (site.backend.lock(), site.verdict()["state"]) == (None, state)
+    assert (site.backend.lock(), site.stopped_well()) == (None, saves)
 
 
 @pytest.mark.parametrize("order", ["lowest first", "highest first", "all but pid 1"])

@@ -96,7 +96,7 @@ def test_an_engine_that_fails_its_own_unlock_after_one_interrupt(proxied, proxy)
     proxy.fault = lambda request: ".tflock" in request.target and is_alive(engine) and 403
     running.signal().wait()
     assert "Error releasing the state lock" in running.output()
-    assert (proxied.verdict()["lock"], proxied.verdict()["state"]) == ("released", "saved")
+    assert (proxied.verdict()["lock"], proxied.stopped_well()) == ("released", True)
     assert proxied.backend.lock() is None
 
 

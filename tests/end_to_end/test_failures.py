@@ -71,14 +71,16 @@ def test_a_failed_unlock_after_a_quick_stop_is_reported(proxied, proxy):
     engine = running.engine
     proxy.fault = lambda request: ".tflock" in request.target and is_alive(engine) and 403
     running.signal().wait()
-    verdict = proxied.verdict()
-    assert (verdict["lock"], verdict["state"]) == ("unknown", "saved")
+    assert (proxied.verdict()["lock"], proxied.stopped_well()) == ("unknown", True)
     assert f"force-unlock {proxied.backend.lock()}" in running.output()
 
 
-@pytest.mark.parametrize("policy", ["own", "safe"])  # the state is saved, so safe releases too
+@pytest.mark.parametrize("policy", ["own", "safe"])  # nothing is lost, so safe releases too
 def test_a_failed_unlock_is_made_good_if_the_id_was_read_in_time(proxied, proxy, policy):
-    running = proxied.supervise(options=["--unlock", policy]).identified()
+    waits = {"local-exec": {"command": "sleep 300"}}
+    proxied.resources["time_sleep"]["slow"] |= {"create_duration": "0s", "provisioner": waits}
+    proxied.write()
+    running = proxied.supervise(options=["--unlock", policy]).identified().wait_for("Executing:")
     proxy.fault = refuse("DELETE", times=1)
     running.signal().wait()
     assert "Error releasing the state lock" in running.output()
@@ -218,7 +220,7 @@ def test_an_old_errored_state_is_not_taken_for_this_runs(site):
     (site.folder / "errored.tfstate").write_text("{}")
     subprocess.run(["touch", "-d", f"@{time.time() - 5}", site.folder / "errored.tfstate"])
     site.supervise().holding().signal().wait()
-    assert site.verdict()["state"] == "saved"
+    assert site.stopped_well()
 
 
 @pytest.mark.parametrize(

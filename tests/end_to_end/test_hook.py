@@ -23,7 +23,7 @@ def test_the_hook_is_told_the_verdict_after_the_release(make_site, policy, lock)
     running.engine.kill()
     running.wait()
     env = hook_env(site)
-    del env["TFINIT_VERDICT"]
+    del env["TFINIT_VERDICT"], env["TFINIT_UNLOCK"]
     assert env.pop("TFINIT_LOCK_ID", None) == site.backend.lock()
     assert env == {
         "TFINIT_REASON": "crashed",

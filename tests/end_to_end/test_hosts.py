@@ -180,7 +180,7 @@ def test_under_gvisor_a_stop_is_clean(site, in_gvisor, command):
     running.popen.stdin.write(b"kill -TERM 1; kill -TERM 1\n")
     assert running.wait() == (143 if command else 1)
     assert (running.interrupts(), site.backend.lock(), site.saved()) == (1, None, {"time_static"})
-    assert (site.verdict()["state"], "done\n" in running.output()) == ("saved", False)
+    assert (site.stopped_well(), "done\n" in running.output()) == (True, False)
 
 
 def test_under_gvisor_a_killed_engine_is_not_taken_for_a_success(site, in_gvisor):

@@ -118,7 +118,7 @@ def test_a_server_that_cancels_one_run_lives_on_with_the_others(make_site):
     running.wait_for("the engine has been interrupted by another")
     for provider in providers:
         provider.resume()
-    running.wait_for("the first ended with 1").wait_for("state saved")
+    running.wait_for("the first ended with 1").wait_for("lock free")
     assert "interrupted the engine" not in running.output()
     assert (one.backend.lock(), one.saved()) == (None, {"time_static"})
     assert other.backend.lock() and running.engine.status() != psutil.STATUS_STOPPED

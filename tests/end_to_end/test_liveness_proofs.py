@@ -48,10 +48,10 @@ def as_if_on_another_node(site, silent_for):
     os.utime(life_file(site), (0, time.time() - silent_for))
 
 
-def assert_left_alone(site, lock):
+def assert_left_alone(site, lock, named=None):
     code, output = recover(site)
     assert (site.backend.lock(), len(site.records())) == (lock, 1)
-    assert (code, f"force-unlock {lock}" in output) == (1, True)
+    assert (code, f"force-unlock {named or lock}" in output) == (1, True)
 
 
 @pytest.mark.parametrize("life", ["copied", "missing"])
@@ -315,7 +315,7 @@ def test_a_release_with_the_state_in_doubt_stays_as_a_warning(site, killed, endi
     if ending == "accepted":
         assert recover(site, "--accept=all")[0] == 0
     else:
-        (path,) = site.state_dir.glob("warnings/*")
+        (path,) = site.state_dir.glob("warnings/*.json")
         then = time.time() - 7 * 24 * 3600 - 1
         path.write_text(json.dumps(json.loads(path.read_text()) | {"released": then}))
         os.utime(path, (then, then))
@@ -362,7 +362,10 @@ def in_format_1(site, first_release, *options):
 def test_a_format_1_record_with_no_proof_of_death_is_reported(make_site, first_release, kind):
     site = make_site(backend=kind).init()
     kill_container(in_format_1(site, first_release))
-    assert_left_alone(site, site.backend.lock())
+    lock = site.backend.lock()
+    assert status(site)[0][0] == "unsure"
+    assert (recover(site)[0], site.verdict()["lock"]) == (1, "unknown")
+    assert (site.backend.lock(), len(site.records())) == (lock, 1)
 
 
 def test_a_lock_that_the_first_release_kept_is_released_by_its_id(site, first_release):
@@ -385,4 +388,4 @@ def test_a_format_1_id_that_was_read_after_an_interrupt_does_not_count(site, fir
     running = in_format_1(site, first_release)
     running.freeze_providers()
     kill_container(running.signal().wait_for("read the lock's ID"))
-    assert_left_alone(site, site.backend.lock())
+    assert_left_alone(site, site.backend.lock(), named="LOCK_ID")

@@ -71,7 +71,7 @@ def test_a_manual_command_works_in_another_checkout_on_another_workspace(each_si
         running.engine.kill()
         running.wait()
         site.folder.rename(away := site.root / "away")
-        command = site.verdict()[field]
+        command = site.report()["runs"][-1][field]
         subprocess.run(command, shell=True, cwd=other, env=site.env, input=b"yes\n", check=True)
         assert site.backend.lock() is None
         away.rename(site.folder)

@@ -93,11 +93,11 @@ def test_a_success_is_no_alarm(make_site, kind):
     assert site.records() == []
 
 
-def test_a_clean_stop_is_no_alarm(each_site):
+def test_a_clean_stop_blocks_no_retry(each_site):
     running = each_site.supervise(*wrapped(each_site)).holding()
     running.signal(signal.SIGTERM).wait()
-    assert (each_site.verdict()["lock"], each_site.verdict()["state"]) == ("free", "saved")
-    assert "error:" not in running.output()
+    assert (each_site.verdict()["lock"], each_site.stopped_well()) == ("free", True)
+    assert "retry" not in running.output().replace(str(each_site.root), "")
 
 
 def test_one_successful_step_after_another_is_no_alarm(make_site):

@@ -37,7 +37,7 @@ def fill(engine):
 
 
 def assert_clean(site):
-    assert (site.backend.lock(), site.verdict()["state"]) == (None, "saved")
+    assert (site.backend.lock(), site.stopped_well()) == (None, True)
     assert "time_static" in site.saved()
 
 

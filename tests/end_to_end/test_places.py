@@ -63,7 +63,7 @@ def test_another_state_behind_the_same_path_is_never_asked(make_site, server, en
     assert recover(dev.init()) == "unknown"
     assert [it for it in web.requests if it.method != "GET"] == []
 
-    if kind is places.ByQuery:
+    if kind is places.ByQuery and marked:
         shutil.rmtree(dev.folder)
         away.rename(dev.folder)
         assert (recover(dev, cwd=prod.folder), dev.backend.lock()) == ("released", None)

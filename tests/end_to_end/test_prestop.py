@@ -167,7 +167,7 @@ def test_a_successful_run_leaves_the_commands_own_message_alone(site):
 
 def test_the_termination_message_fits_and_puts_what_needs_attention_first():
     def verdict(number, outcome):
-        run = Run(number, 1, "terraform", "apply", number, True, directory="/é" * 40)
+        run = Run(number, 1, "terraform", "apply", number, True, directory="/é" * 40, status=0)
         return Verdict(run, outcome)
 
     verdicts = [verdict(number, LockStatus("free", "")) for number in range(50)]

@@ -136,7 +136,8 @@ def test_a_redirect_is_followed(make_site, engine, web):
 def test_a_redirect_to_another_host_gets_no_credentials_and_proves_nothing(make_site, web, status):
     site = make_site("tofu", backends.Http(web))
     site.config["headers"] = {"X-Api-Key": TOKEN}
-    evict(site.init())
+    # With a journal the engine reads the state, and follows a redirect as it does in any run.
+    evict(site.init(), options=["--no-shield"])
     with standins.HttpState("strict") as other:
         other.fault = lambda request: request.method == "GET" and (200, b"Please log in")
         there = {"Location": other.url.replace("127.0.0.1", "localhost"), "Content-Length": 0}

@@ -64,6 +64,7 @@ def test_status_and_dry_run_say_what_recover_then_does(site):
     assert site.backend.lock() and site.records()
     assert recover(site)[0] == 0
     assert (site.backend.lock(), status(site)) == (None, [])
+    assert recover(site, "--accept=all")[0] == 0
     assert recover(site) == (0, "tfinit: nothing to recover\n")
 
 

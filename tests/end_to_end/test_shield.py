@@ -58,7 +58,7 @@ def test_without_the_shield_the_same_kill_loses_the_state(site):
     running.main.send_signal(signal.SIGUSR1)
     finish(running)
     assert (site.saved(), site.verdict()["untracked"]) == (set(), None)
-    assert "keeps one with --shield" in running.output()
+    assert "not called through the shield" in running.output()
 
 
 def test_an_interrupt_by_pid_and_then_the_pods_sigterm_count_as_one(each_site):

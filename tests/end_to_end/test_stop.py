@@ -12,11 +12,11 @@ from lab.sites import FORCING, MID_APPLY
 pytestmark = pytest.mark.each_kernel
 
 
-def assert_clean(site, running, reason="stopped", state="saved"):
+def assert_clean(site, running, reason="stopped"):
     assert site.backend.lock() is None
     assert "time_static" in site.saved()
     assert running.took < 10
-    assert (site.report()["reason"], site.verdict()["state"]) == (reason, state)
+    assert (site.report()["reason"], site.stopped_well()) == (reason, True)
 
 
 def test_an_engine_that_takes_a_while_is_waited_for(each_site):
@@ -28,9 +28,9 @@ def test_an_engine_that_takes_a_while_is_waited_for(each_site):
     assert running.wait() == 1
     assert_clean(each_site, running)
     assert "forcing in" in running.output()
-    lock_line, state_line = running.output().splitlines()[-2:]
+    lock_line, state_line, resource_line, _ = running.output().splitlines()[-4:]
     assert "lock free" in lock_line
-    assert "state saved" in state_line
+    assert "1 resource at risk" in state_line and "time_sleep.slow" in resource_line
 
 
 def test_an_engine_behind_a_shell_is_reached_and_the_shell_does_not_look_successful(each_site):
@@ -81,7 +81,7 @@ def test_a_provider_that_never_stops_is_killed(each_site):
     running = each_site.supervise(options=FORCING).holding()
     running.freeze_providers()
     assert running.signal().wait() == 1
-    assert_clean(each_site, running, "forced", "uncertain")
+    assert_clean(each_site, running, "forced")
     assert running.took > 5
     assert running.interrupts() == 1
 
@@ -130,7 +130,7 @@ def test_a_killed_engine_has_its_lock_released_and_its_state_called_uncertain(ea
     assert each_site.backend.lock() is None
     assert each_site.report()["reason"] == "crashed"
     assert (each_site.verdict()["lock"], each_site.verdict()["state"]) == ("released", "uncertain")
-    lock_line, state_line = map(json.loads, running.output().splitlines()[-2:])
+    lock_line, state_line = map(json.loads, running.output().splitlines()[-5:-3])
     assert lock_line["event"].startswith("lock released")
     assert state_line["level"] == "error"
 

@@ -37,7 +37,7 @@ def terminal(site, open_terminal):
 
 def assert_safe(site):
     until(site.report_file.exists, site.started[-1].output)
-    assert (site.backend.lock(), site.verdict()["state"]) == (None, "saved")
+    assert (site.backend.lock(), site.stopped_well()) == (None, True)
     assert "time_static" in site.saved()
 
 

@@ -10,7 +10,7 @@ def test_a_rewritten_term_still_is_an_interrupt_to_the_engine(site):
     script = wrappers.shell(f"{wrappers.SCRIPT}; exec sleep 600")
     running = site.supervise(*script, options=["--rewrite=TERM:QUIT"]).holding()
     assert running.signal().wait() == 131
-    assert (site.verdict()["lock"], site.verdict()["state"]) == ("free", "saved")
+    assert (site.verdict()["lock"], site.stopped_well()) == ("free", True)
 
 
 @pytest.mark.parametrize("options", [[], ["--forward-first"]])
@@ -28,4 +28,4 @@ def test_signalling_the_group_spares_a_working_engines_providers(site, options):
             assert "ShdPnd:\t0000000000000000" in status.read()
         provider.resume()
     running.wait()
-    assert (running.interrupts(), site.verdict()["state"]) == (1, "saved")
+    assert (running.interrupts(), site.stopped_well()) == (1, True)

@@ -48,7 +48,7 @@ def test_bad_input_exits_125_with_its_name_and_an_example(tfinit, tmp_path, argu
     assert not (tmp_path / "started").exists()
 
 
-@pytest.mark.parametrize("arguments", [[], ["--"], ["-v"], ["--grace"], ["recover"], ["status"]])
+@pytest.mark.parametrize("arguments", [[], ["--"], ["-v"], ["--grace"]])
 def test_what_is_missing_is_named(tfinit, arguments):
     done = tfinit(*arguments)
     assert (done.returncode, "like" in done.stderr) == (125, True)

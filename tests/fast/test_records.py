@@ -25,4 +25,4 @@ def test_a_record_in_each_format_opens(tfinit, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "records", tmp_path / "runs")
     runs = json.loads(tfinit("status", "--json", "--state-dir=.").stdout)["runs"]
     found = [(run["operation"], run["backend"], run["workspace"]) for run in runs]
-    assert found == [("apply", "s3", "default")] * 2
+    assert found == [("apply", "s3", "default")] * 3

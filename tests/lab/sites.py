@@ -137,6 +137,14 @@ class Site:
         state = json.loads(self.backend.state() or "{}")
         return {resource["type"] for resource in state.get("resources", [])}
 
+    def stopped_well(self, run=None):
+        """Whether the report says that the engine saved, and lost at most the create in flight."""
+        run = run or self.verdict()
+        if (known := run["untracked"]) is None:
+            return (run["state"], run["blocks_retry"]) == ("uncertain", False)
+        cut_off = [{"address": "time_sleep.slow", "action": "create"}]
+        return (run["state"], known["created"], known["in_flight"]) == ("uncertain", [], cut_off)
+
     def records(self):
         return sorted(self.state_dir.glob("runs/*.json"))
 

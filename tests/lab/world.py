@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from tfinit.core import liveness, ownership
 from tfinit.core.holder import Holder
+from tfinit.core.journal import Untracked
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, Record, Run
 from tfinit.core.verdict import why_kept
@@ -576,7 +577,9 @@ class Model:
         policy = (
             self.world.policy if who == OWNER else self._record(Stored(seen)).policy_with("own")
         )
-        return bool(why_kept(as_run(seen), policy))
+        has_saved = seen.status is not None and seen.status != signal.SIGKILL
+        run = as_run(seen)._replace(untracked=Untracked() if has_saved else None)
+        return bool(why_kept(run, policy))
 
     def _record(self, stored):
         world = self.world

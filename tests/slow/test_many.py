@@ -26,7 +26,7 @@ def test_one_term_stops_fifty_applies(make_site):
     assert running.took < 30
     assert [(site.backend.lock(), site.saved()) for site in sites] == [(None, {"time_static"})] * 50
     runs = sites[0].report()["runs"]
-    assert [(run["lock"], run["state"]) for run in runs] == [("free", "saved")] * 50
+    assert [(run["lock"], sites[0].stopped_well(run)) for run in runs] == [("free", True)] * 50
 
 
 def test_releases_run_side_by_side_but_not_all_at_once(make_site):

@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 SHARED = [*options.STOPPING, *options.RESULTS]
 
 EXAMPLES = """
-Options above the last group have variables: --state-dir is TFINIT_STATE_DIR.
 Example:
-  tfinit --grace 30s -- ./deploy.sh
+  tfinit --grace 30s -- ./deploy.sh    # or set its variable, TFINIT_GRACE
 """
 
 

@@ -1,4 +1,4 @@
-"""The options that a shield takes on from the tfinits above it.
+"""The options that a shield, or any nested tfinit, takes on from the tfinits above it.
 
 They are read from those processes, so they are known before the engine starts. A tfinit that may
 not be looked at sends its settings later, by its socket.
@@ -57,6 +57,6 @@ def _typed(words: list[str]) -> dict[str, Any]:
         return found[0]
     if not words or not words[0].startswith("-"):
         return {}
-    from tfinit.cli import commands, parameters
+    from tfinit.cli import parameters
 
-    return parameters.typed(commands.cli.make_context("tfinit", words))
+    return parameters.typed_among(words)

@@ -38,6 +38,13 @@ def typed(ctx: click.Context) -> dict[str, Any]:
     return (typed(ctx.parent) if ctx.parent else {}) | own
 
 
+def typed_among(words: list[str]) -> dict[str, Any]:
+    """Of another tfinit's command line."""
+    command = click.Command("tfinit", params=of(options.ALL))
+    how: dict[str, Any] = {"allow_extra_args": True, "allow_interspersed_args": False}
+    return typed(command.make_context("tfinit", words, **how))
+
+
 def _kind(row: options.Option) -> dict[str, Any]:
     if isinstance(value := row.kind, options.Value):
         return {"type": Spelled(row, value), "metavar": value.name, "multiple": value.multiple}

@@ -61,14 +61,14 @@ def _risk_of(run: Run) -> Risk:
     if not changes_resources(run.operation) or run.never_began or run.succeeded:
         return Risk("saved", Cause.NONE)
     known, creates = run.untracked, run.creates
-    doubt: State = "unknown" if run.ended is None else "uncertain"
+    is_abrupt, may_hide_upload = _is_abrupt(run), run.read_only or run.unsearched
+    is_unseen = run.ended is None or (may_hide_upload and not (is_abrupt or run.lost_providers))
+    doubt: State = "unknown" if is_unseen else "uncertain"
     if known and known.harms_retry:
         return Risk(doubt, Cause.RESOURCES, creates)
 
-    is_abrupt = _is_abrupt(run)
     is_stopped = bool(run.interrupts or run.lost_providers)
     has_failed = is_stopped or run.status is not None
-    may_hide_upload = run.read_only or run.unsearched
     # An engine that never had a provider or a provisioner has made nothing.
     was_idle = run.locking and run.seen_holding is None
     is_whole = bool(known and known.complete and known.compared)
@@ -80,11 +80,11 @@ def _risk_of(run: Run) -> Risk:
         return Risk("unknown", Cause.NO_SIGN) if may_hide_upload else Risk("saved", Cause.NONE)
 
     may_not_have_saved = run.unlocked is False or (has_failed and not _has_let_go(run))
+    if may_hide_upload and has_failed and not (is_abrupt or was_idle):
+        return Risk(doubt, Cause.UNSEARCHED, creates)
     if is_abrupt or (may_not_have_saved and not was_idle):
         cause = Cause.NOT_KNOWN if creates else Cause.NEXT_PLAN_SHOWS
         return Risk(doubt, cause, creates and not was_idle)
-    if may_hide_upload and has_failed and not was_idle:
-        return Risk("unknown", Cause.UNSEARCHED, creates)
     if known and known.tainted:
         return Risk("saved" if run.unlocked else doubt, Cause.TAINTED)
     if run.lost_providers and not creates:

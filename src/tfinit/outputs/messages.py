@@ -10,10 +10,14 @@ from tfinit.core.ownership import NOT_YET
 from tfinit.core.risk import Cause, risk_of
 from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
-from tfinit.core.verdict import GONE_EARLIER, KEPT_FROM_RETRY, WOULD_RELEASE, Verdict
+from tfinit.core.verdict import GONE_EARLIER, WOULD_RELEASE, Verdict
 from tfinit.system import log
 
 _UNTRACKED = "resources may be untracked"
+_UNSEARCHED = (
+    "tfinit has not been able to look for errored.tfstate in the run's directory. "
+    "If there is one, the upload failed"
+)
 _NO_JOURNAL: dict[NoJournal | None, str] = {
     "off": "There is no journal, because the shield is off",
     "bypassed": "There is no journal, because the engine was not called through the shield's link "
@@ -46,7 +50,7 @@ def lock_line(verdict: Verdict) -> str:
         return line
     if verdict.state_dir:
         accept = f"`{accept_command(verdict.state_dir, [verdict.run])}`"
-        if why == KEPT_FROM_RETRY:
+        if _is_kept_from_retry(verdict):
             return f"{line}. {next_step(verdict.state_dir, [verdict.run])}"
         if why.startswith(NOT_YET.why) and not holder:
             return f"{line}. Once you know that it is dead, run {accept}"
@@ -62,9 +66,13 @@ def state_line(verdict: Verdict) -> str:
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
 
 
+def _is_kept_from_retry(verdict: Verdict) -> bool:
+    return verdict.lock.word == "kept" and verdict.run.still_locks and verdict.risk.blocks_retry
+
+
 def retry_line(verdict: Verdict) -> str | None:
     """For a run that blocks a retry, if the line on its lock has not said what to do."""
-    if not (verdict.risk.blocks_retry and verdict.state_dir) or verdict.lock.why == KEPT_FROM_RETRY:
+    if not (verdict.risk.blocks_retry and verdict.state_dir) or _is_kept_from_retry(verdict):
         return None
     step = next_step(verdict.state_dir, [verdict.run])
     return f"a retry is not safe, and is refused unless --unlock is own. {step}"
@@ -95,16 +103,14 @@ def why(run: Run, is_final: bool = True) -> str:
         case Cause.RESOURCES if run.untracked:
             count = run.untracked.total
             at_risk = f"{ending}, with {count} resource{'s' * (count != 1)} at risk"
-            return ". ".join(filter(None, [at_risk, _gaps(run)]))
+            unsearched = _UNSEARCHED if run.unsearched and run.ended and not run.died else ""
+            return ". ".join(filter(None, [at_risk, _gaps(run), unsearched]))
     return f"{ending}, so {_UNTRACKED}. {_gaps(run)}"
 
 
 def _why_unknown(run: Run) -> str:
     if run.unsearched:
-        return (
-            "tfinit has not been able to look for errored.tfstate in the run's directory. "
-            "If there is one, the upload failed"
-        )
+        return _UNSEARCHED
     if run.read_only:
         return (
             "there is no sign of a loss, but a failed upload leaves none in a read-only directory"

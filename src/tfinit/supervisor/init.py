@@ -73,7 +73,7 @@ class Init(EngineDriver):
         if command.taps:
             from tfinit.supervisor import output
 
-            self._output = output.Output(command, stop)
+            self._output = output.Output(command, stop, self.has_front)
             self.tracker.taps = () if self.has_front else command.taps
             self.runs.scribe = self._output.scribe
         if command.program.uses_state:  # it could be over before these imports are

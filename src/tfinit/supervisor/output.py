@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
+from math import inf
 
 from tfinit.core.events import StopRequested
 from tfinit.core.invocation import has_journal
@@ -14,9 +15,13 @@ from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm
 from tfinit.watch.tracker import NO_READER
 
+POLL = 0.1
+FOR_LAST_LINES = 1.0
+
 
 class Output:
-    def __init__(self, command: Command, stop: Stop) -> None:
+    def __init__(self, command: Command, stop: Stop, has_front: bool) -> None:
+        self._has_front, self._ended = has_front, inf
         self._stop, self._taps, asked = stop, command.taps, command.program.asked
         self.scribe: Scribe | None = None
         command.taps = []  # until they are read, since the engine would hang at a full one
@@ -39,6 +44,7 @@ class Output:
             tap.resize()
 
     def on_end(self) -> None:
+        self._ended = time.monotonic()
         tasks.start(self._empty(Tap.catch_up), "settle")
 
     async def flush(self) -> None:
@@ -49,7 +55,18 @@ class Output:
         for tap in self._taps:
             tap.spool.is_awaited = True
             take(tap)
-        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps))
+        while not await tasks.until(self._is_out, POLL) and tasks.time_left() > 0:
+            if time.monotonic() > self._give_up_at():
+                return
+
+    def _is_out(self) -> bool:
+        return not any(tap.spool.size for tap in self._taps)
+
+    def _give_up_at(self) -> float:
+        """A stuck reader gets half of a stop. For a shield, the tfinit above sets the limit."""
+        if self._has_front or self._stop.began is None:
+            return inf
+        return max((self._stop.began + self._stop.times.force) / 2, self._ended + FOR_LAST_LINES)
 
     async def _watch_readers(self) -> None:
         await tasks.until(lambda: any(tap.has_lost_reader for tap in self._taps))

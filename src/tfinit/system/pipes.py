@@ -47,6 +47,11 @@ class Pipe:
     def full(self) -> bool:
         return not (self.draining or is_ready(self.fd, select.POLLOUT))
 
+    @property
+    def is_in_trouble(self) -> bool:
+        """Its reader is gone, or may be and has left output unread."""
+        return self.lost_at < inf or (self.in_doubt and is_ready(self.fd, select.POLLIN))
+
     def drain(self) -> None:
         self.draining = self.draining or tasks.start(self._discard(), "service")
 

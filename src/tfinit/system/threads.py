@@ -16,7 +16,9 @@ T = TypeVar("T")
 FOR_CLEAN_UP = 3.0
 
 _alarm: list[int] = []  # the pipe by which a thread wakes the loop
+_resting: list[Callable[[Callable[[], None]], None]] = []  # hands a call to an idle thread
 os.register_at_fork(after_in_child=_alarm.clear)
+os.register_at_fork(after_in_child=_resting.clear)
 
 
 def prepare_alarm() -> None:
@@ -73,9 +75,27 @@ def briefly(seconds: float, work: Callable[..., T], *arguments: Any) -> T | None
 
 def _start(call: Callable[[], None]) -> None:
     try:
-        _thread.start_new_thread(call, ())
-    except RuntimeError:  # the container is at its limit of processes
-        call()
+        _resting.pop()(call)
+    except IndexError:
+        try:
+            _thread.start_new_thread(_work, ([call],))
+        except RuntimeError:  # the container is at its limit of processes
+            call()
+
+
+def _work(calls: list[Callable[[], None]]) -> None:
+    """One thread stays. A new one takes a pid, at which every tfinit here walks its processes."""
+    is_idle = _thread.allocate_lock()
+
+    def hand_over(call: Callable[[], None]) -> None:
+        calls.append(call)
+        is_idle.release()
+
+    while is_idle.acquire():
+        calls.pop()()
+        if _resting:
+            return
+        _resting.append(hand_over)
 
 
 def in_background(work: Callable[..., object], *arguments: Any) -> None:

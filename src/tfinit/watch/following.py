@@ -85,6 +85,13 @@ class Following:
         self.publish(engine)
         return overdue
 
+    def needs_watching(self, engine: Engine) -> bool:
+        """Whether something is under way that only polling shows."""
+        is_losing_reader = any(pipe.is_in_trouble for pipe in engine.pipes)
+        ends_unseen = engine.owned and engine.pidfd is None and engine.parent != os.getpid()
+        is_orphaned = self.inners.is_orphaned(engine)
+        return (is_losing_reader and not engine.lost_reader) or ends_unseen or is_orphaned
+
     def has_lost_reader(self, engine: Engine) -> bool:
         """Whether to interrupt it for that. Who closed its output may have done so already."""
         for pipe in engine.pipes:

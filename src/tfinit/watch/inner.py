@@ -112,6 +112,11 @@ class Inners:
     def has_keeper(self, engine: Engine) -> bool:
         return (owner := self._owner(engine)) is not None and owner.is_keeper
 
+    def is_orphaned(self, engine: Engine) -> bool:
+        """Whether its owner has hung up, so that we may have to take its run over."""
+        owner = self._owner(engine)
+        return bool(owner and owner.channel and not owner.channel.open)
+
     def pass_down(self, engine: Engine, step: Do) -> bool:
         """False if the step is ours to take."""
         owner, key = self._owner(engine), engine.run.key

@@ -14,15 +14,16 @@ from tfinit.system import host
 class Tempo(NamedTuple):
     interval: float
     share: float  # of a core, at most, for walking the tree
+    regardless: float = 2.0  # the longest time between two walks
 
 
 EAGER = Tempo(0.005, 0.2)  # a run is yet to be seen with its lock, and a provider can be brief
 ALERT = Tempo(0.05, 0.01)
-CALM = Tempo(0.1, 0.005)  # engines are at work, and all is known about them
+CALM = Tempo(0.2, 0.005, 10.0)  # engines are at work, and all is known about them
 
 TO_EXECUTE = 0.03  # what had only forked at one walk has executed by this much later
 LONGEST_REST = 0.25
-REGARDLESS = 2.0
+TICK_WHEN_CALM = 1.0
 
 
 class Schedule:
@@ -35,7 +36,7 @@ class Schedule:
         now = time.monotonic()
         if now < self._walked + min(self._cost / tempo.share, LONGEST_REST):
             return False
-        return self.stale() or now > self._walked + REGARDLESS
+        return self.stale() or now > self._walked + tempo.regardless
 
     def stale(self) -> bool:
         """Whether a program can have started since the last walk."""

@@ -112,18 +112,26 @@ class Tracker:
         return self._find(tasks.helpers().keys())
 
     async def _poll(self) -> None:
+        ticked = 0.0
         while True:
-            engines, self._found_one = self.engines.values(), False
-            tempo = schedule.CALM if engines and self._stop.began is None else schedule.ALERT
-            if any(engine.eager for engine in engines) or (self._expecting and not engines):
-                tempo = schedule.EAGER
-            # There is no use in walking over zombies.
+            tempo, self._found_one = self._tempo(), False
             with log.contained("watch the engines"):
-                if not self._loop.reap_due and self._schedule.due(tempo):
+                # There is no use in walking over zombies.
+                if walks := not self._loop.reap_due and self._schedule.due(tempo):
                     self.look()
-                if self._had_engines:
+                is_due = time.monotonic() > ticked + schedule.TICK_WHEN_CALM
+                if self._had_engines and (walks or is_due or tempo is not schedule.CALM):
+                    ticked = time.monotonic()
                     self._tick()
             await tasks.until(lambda: self._found_one, tempo.interval)
+
+    def _tempo(self) -> schedule.Tempo:
+        engines = self.engines.values()
+        if any(engine.eager for engine in engines) or (self._expecting and not engines):
+            return schedule.EAGER
+        is_calm = engines and self._stop.began is None
+        is_calm = is_calm and not any(map(self.following.needs_watching, engines))
+        return schedule.CALM if is_calm else schedule.ALERT
 
     def _tick(self) -> None:
         self._poll_for_ends()
