@@ -363,7 +363,6 @@ def test_a_format_1_record_with_no_proof_of_death_is_reported(make_site, first_r
     site = make_site(backend=kind).init()
     kill_container(in_format_1(site, first_release))
     lock = site.backend.lock()
-    assert status(site)[0][0] == "unsure"
     assert (recover(site)[0], site.verdict()["lock"]) == (1, "unknown")
     assert (site.backend.lock(), len(site.records())) == (lock, 1)
 

@@ -33,8 +33,8 @@ def kill(running):
     running.wait()
 
 
-def evict(site):
-    running = site.supervise(options=["--state-dir", site.state_dir]).holding()
+def evict(site, *options):
+    running = site.supervise(options=["--state-dir", site.state_dir, *options]).holding()
     kill_container(running if site.backend.type in ("remote", "cloud") else running.identified())
 
 
@@ -137,7 +137,7 @@ def test_a_redirect_to_another_host_gets_no_credentials_and_proves_nothing(make_
     site = make_site("tofu", backends.Http(web))
     site.config["headers"] = {"X-Api-Key": TOKEN}
     # With a journal the engine reads the state, and follows a redirect as it does in any run.
-    evict(site.init(), options=["--no-shield"])
+    evict(site.init(), "--no-shield")
     with standins.HttpState("strict") as other:
         other.fault = lambda request: request.method == "GET" and (200, b"Please log in")
         there = {"Location": other.url.replace("127.0.0.1", "localhost"), "Content-Length": 0}

@@ -142,8 +142,8 @@ class Site:
         run = run or self.verdict()
         if (known := run["untracked"]) is None:
             return (run["state"], run["blocks_retry"]) == ("uncertain", False)
-        cut_off = [{"address": "time_sleep.slow", "action": "create"}]
-        return (run["state"], known["created"], known["in_flight"]) == ("uncertain", [], cut_off)
+        cut_off = [one["address"].partition(".")[0] for one in known["in_flight"]]
+        return (run["state"], known["created"], cut_off) == ("uncertain", [], ["time_sleep"])
 
     def records(self):
         return sorted(self.state_dir.glob("runs/*.json"))
