@@ -52,35 +52,37 @@ def _shield(
     is_by_default: bool,
 ) -> int:
     from tfinit.cli import inherit, options
-    from tfinit.supervisor import front, init
+    from tfinit.supervisor import front
     from tfinit.supervisor.command import Command, Program
-    from tfinit.supervisor.keeper import Keeper
     from tfinit.system import taps, tree
 
     above, inherited = tree.tfinits_above(), inherit.from_above(env)
     given = options.from_variables(env, inherited)
-    if inherited.get("reserve", 0) >= (given.get("grace") or inf):  # it was for a longer one
-        del given["reserve"]
     if is_by_default and given.get("shield") is False:
         return _execute(path, argv, env, blocked)
+    if inherited.get("reserve", 0) >= (given.get("grace") or inf):  # it was for a longer one
+        del given["reserve"]
     settings = options.configure(given, env)
     # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
     drain = settings.drain if os.getpid() == 1 else None
     settings = settings._replace(drain=drain, forward_first=False, group=False, shield=None)
     settings = settings._replace(recovers_all="state_dir" not in inherited)
     outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))
-    command = Command(Program(argv, env, blocked, asked, file=path), False, outputs)
     # So that neither a tfinit above nor `pkill terraform` takes us for the engine.
     host.retitle("\0".join(["tfinit", os.path.basename(sys.argv[0]), *argv[1:]]))
+    command = Command(Program(argv, env, blocked, asked, file=path), False, outputs)
 
     def is_left_behind() -> bool:
         """The tfinit above removes its links as it exits, perhaps before we could see it."""
         return not os.path.lexists(link) or any(not tree.may_live(one) for one, _ in above[:1])
 
     def keep(line: int) -> int:
-        keeper = partial(Keeper, line, is_left_behind)
+        # Only now, so that the front holds no copy of these.
+        from tfinit.supervisor import init
+        from tfinit.supervisor.keeper import Keeper
+
         ours = {name: value for name, value in env.items() if name != lookup.TRIED}
-        return init.supervise(settings, ours, command, keeper)
+        return init.supervise(settings, ours, command, partial(Keeper, line, is_left_behind))
 
     stays = is_by_default and bool(above) and front.is_in_group_of(above[0][0].pid)
     try:

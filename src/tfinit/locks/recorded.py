@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from tfinit.core import liveness
@@ -35,27 +34,38 @@ NOT_HERE = "a Lease is settled only with the backend settings of its state and i
 LAST_SIGN = "a run's last sign of life"
 
 
-@dataclass
 class Errand:
     """What a recovery is asked for."""
 
-    store: Store
-    environ: Mapping[str, str]
-    stop: Stop
-    runs_in_sight: Callable[[], list[Run]]
-    on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
-    dry_run: bool = False
-    accept: Collection[str] = ()
-    admits: bool = False  # an apply waits to hear whether it may go ahead
-    # The state that we have settings for, and the run of ours that is about to lock it.
-    own: access.Own | None = None
-    beside: Case | None = None
-    spoken_of: set[str] = field(default_factory=set)  # the IDs of the runs that the log has had
+    def __init__(
+        self,
+        store: Store,
+        environ: Mapping[str, str],
+        stop: Stop,
+        runs_in_sight: Callable[[], list[Run]],
+        *,
+        spoken_of: set[str] | None = None,  # the IDs of the runs that the log has had
+        on_demand: bool = False,  # for `tfinit recover`, which has no command to hold up
+        dry_run: bool = False,
+        accept: Collection[str] = (),
+        admits: bool = False,  # an apply waits to hear whether it may go ahead
+        own: access.Own | None = None,  # the state that we have settings for
+        beside: Case | None = None,  # the run of ours that is about to lock it
+    ) -> None:
+        self.store, self.environ, self.stop = store, environ, stop
+        self.runs_in_sight = runs_in_sight
+        self.spoken_of = set() if spoken_of is None else spoken_of
+        self.on_demand, self.dry_run, self.accept = on_demand, dry_run, accept
+        self.admits, self.own, self.beside = admits, own, beside
+
+    @property
+    def is_for_all(self) -> bool:
+        """Otherwise the store has other states' records too, which we pass over."""
+        return self.on_demand or not self.own or not self.store.is_trusted
 
     def concerns(self, run: Run) -> bool:
         """A start sees only to the state that it is about to use. This may read files."""
-        is_all = self.on_demand or not self.own or not self.store.is_trusted
-        return is_all or bool(self.own and access.is_same_state(run, self.own))
+        return self.is_for_all or bool(self.own and access.is_same_state(run, self.own))
 
     def accepts(self, run: Run) -> bool:
         return "all" in self.accept or run.id in self.accept

@@ -4,8 +4,8 @@ import errno
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from math import inf
+from typing import Any
 
 from tfinit.core import backlog
 from tfinit.core.risk import risk_of
@@ -27,14 +27,15 @@ AT_ONCE = 32
 ADVICE = "so a lock may still be held; see tfinit status, and try again with tfinit recover"
 
 
-@dataclass
 class Recovery(Errand):
-    unsettled: int = 0
-    skip: Collection[str] = ()  # the names of records that we have just tried
-    tried: set[str] = field(default_factory=set)
-    _has_run: bool = False
-    _under_way: dict[str, tuple[tasks.Task, list[RecordedRun]]] = field(default_factory=dict)
-    _unheard: set[str] = field(default_factory=set)  # chosen, but nothing has been said of them
+    def __init__(self, *given: Any, skip: Collection[str] = (), **how: Any) -> None:
+        """``skip`` has the names of records that we have just tried."""
+        super().__init__(*given, **how)
+        self.skip, self.tried = skip, set[str]()
+        self.unsettled = 0
+        self._has_run = False
+        self._under_way: dict[str, tuple[tasks.Task, list[RecordedRun]]] = {}
+        self._unheard: set[str] = set()  # chosen, but nothing has been said of them
 
     @property
     def is_over(self) -> bool:
@@ -77,7 +78,7 @@ class Recovery(Errand):
 
     def _backlog(self) -> list[backlog.Entry]:
         entries = self.store.backlog()
-        if self.on_demand or not self.own or not self.store.is_trusted:
+        if self.is_for_all:
             return entries
         found = []
         for entry in entries:

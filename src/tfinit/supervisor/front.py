@@ -4,10 +4,10 @@ It passes signals to the keeper, and ends as the engine ended. It holds the read
 engine's output too, so that the engine survives the keeper.
 """
 
+import _socket  # `socket` itself would take the front a quarter of a megabyte
 import os
 import resource
 import signal
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -42,7 +42,7 @@ def shield(taps: list[Tap], keep: Callable[[int], int], stays_in_group: bool) ->
         return keep(-1)
     foreground = terminal_group()
     at_terminal = foreground is not None and (foreground == os.getpgrp() or os.isatty(0))
-    ours, theirs = (end.detach() for end in socket.socketpair())
+    ours, theirs = (end.detach() for end in _socket.socketpair())
 
     def keeper() -> int:
         os.close(ours)

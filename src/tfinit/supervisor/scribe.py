@@ -123,11 +123,20 @@ class Scribe:
         with log.contained("keep the journal"):
             fd = await off_loop(self._create, path)
             synced = 0
-            while self._file and not self._file.error:
-                if synced != (synced := len(self._entries)):
-                    with suppress(OSError):
-                        await off_loop(os.fsync, fd)
-                await tasks.until(lambda: not self._file or self._file.error, SYNC_EVERY)
+
+            def has_failed() -> bool:
+                return not self._file or bool(self._file.error)
+
+            def has_news() -> bool:
+                return has_failed() or len(self._entries) > synced
+
+            while not has_failed():
+                synced = len(self._entries)
+                with suppress(OSError):
+                    await off_loop(os.fsync, fd)
+                await tasks.until(has_failed, SYNC_EVERY)
+                # The heartbeat wakes the loop each second, so this needs no timer of its own.
+                await tasks.until(has_news)
             await off_loop(on_disk.note_gap, path)
 
     def _create(self, path: str) -> int:

@@ -19,11 +19,12 @@ class Tempo(NamedTuple):
 
 EAGER = Tempo(0.005, 0.2)  # a run is yet to be seen with its lock, and a provider can be brief
 ALERT = Tempo(0.05, 0.01)
-CALM = Tempo(0.2, 0.005, 10.0)  # engines are at work, and all is known about them
+CALM = Tempo(0.25, 0.005, 10.0)  # engines are at work, and all is known about them
+ALONE = CALM._replace(interval=0.5)  # the same, and no other can start but in a provisioner
 
 TO_EXECUTE = 0.03  # what had only forked at one walk has executed by this much later
 LONGEST_REST = 0.25
-TICK_WHEN_CALM = 1.0
+TICK_WHEN_CALM = 2.0
 
 
 class Schedule:

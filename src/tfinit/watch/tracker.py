@@ -120,7 +120,9 @@ class Tracker:
                 if walks := not self._loop.reap_due and self._schedule.due(tempo):
                     self.look()
                 is_due = time.monotonic() > ticked + schedule.TICK_WHEN_CALM
-                if self._had_engines and (walks or is_due or tempo is not schedule.CALM):
+                if self._had_engines and (
+                    walks or is_due or tempo.interval < schedule.CALM.interval
+                ):
                     ticked = time.monotonic()
                     self._tick()
             await tasks.until(lambda: self._found_one, tempo.interval)
@@ -131,6 +133,8 @@ class Tracker:
             return schedule.EAGER
         is_calm = engines and self._stop.began is None
         is_calm = is_calm and not any(map(self.following.needs_watching, engines))
+        if is_calm and any(process.pid == self._command_pid for process in self.engines):
+            return schedule.ALONE
         return schedule.CALM if is_calm else schedule.ALERT
 
     def _tick(self) -> None:
