@@ -15,7 +15,7 @@ import pytest
 
 from lab import recovering
 from lab.running import freeze, is_alive
-from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.terminal import Terminal
 from lab.waiting import until
 
@@ -132,6 +132,29 @@ def test_a_lock_that_lapses_does_not_take_the_block_with_it(make_site):
     assert_refused(site)
 
 
+@pytest.mark.parametrize("last", ["-input=false", "-refresh=false", "plan"])
+def test_a_tainted_object_is_not_taken_for_its_replacement(make_site, engine, last):
+    site = make_site(engine, seconds=0).with_defaults()
+    site.resources["time_sleep"]["slow"]["lifecycle"] = {"create_before_destroy": True}
+    site.init().run(*APPLY)
+    site.run("taint", "time_sleep.slow")
+    site.resources["time_sleep"]["slow"]["create_duration"] = "300s"
+    site.write()
+    site.run("plan", "-out=plan")
+    stop(begin(site, "directly", *APPLY, last).holding())
+    assert_refused(site)
+
+
+def test_the_record_of_an_encrypted_plan_goes_when_it_is_accepted(make_site):
+    site = make_site("tofu").with_defaults()
+    site.terraform["encryption"] = ENCRYPTION | {"plan": {"method": "method.aes_gcm.method"}}
+    site.init().run("plan", "-out=plan")
+    kill_engine(begin(site, "directly", *APPLY, "plan").holding())
+    site.run("force-unlock", "-force", site.backend.lock())
+    follow(site, retry(site)[1])
+    assert (retry(site)[0], blocks(site)) == (0, [])
+
+
 def test_a_block_does_not_lapse_with_time(plain):
     stop(begin(plain).holding())
     (warning,) = default_dir(plain).glob("warnings/*.json")
@@ -148,11 +171,25 @@ def test_an_engine_that_is_called_by_its_full_path_is_stopped_before_it_creates(
     assert plain.backend.lock() is None
 
 
+def test_an_engine_that_takes_no_lock_does_not_get_past_one_that_is_kept(plain):
+    kill_engine(begin(plain).identified())
+    code, output = retry(plain, "full path", *APPLY, "-lock=false")
+    assert (code != 0, REFUSED in output, "Creating..." in output) == (True, True, False), output
+
+
+def test_a_script_that_sets_home_does_not_lose_the_block(plain):
+    script = f"export HOME=$(mktemp -d -p {plain.root}); {plain.name} {' '.join(APPLY)}; exit $?"
+    stop(plain.supervise("sh", "-c", script, options=[]).holding())
+    assert blocks(plain) == [True]
+    assert tfinit(plain, "sh", "-c", script)[0] == 125
+
+
 def test_an_apply_that_queued_behind_the_stopped_one_is_refused_too(plain):
     first = begin(plain).identified()
     second = begin(plain, "directly", *APPLY, "-lock-timeout=60s").wait_for("found an engine")
     stop(first)
     assert (second.wait(), MID_APPLY in second.output()) == (125, False)
+    assert "state saved" not in second.output()
     assert plain.backend.lock() is None
 
 
@@ -183,6 +220,17 @@ def test_no_message_offers_a_bare_unlock_of_a_lock_that_is_kept(plain):
     for arguments in (["status", "--lock"], ["recover"], [plain.name, "plan"]):
         output = tfinit(plain, *arguments)[1]
         assert ("force-unlock" in output, "--accept" in output) == (False, True), output
+
+
+def test_nor_does_one_when_the_backend_refuses_to_show_that_lock(plain):
+    kill_engine(begin(plain).identified())
+    plain.config["secret_key"] = "wrong"
+    plain.write()
+    settings = plain.folder / ".terraform/terraform.tfstate"
+    saved = json.loads(settings.read_text())
+    saved["backend"]["config"]["secret_key"] = "wrong"
+    settings.write_text(json.dumps(saved))
+    assert "lock unknown" in assert_refused(plain)
 
 
 def test_a_killed_apply_with_no_journal_keeps_its_lock(plain):
@@ -359,6 +407,36 @@ def test_plans_destroys_and_other_states_go_ahead(plain):
     assert tfinit(plain, plain.name, "destroy", "-auto-approve")[0] == 0
 
 
+def test_a_saved_plan_to_destroy_goes_ahead(plain):
+    stop(begin(plain).holding())
+    plain.run("plan", "-out=creates")
+    plain.run("plan", "-destroy", "-out=destroys")
+    assert tfinit(plain, plain.name, "apply", "creates")[0] == 125
+    assert tfinit(plain, plain.name, "apply", "destroys")[0] == 0
+
+
+def test_a_file_that_the_engine_is_given_is_another_state(make_site):
+    site = make_site(backend="local").with_defaults().init()
+    stop(begin(site, "directly", *APPLY, "-state=dev.tfstate").holding())
+    assert retry(site, "directly", *APPLY, "-state=prod.tfstate")[0] == 0
+    assert_refused(site, "directly", *APPLY, "-state", "./dev.tfstate")
+
+
+@pytest.mark.parametrize("plan", ["plain", "encrypted"])
+def test_an_apply_that_simply_fails_blocks_nothing(make_site, plan):
+    site = make_site("tofu", seconds=0).with_defaults()
+    command = "echo Request cancelled; echo Two interrupts received; test -e again"
+    site.resources["time_sleep"]["slow"]["provisioner"] = {"local-exec": {"command": command}}
+    if plan == "encrypted":
+        site.terraform["encryption"] = ENCRYPTION | {"plan": {"method": "method.aes_gcm.method"}}
+    site.init().run("plan", "-out=plan")
+    code, output = tfinit(site, "tofu", "apply", "plan")
+    assert (code, "cut short" in output, True in blocks(site)) == (1, False, False), output
+    (site.folder / "again").touch()
+    code, output = retry(site)
+    assert (code, "tfinit" in output, blocks(site)) == (0, False, [])
+
+
 def test_the_same_address_on_another_server_is_another_state(plain, make_site, proxy):
     stop(begin(plain).holding())
     other = make_site().with_defaults()
@@ -374,8 +452,10 @@ def test_a_person_who_removes_the_lock_ends_the_block(plain, end):
     assert retry(plain)[0] == 0
 
 
-def test_a_state_that_has_been_mended_ends_the_block(plain):
-    stop(begin(plain).holding())
+@pytest.mark.parametrize("last", ["-input=false", "-refresh=false", "plan"])
+def test_a_state_that_has_been_mended_ends_the_block(plain, last):
+    plain.run("plan", "-out=plan")
+    stop(begin(plain, "directly", *APPLY, last).holding())
     plain.run("import", "time_sleep.slow", "0s,")
     code, output = retry(plain)
     assert (code, "tfinit" in output, blocks(plain)) == (0, False, [])
@@ -409,6 +489,26 @@ def test_with_no_home_the_records_go_to_a_folder_of_this_users(plain):
         assert_refused(plain)
     finally:
         shutil.rmtree(short)
+
+
+@pytest.mark.parametrize("when", ["first", "second"])
+def test_a_full_home_loses_no_block(make_site, when):
+    site = make_site(seconds=0).with_defaults()
+    kills = {"local-exec": {"command": "test -e again || kill -9 $PPID"}}
+    site.resources["time_sleep"]["slow"]["provisioner"] = kills
+    site.config.pop("use_lockfile")
+    site.init()
+    run = shlex.join([TFINIT, site.name, *APPLY])
+    fill = "cat /dev/zero >$HOME/full"
+    status = f"{TFINIT} status"
+    first, then = (
+        (fill, f"{status}; rm $HOME/full") if when == "first" else (":", f"{fill}; {status}")
+    )
+    script = "mount -t tmpfs none /dev/shm; export TMPDIR=/dev/shm HOME=$PWD/home; mkdir $HOME; "
+    script += f"mount -t tmpfs -o size=4m none $HOME; {first}; {run}; touch again; "
+    script += f"{then}; {run}; exit $?"
+    running = site.start("sh", "-c", script, namespace=True)
+    assert (running.wait(), "blocks a retry" in running.output()) == (125, True)
 
 
 def test_a_killed_job_on_a_laptop_is_no_mystery(plain):

@@ -201,7 +201,7 @@ def test_any_plan_is_read_or_refused(tmp_path_factory, content, as_settings):
     path = tmp_path_factory.getbasetemp() / "plan"
     path.write_bytes(archive.getvalue())
     with contextlib.suppress(ValueError):
-        assert isinstance(planfile.backend_of(str(path))[1], dict)
+        assert isinstance(planfile.read(str(path)).config, dict)
 
 
 @given(mixtures("exec ", "sh -c ", "'", '"', "|", ";", "\n", "#", "a=b ", "tfinit ", "\\"))

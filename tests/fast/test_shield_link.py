@@ -6,6 +6,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -177,3 +180,38 @@ def test_a_compiled_wrapper_that_looks_on_path_is_no_loop(bin_of, call, how):
     bin_of("a", "link"), bin_of("b", "compiled wrapper"), bin_of("c", "echo real")
     script = f"[ $N ] && exit 9; export N=1; {how} terraform version; exit"
     assert result(call("a b c", script, "terraform", "version")) == (b"real\n", b"", 0)
+
+
+@pytest.mark.parametrize("command", ["version", "apply"])
+@pytest.mark.parametrize("setting", ["PYTHONHOME=/opt", "PYTHONPATH=lib", "PYTHONIOENCODING=x"])
+def test_a_scripts_settings_for_python_are_not_the_shields(
+    bin_of, call, tmp_path, setting, command
+):
+    bin_of("b", "engine"), bin_of("lib", "raise SystemExit(9)", "enum.py")
+    words = TFINIT, "env", setting, "terraform", command
+    output, errors, code = result(call("b", "env", *words))
+    assert (setting.encode() in output.splitlines(), errors, code) == (True, b"", 0)
+
+
+@pytest.mark.parametrize("alias", ["terraform", "tf"])
+@pytest.mark.parametrize("command", ["version", "apply"])
+def test_a_script_may_give_an_engine_another_name(bin_of, call, alias, command):
+    bin_of("b", "engine", "tofu")
+    script = f'ln -s "$(command -v tofu)" {alias}; ./{alias} {command}'
+    assert result(call("b", "echo real", TFINIT, "sh", "-c", script)) == (b"real\n", b"", 0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_user_who_cannot_run_tfinit_gets_the_engine_itself(call, tmp_path):
+    """As when root has installed it with a Python in its own home."""
+    tmp_path.chmod(0o700)
+    (tmp_path / "venv").symlink_to(sys.prefix)
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        (public := Path(name)).chmod(0o755)
+        (public / "terraform").symlink_to(shutil.which("basename"))
+        script = f"#!{tmp_path}/venv/bin/python\nfrom tfinit.__main__ import main\nmain()\n"
+        (public / "tfinit").write_text(script)
+        (public / "tfinit").chmod(0o755)
+        drop = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+        words = public / "tfinit", *drop, "bash", "-c", "terraform version; exit"
+        assert result(call(name, "", *words))[::2] == (b"version\n", 0)

@@ -1,7 +1,6 @@
 """tfinit, called by an engine's name. Every argument is the engine's."""
 
 import os
-import sys
 from functools import partial
 from math import inf
 
@@ -69,7 +68,7 @@ def _shield(
     settings = settings._replace(recovers_all="state_dir" not in inherited)
     outputs = taps.in_front_of_output(always=invocation.has_journal(asked.operation))
     # So that neither a tfinit above nor `pkill terraform` takes us for the engine.
-    host.retitle("\0".join(["tfinit", os.path.basename(sys.argv[0]), *argv[1:]]))
+    host.retitle("\0".join(["tfinit", os.path.basename(link), *argv[1:]]))
     command = Command(Program(argv, env, blocked, asked, file=path), False, outputs)
 
     def is_left_behind() -> bool:

@@ -39,7 +39,7 @@ class Invocation(NamedTuple):
     detailed_exit_code: bool = False
     plan_file: str | None = None
     concise: bool = False  # it prints no progress
-    names_state: bool = False  # a local state's file
+    state_file: str | None = None  # where it is told to write a local state
     creates: bool = False  # it is an apply, and neither -destroy nor -refresh-only
     refreshes: bool = False  # it prints the ID of each object that the state has
     may_ask: bool = True
@@ -82,7 +82,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         detailed_exit_code=is_on("detailed-exitcode"),
         plan_file=operand if operation == "apply" else None,
         concise=is_on("concise"),
-        names_state=bool(flags.keys() & {"state", "state-out"}),
+        state_file=flags.get("state-out") or flags.get("state"),
         creates=operation == "apply" and not (is_on("destroy") or is_on("refresh-only")),
         refreshes=is_on("refresh", "true") and not operand,
         may_ask=is_on("input", environ.get("TF_INPUT", "true")),

@@ -13,7 +13,10 @@ Action = Literal["create", "update", "delete"]
 # cancelled  it spoke of a second interrupt, after which it may save nothing
 # elsewhere  it was given a file for its state
 # refreshed  it printed the objects that were there before, so any other is new
-Mark = Literal["gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed"]
+# old_taint  it replaces a tainted object, so a taint in the state may be older than the run
+Mark = Literal[
+    "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint"
+]
 
 MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
 
@@ -108,6 +111,7 @@ class Untracked(NamedTuple):
     imports: str | None = None  # the file with the import blocks
     compared: bool = True  # or the state was not read, and may have some of them
     complete: bool = True  # the journal has no gap
+    were_absent: bool = False  # the state was seen with nothing where a create was cut off
     omitted: int = 0  # these are only in that file
 
     @property
@@ -133,8 +137,10 @@ class Untracked(NamedTuple):
         return self._replace(**kept, omitted=self.total - sum(map(len, kept.values())))
 
 
-def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracked:
-    """``state`` is None if it was not read."""
+def compare(
+    journal: Journal, state: Objects | None, ending: Ending, were_absent: bool = False
+) -> Untracked:
+    """``state`` is None if it was not read. ``were_absent`` is what an earlier call found."""
     deletes = {step.address: step for step in journal.steps if step.action == "delete"}
     # An engine that has made its last save has saved all that it had finished.
     steps = [one for one in journal.steps if (not ending.saved if one.done else ending.cut_short)]
@@ -142,6 +148,7 @@ def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracke
     creates = [step for step in steps if step.action == "create"]
     objects = state or {}
     known = {(instance.type, saved.id) for instance, saved in objects.items()}
+    knows_old = were_absent or "refreshed" in journal.marks
     created, replaced, tainted, unprovisioned = [], [], [], []
     in_flight = [
         InFlight(one.address, one.action)
@@ -154,7 +161,7 @@ def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracke
         if not step.done:
             if step.provisioning and ending.saved:
                 tainted.append(Named(step.address))
-            elif not saved or not _is_new(saved, old_id, "refreshed" in journal.marks):
+            elif not saved or not _is_new(saved, old_id, knows_old, journal):
                 in_flight.append(InFlight(step.address, "create"))
             elif saved.tainted:
                 tainted.append(Named(step.address))
@@ -166,6 +173,8 @@ def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracke
             created.append(Created(step.address, step.id))
         elif lost := _lost_replacement(step, delete, saved.id):
             replaced.append(lost)
+    cut_off = [split(one.address) for one in in_flight if one.action == "create"]
+    were_absent |= state is not None and bool(cut_off) and objects.keys().isdisjoint(cut_off)
     return Untracked(
         created=tuple(created),
         in_flight=tuple(in_flight),
@@ -175,6 +184,7 @@ def compare(journal: Journal, state: Objects | None, ending: Ending) -> Untracke
         doubled=tuple(_doubled(updates, journal, objects)),
         compared=state is not None or len(creates) + len(updates) == len(tainted),
         complete="gap" not in journal.marks,
+        were_absent=were_absent,
     )
 
 
@@ -183,11 +193,13 @@ def _old_id(step: Step, delete: Step | None) -> str | None:
     return step.old_id or (delete.old_id or "" if delete else step.old_id)
 
 
-def _is_new(saved: Saved, old_id: str | None, refreshed: bool) -> bool:
+def _is_new(saved: Saved, old_id: str | None, knows_old: bool, journal: Journal) -> bool:
     """Whether the object at the address of an unfinished create can only have come from it."""
     if old_id:
         return saved.id != old_id
-    return saved.tainted or (old_id is None and refreshed)
+    if old_id is None and knows_old:
+        return True
+    return saved.tainted and "old_taint" not in journal.marks
 
 
 def _doubled(updates: list[Step], journal: Journal, state: Objects) -> Iterator[Doubled]:

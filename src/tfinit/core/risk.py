@@ -113,7 +113,8 @@ def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked
     is_disturbed = bool(run.interrupts or run.lost_providers or "disturbed" in journal.marks)
     cut_short = is_abrupt or is_disturbed or "closed" not in journal.marks
     saved = _has_let_go(run) and not (is_abrupt or run.unsaved or run.read_only or run.unsearched)
-    return compare(journal, state, Ending(cut_short, saved))
+    were_absent = bool(run.untracked and run.untracked.were_absent)
+    return compare(journal, state, Ending(cut_short, saved), were_absent)
 
 
 def lock_outlasts(run: Run) -> bool:

@@ -71,7 +71,8 @@ class Run(NamedTuple):
     unsearched: bool = False  # its directory has not been searched for that file
     untracked: Untracked | None = None  # None without a journal
     why_no_journal: NoJournal | None = None
-    adds_nothing: bool = False  # it is an apply with -destroy or -refresh-only
+    adds_nothing: bool = False  # it is an apply, or applies a plan, with -destroy or -refresh-only
+    replaces_taint: bool = False  # by its saved plan; on disk this is a mark in its journal
     unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
     overruled: bool = False  # a person has accepted the risk, or has removed its lock
 

@@ -32,6 +32,7 @@ class Case(ABC):
         self.hope = 10.0  # seconds to go on after a failure that waiting is unlikely to cure
         self.may_take_lock = True  # for a moment, where that is the only way to read it
         self.dry_run = False
+        self.is_refused = False  # it is an apply that we have interrupted as unsafe
         self.children: Collection[Process] = ()  # to be ended before its lock is released
         self.refusal = ""  # why we may only look
         self._learned: dict[str, Any] = {}

@@ -268,7 +268,8 @@ class RecordedRun(Case):
             await self.save()
         elif not self.dry_run:
             await off_loop(retire, self._store, self._name, self._to_store())
-        return not lock.remains and (lock.word != "unchecked" or not self.run.locking)
+        could_check = self.run.locking and not self.run.backend_guessed
+        return not lock.remains and not (lock.word == "unchecked" and could_check)
 
     async def _end_children(self) -> bool:
         if self._store.is_trusted and self._is_in_sight and not self.dry_run:

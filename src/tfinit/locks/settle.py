@@ -19,6 +19,7 @@ from tfinit.terraform.access import why_none
 PAUSE, SLOW = 0.25, 4.0
 QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are
 RIVAL_PATIENCE = 3.0  # an engine that lost the race for the lock is about to give up
+GUESSED = "the saved plan is unreadable, so its backend is not known"
 
 
 def unsettled(run: Run, why: str, access: Access | None = None) -> LockStatus:
@@ -76,9 +77,11 @@ async def settle(case: Case) -> LockStatus:
     except Exception as fault:
         log.fault("settle a lock", fault)
         status = unsettled(case.run, "tfinit failed while it was checking")
-    if case.run.backend_guessed and not status.remains:
-        return unsettled(case.run, "the saved plan is unreadable, so its backend is not known")
-    return status
+    run = case.run
+    if not run.backend_guessed or status.remains:
+        return status
+    may_be_left = (run.died or run.ended is None) and not run.overruled
+    return unsettled(run, GUESSED) if may_be_left else LockStatus("unchecked", GUESSED)
 
 
 async def _settle_alone(case: Case) -> LockStatus:

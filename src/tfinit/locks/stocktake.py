@@ -63,7 +63,7 @@ class Stocktake:
         if is_needed and not self._has_tried:
             self._has_tried = True
             with log.contained("read the state"), suppress(OSError), tasks.patience(seconds):
-                self._state = await self._read_state()
+                self._state = self._if_it_is_the_runs(await self._read_state())
                 if (
                     self._state
                     and self._may_be_pushed
@@ -74,13 +74,20 @@ class Stocktake:
 
     async def _read_state(self) -> Snapshot | None:
         run, access = self._case.run, await off_loop(self._case.way_to_lock)
-        if not access or access.doubt or run.backend_guessed or access.type not in backends.TRAITS:
+        if not access or access.doubt or access.type not in backends.TRAITS:
             return None
         if access.type == "local":
             is_elsewhere = self._journal and "elsewhere" in self._journal.marks
             return None if is_elsewhere else await off_loop(statefile.read_local, run, access)
         text = await EngineClient(run, access).pull()
         return None if text is None else await off_loop(statefile.parse, text)
+
+    def _if_it_is_the_runs(self, state: Snapshot | None) -> Snapshot | None:
+        """Where the backend is a guess, only having all that the run made shows that."""
+        run, journal = self._case.run, self._journal
+        if not (state and journal and run.backend_guessed):
+            return state
+        return None if untracked_of(run, journal, state.objects).harms_retry else state
 
     def _is_pushed(self, state: Snapshot) -> bool:
         files = self._store.files if self._store else None

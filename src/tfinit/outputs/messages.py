@@ -67,7 +67,7 @@ def state_line(verdict: Verdict) -> str:
 
 
 def _is_kept_from_retry(verdict: Verdict) -> bool:
-    return verdict.lock.word == "kept" and verdict.run.still_locks and verdict.risk.blocks_retry
+    return verdict.lock.remains and verdict.run.still_locks and verdict.risk.blocks_retry
 
 
 def retry_line(verdict: Verdict) -> str | None:

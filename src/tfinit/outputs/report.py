@@ -50,7 +50,8 @@ def untracked_as_json(untracked: Untracked | None) -> dict[str, Any] | None:
     if untracked is None:
         return None
     lists = {kind: [one._asdict() for one in getattr(untracked, kind)] for kind in KINDS}
-    return untracked._asdict() | lists
+    shown = "imports", "compared", "complete", "omitted"
+    return lists | {name: getattr(untracked, name) for name in shown}
 
 
 def write(path: str, document: bytes) -> None:

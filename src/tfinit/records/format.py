@@ -81,6 +81,7 @@ _UNTRACKED: dict[str, Check] = {
     "imports": _optional(_TEXT),
     "compared": _SWITCH,
     "complete": _SWITCH,
+    "were_absent": _SWITCH,
     "omitted": _whole(0, 2**31),
 }
 _RUN: dict[str, Check] = {
@@ -124,6 +125,7 @@ _RUN: dict[str, Check] = {
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
+_UNTRACKED_UNLESS_GIVEN |= {"were_absent": False}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
 _NAME = _check(lambda value: bool(re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,252})?", value)))
 _POD = dict.fromkeys(("cluster", "namespace", "name", "uid", "container", "start"), _NAME)

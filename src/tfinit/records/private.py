@@ -7,10 +7,14 @@ import errno
 import os
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 
+from tfinit.core.risk import risk_of
 from tfinit.core.run import Record
 from tfinit.records.directory import Directory
 from tfinit.system.portable import attempt
+
+ROOM = 1 << 20  # for a record and the journal of some thousand resources
 
 
 class PrivateDirectory(Directory):
@@ -28,6 +32,22 @@ class PrivateDirectory(Directory):
         if os.lstat(name).st_uid != os.geteuid():
             raise ValueError("it was written by another user")
         return super().load(name)
+
+    def has_room(self) -> bool:
+        disk = os.statvfs(_nearest(self.path))
+        blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+        # A file system with no limit gives its size as 0.
+        is_full = disk.f_blocks and blocks * disk.f_frsize < ROOM
+        return not (is_full or (disk.f_files and not disk.f_ffree))
+
+    def holds_block(self, state: str | None) -> bool:
+        """On the state at that address, or on any."""
+        records = list(self.warnings().values())
+        for name in self.names():
+            with suppress(OSError, ValueError):
+                records.append(self.load(name))
+        runs = (one.run for one in records if state in (None, one.run.state_address))
+        return any(risk_of(run).blocks_retry for run in runs)
 
     def complaint(self) -> tuple[str, bool]:
         return "", True
@@ -51,10 +71,16 @@ def may_use(path: str) -> bool:
     """Whether it is ours, or we could make it."""
     if os.path.lexists(path):
         return _is_ours(path) and _is_writable(path)
-    while not os.path.lexists(path):
-        path = os.path.dirname(path)
+    path = _nearest(path)
     # With `sudo -E`, HOME is another user's, who could no longer use the folders that we made.
     return _is_writable(path) and os.stat(path).st_uid in (0, os.geteuid())
+
+
+def _nearest(path: str) -> str:
+    """Itself, or the closest folder above it that exists."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _is_ours(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Literal, Protocol
 
@@ -16,7 +16,8 @@ from tfinit.core.settings import LEASES, Settings
 from tfinit.records import private
 from tfinit.records.directory import Directory
 from tfinit.records.pods import PodWatch
-from tfinit.system import host, log
+from tfinit.records.private import PrivateDirectory
+from tfinit.system import host, log, tree
 from tfinit.system.portable import attempt
 from tfinit.system.threads import briefly
 
@@ -108,7 +109,7 @@ def drop_rescued(store: Store, record: Record) -> None:
 
 def open_store(settings: Settings, state: str | None = None, use: Use = "run") -> Store | None:
     """``state``: the address of the only one whose Leases are of interest."""
-    files = Directory(settings.state_dir) if settings.state_dir else _private_directory()
+    files = Directory(settings.state_dir) if settings.state_dir else _private_directory(state, use)
     if settings.records == "directory":
         return files
     from tfinit.records.leases import Leases
@@ -116,18 +117,40 @@ def open_store(settings: Settings, state: str | None = None, use: Use = "run") -
     return Leases(files, "", state, use)
 
 
+def _private_directory(state: str | None, use: Use) -> Directory | None:
+    """Records go to the first place with room, so one that blocks a retry may be in another."""
+    usable, current = _private_places()
+    if not current:
+        return None
+    others = usable if state else [] if use == "run" else usable[: usable.index(current)]
+    for place in others:
+        if place is not current and briefly(FOR_HOME, place.holds_block, state):
+            return place
+    return current
+
+
 @cache
-def _private_directory() -> Directory | None:
+def _private_places() -> tuple[list[PrivateDirectory], PrivateDirectory | None]:
     # Any of them may be on a volume that hangs.
-    places = private.places(host.own_environ())
-    found = next((one for one in places if briefly(FOR_HOME, private.may_use, one)), None)
-    if not found:
+    paths = dict.fromkeys(private.places(_first_environ()))
+    usable = [PrivateDirectory(one) for one in paths if briefly(FOR_HOME, private.may_use, one)]
+    if not usable:
         log.warning(
             "records_unavailable",
             "there is nowhere to keep run records, so after a crash no retry is refused; "
             "name a directory with --state-dir",
         )
-    return private.PrivateDirectory(found) if found else None
+    with_room = (one for one in usable if briefly(FOR_HOME, one.has_room))
+    return usable, next(with_room, usable[0] if usable else None)
+
+
+def _first_environ() -> Mapping[str, str]:
+    """That of this user's outermost tfinit, since a script may give each run a new HOME."""
+    for process, launch in reversed(tree.tfinits_above()):
+        is_here = not host.knows_mounts or host.shares_our_mounts(process.pid)
+        if launch.environ is not None and launch.uid == os.getuid() and is_here:
+            return launch.environ
+    return host.own_environ()
 
 
 def reopen_store(path: str, owner: str, fd: int | None, ours: Store | None) -> Store:

@@ -113,8 +113,9 @@ class Gate:
             return
         if not is_admitted:
             blocks, has_rival = await self._blocks(store, own, ours.run.id)
-            # A dead run's lock keeps this engine out by itself, unless it is gone by now.
-            if any(one.lock == GONE_EARLIER or not lock_outlasts(one.run) for one in blocks):
+            # A dead run's lock keeps out an engine that locks, unless it is gone by now.
+            are_locked = all(one.lock != GONE_EARLIER and lock_outlasts(one.run) for one in blocks)
+            if blocks and not (are_locked and ours.run.locking):
                 return await self._hold(ours)
             tasks.start(self._recover(store, own=own, beside=ours), "service")
             has_rival |= bool(blocks)
@@ -135,6 +136,7 @@ class Gate:
             if blocks and self._stop.began is None and not ours.run.ended:
                 if ours.run.pid == self._command.pid:
                     self._command.refuse()
+                ours.is_refused = True
                 tracker.take([(Do.INTERRUPT, key)])
                 await self._tell_of(blocks)
                 self._refuse(store, ours.run, blocks)

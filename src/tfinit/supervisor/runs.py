@@ -258,6 +258,7 @@ class WatchedRun(LiveCase):
             with log.contained("settle a run"):
                 await self._look_for_unsaved_state()
                 verdict, speak = await self._settle(event.was_command)
+                speak &= verdict.is_news or not self.is_refused  # the refusal is the last word
         if self.writer:
             verdict = verdict._replace(state_dir=self.writer.store.path)
             self.writer.write(self.run, self.policy)

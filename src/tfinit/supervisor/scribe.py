@@ -48,6 +48,7 @@ class Scribe:
         """Whether it is this run's journal, which the first run to ask makes it."""
         if not self._run_key:
             self._run_key = run.key
+            self._add(["old_taint"] if run.replaces_taint else [])
             if launch := host.launch(run.pid):  # a wrapper may have added some
                 self._note_options(asked := invocation.parse(launch.argv[1:], launch.environ or {}))
                 self._add(["refreshed"] if asked.refreshes else [])
@@ -93,7 +94,7 @@ class Scribe:
 
     def _note_options(self, asked: Invocation) -> None:
         self._add(["gap"] if asked.concise else [])
-        self._add(["elsewhere"] if asked.names_state else [])
+        self._add(["elsewhere"] if asked.state_file else [])
 
     def _observe(self, progress: Progress, data: bytes) -> None:
         try:

@@ -1,11 +1,11 @@
 """The shield's links: a folder on the command's PATH, where each engine's name leads to tfinit."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tfinit.core.settings import Settings
+from tfinit.supervisor import own_program
 from tfinit.supervisor.command import Program
 from tfinit.system import host, log
 from tfinit.system.portable import attempt
@@ -42,13 +42,12 @@ def _shielded(program: Program, settings: Settings, cleanup: ExitStack) -> Progr
         return program
     if not host.sees_processes:
         raise OSError("/proc is missing, or is not this PID namespace's")
-    ourselves = _own_program()
-    links = dict.fromkeys(engines, ourselves)
+    links = dict.fromkeys(engines, lookup.OURSELVES)
     if not settings.shield:
         links[lookup.BY_DEFAULT] = "."
     if is_bare:
         link = os.path.join(".command", os.path.basename(command))
-        links |= {link: ourselves, f"{link}.real": os.path.abspath(command)}
+        links |= {link: f"../{lookup.OURSELVES}", f"{link}.real": os.path.abspath(command)}
     folder = _folder_of(links, cleanup)
     command = os.path.join(folder, link) if is_bare else command
     env["PATH"] = f"{folder}:{env.get('PATH', os.defpath)}"
@@ -58,24 +57,40 @@ def _shielded(program: Program, settings: Settings, cleanup: ExitStack) -> Progr
 
 def _folder_of(links: dict[str, str], cleanup: ExitStack) -> str:
     """In the first place with room. Not by `tempfile`, whose imports would slow every launch."""
-    for place in ("/dev/shm", os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp"):
+    program = own_program.path()
+    script = own_program.isolating_script(program)
+    # A user to whom the command changes finds only links that they are able to run.
+    mode = 0o755 if own_program.is_for_everybody(program) else 0o700
+    places = ("/dev/shm", os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp")
+    usable = [place for place in places if os.path.isabs(place) and ":" not in place]
+    # Where every place is mounted noexec, a link to our program has to do.
+    ways = [(place, script) for place in usable if script] + [(place, b"") for place in usable]
+    for place, text in ways:
         folder = os.path.join(place, f"tfinit-{os.urandom(6).hex()}")
-        if not os.path.isabs(place) or ":" in place:
-            continue
-        with ExitStack() as made:
-            try:
-                for inner in sorted({"", *map(os.path.dirname, links)}):
-                    os.mkdir(path := os.path.join(folder, inner))
-                    made.callback(attempt, os.rmdir, path)
-                    os.chmod(path, 0o755)  # the command may change its user
-                for name, target in links.items():
-                    os.symlink(target, path := os.path.join(folder, name))
-                    made.callback(attempt, os.unlink, path)
-            except OSError:
-                continue
+        with ExitStack() as made, suppress(OSError):
+            for inner in sorted({"", *map(os.path.dirname, links)}):
+                os.mkdir(path := os.path.join(folder, inner))
+                made.callback(attempt, os.rmdir, path)
+                os.chmod(path, mode)
+            made.callback(attempt, os.unlink, ourselves := os.path.join(folder, lookup.OURSELVES))
+            if text:
+                _write_program(ourselves, text)
+            else:
+                os.symlink(program, ourselves)
+            for name, target in links.items():
+                os.symlink(target, path := os.path.join(folder, name))
+                made.callback(attempt, os.unlink, path)
             cleanup.push(made.pop_all())
             return folder
     raise OSError("there is no room for a few links, in /dev/shm or in TMPDIR")
+
+
+def _write_program(path: str, text: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(text)
+    os.chmod(path, 0o755)
+    if not lookup.is_program(path):
+        raise PermissionError(path)
 
 
 def _engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
@@ -87,15 +102,3 @@ def _engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
                 path = os.path.join(folder, name)
                 found = {name: path} | found if lookup.is_program(path) else found
     return found
-
-
-def _own_program() -> str:
-    """The single file, or our script, or for `python -m tfinit` that installation's script."""
-    for path in (
-        sys.executable,
-        sys.argv[0],
-        os.path.join(os.path.dirname(sys.executable), "tfinit"),
-    ):
-        if not path.endswith(".py") and lookup.is_tfinit(path):
-            return os.path.realpath(path)
-    raise OSError("tfinit cannot reach its own program, to link to it")

@@ -14,7 +14,10 @@ from tfinit.core.run import Backend, Run
 from tfinit.system.portable import attempt
 from tfinit.terraform import marks, names, workdir
 
-LOCATED = ("who", "directory", "data_dir", "workspace", "backend", "backend_guessed")
+LOCATED = (
+    *("who", "directory", "data_dir", "workspace", "backend"),
+    *("backend_guessed", "adds_nothing", "replaces_taint"),
+)
 OWN = ("executable", "directory", "data_dir", "backend")
 Own = tuple[Run, Access | None]
 _KUBECONFIG = {"config_path", "config_paths", "KUBE_CONFIG_PATH", "KUBE_CONFIG_PATHS"}
@@ -31,12 +34,16 @@ def for_engine(run: Run, launch: Launch, asked: Invocation) -> tuple[Run, Access
         return run, None
     data_dir = environ.get("TF_DATA_DIR") or None
     configured = workdir.backend_in(directory, data_dir)
-    saved = workdir.backend_in_plan(asked.plan_file, directory) if asked.plan_file else None
-    configured, workspace = saved or (configured, workdir.workspace_in(directory, environ))
-    guessed = bool(asked.plan_file) and not saved
-    run = run._replace(data_dir=data_dir, workspace=workspace, backend_guessed=guessed)
+    run = run._replace(data_dir=data_dir, workspace=workdir.workspace_in(directory, environ))
+    run = run._replace(backend_guessed=bool(asked.plan_file))
+    if asked.plan_file and (plan := workdir.plan_in(directory, asked.plan_file)):
+        configured = plan.backend, plan.config
+        run = run._replace(workspace=plan.workspace, backend_guessed=False)
+        run = run._replace(adds_nothing=plan.adds_nothing, replaces_taint=plan.replaces_taint)
     if not configured:
         return run, None
+    if configured[0] == "local" and asked.state_file:
+        configured = "local", {**configured[1], "path": os.path.join(directory, asked.state_file)}
     access = Access(run.executable, workdir.anchor_paths(environ, directory), *configured)
     backend = backends.address_of(access.type, access.settings)._replace(marks=marks.of(access))
     return run._replace(backend=backend), _aimed(access, run, backend)

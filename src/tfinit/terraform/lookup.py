@@ -9,9 +9,10 @@ import os
 # digest of that call, and the files that have been tried. A real engine does not get it.
 TRIED = "TFINIT_TRIED"
 BY_DEFAULT = ".by-default"  # this is beside the links that tfinit makes, unless with --shield
+OURSELVES = ".tfinit"  # each of those links leads here, and this to our program
 MOST_TRIES = 8
 SMALLEST_ENGINE = 30 << 20  # a smaller program of that name may be a wrapper
-_SIGN = b"tfinit.__main__"  # near the start of every program that is tfinit
+SIGN = b"tfinit.__main__"  # near the start of every program that is tfinit
 
 
 def find(
@@ -22,7 +23,7 @@ def find(
     last_call, *tried = _tried(env.pop(TRIED)) if TRIED in env else [""]
     programs = (path for path in _candidates(link, environ) if is_program(path))
     fallback = None
-    for path in (path for path in programs if _SIGN not in _head(path)):
+    for path in (path for path in programs if SIGN not in _head(path)):
         if os.path.realpath(path) not in tried:
             break
         fallback = fallback or path
@@ -33,6 +34,16 @@ def find(
     if not _is_real_engine(real := os.path.realpath(path)):
         env[TRIED] = "\n".join([str(os.getpid()), _digest(arguments), *tried, real])
     return path, env
+
+
+def link_meant_by(called: str) -> str:
+    """A script may have linked a name of its own to what it took for the engine."""
+    path = called
+    while os.path.islink(path):
+        if (target := os.readlink(path)) == OURSELVES:
+            return path
+        path = os.path.join(os.path.dirname(path), target)
+    return called
 
 
 def on_path(name: str, environ: dict[str, str]) -> str | None:
@@ -61,7 +72,7 @@ def is_program(path: str) -> bool:
 
 
 def is_tfinit(path: str) -> bool:
-    return is_program(path) and _SIGN in _head(path)
+    return is_program(path) and SIGN in _head(path)
 
 
 def folders_on_path(environ: dict[str, str]) -> list[str]:

@@ -1,7 +1,7 @@
-"""The backend that is stored in a saved plan, which ``apply PLAN`` uses in place of its own.
+"""What ``apply PLAN`` takes from the saved plan: its backend, and what kind of plan it is.
 
 A plan is a zip file whose ``tfplan`` is a protobuf message; the backend's settings in it are
-MessagePack. No command prints them, and the init takes no dependency for three fields.
+MessagePack. No command prints them, and the init takes no dependency for a few fields.
 """
 
 import io
@@ -9,21 +9,37 @@ import json
 import struct
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-PLAN_BACKEND = 13
+PLAN_CHANGES, PLAN_BACKEND, PLAN_MODE = 3, 13, 17
+CHANGE_REASON, TAINTED = 12, b"\x01"
+DESTROY, REFRESH_ONLY = b"\x01", b"\x02"
 BACKEND_TYPE, BACKEND_CONFIG, BACKEND_WORKSPACE = 1, 2, 3
 LARGEST = 1 << 28
 
 
-def backend_of(path: str) -> tuple[str, dict[str, Any], str]:
-    """Type, settings and workspace. Raises ValueError, as for an encrypted plan."""
+class Plan(NamedTuple):
+    backend: str
+    config: dict[str, Any]
+    workspace: str
+    adds_nothing: bool
+    replaces_taint: bool
+
+
+def read(path: str) -> Plan:
+    """Raises ValueError, as for an encrypted plan."""
     try:
         with zipfile.ZipFile(path) as archive, archive.open("tfplan") as plan:
-            backend = _field(plan.read(LARGEST), PLAN_BACKEND)
-        config = _unpack(io.BytesIO(_field(_field(backend, BACKEND_CONFIG), 1)))
-        kind, workspace = (_field(backend, n).decode() for n in (BACKEND_TYPE, BACKEND_WORKSPACE))
-        return kind, dict(config), workspace
+            message = plan.read(LARGEST)
+        fields = dict(_fields(message))
+        backend = dict(_fields(fields[PLAN_BACKEND]))
+        config = _unpack(io.BytesIO(dict(_fields(backend[BACKEND_CONFIG]))[1]))
+        kind, workspace = (backend[n].decode() for n in (BACKEND_TYPE, BACKEND_WORKSPACE))
+        adds_nothing = fields.get(PLAN_MODE) in (DESTROY, REFRESH_ONLY)
+        changes = (value for number, value in _fields(message) if number == PLAN_CHANGES)
+        replaces_taint = any((CHANGE_REASON, TAINTED) in _fields(one) for one in changes)
+        return Plan(kind, dict(config), workspace, adds_nothing, replaces_taint)
     except (
         *(OSError, LookupError, TypeError, EOFError, RuntimeError, OverflowError),
         *(struct.error, zlib.error, zipfile.BadZipFile),
@@ -41,16 +57,17 @@ def _varint(stream: io.BytesIO) -> int:
     return value
 
 
-def _field(message: bytes, wanted: int) -> bytes:
+def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each with its number. A small integer is one byte."""
     stream = io.BytesIO(message)
-    while True:
+    while stream.tell() < len(message):
         number, kind = divmod(_varint(stream), 8)
         if kind == 0:
+            start = stream.tell()
             _varint(stream)
-            continue
-        value = stream.read(_varint(stream) if kind == 2 else {1: 8, 5: 4}[kind])
-        if number == wanted:
-            return value
+            yield number, message[start : stream.tell()]
+        else:
+            yield number, stream.read(_varint(stream) if kind == 2 else {1: 8, 5: 4}[kind])
 
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}

@@ -19,7 +19,14 @@ _ACTIONS: dict[str, Action] = {"Creat": "create", "Modif": "update", "Destr": "d
 # Most output has none of these, and is not even split into lines. -json has them in `@message`.
 _CUES = re.compile(rb": (?:Creat|Modif|Destr|Refreshing state|Provisioning with)")
 _ENDINGS = (b" complete! ", b"Error: ")
-_TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelled")
+_REPLACES_TAINT = (b" is tainted, so ", b'"reason":"tainted"')
+_TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelled", b"Two interr")
+# The engine's own words start a line, a message or an error. A provisioner's have a prefix.
+_OWN_WORDS = re.compile(
+    rb'(?m)(?:^|"@message":"(?:\\n)?)(?:\x1b\[[0-9;]*m)*'
+    rb"(?:(?P<cancelled>Two interrupts received)|Interrupt received)"
+    rb"|Error: (?:\x1b\[[0-9;]*m)*(?:Plugin did not respond|Request cancelled)"
+)
 
 _COLOUR = re.compile(r"^(?:\x1b\[[0-9;]*m)+|(?:\x1b\[0m){1,4}$")
 _SUBJECT = re.compile(rf"({address.PATTERN})(?: \(deposed object \w+\))?: ")
@@ -71,9 +78,10 @@ class Progress:
 
     def _read(self, text: bytes) -> Iterator[Step | Mark]:
         if any(words in text for words in _TROUBLE):
-            yield "disturbed"
-        if b"Two interrupts received" in text:
-            yield "cancelled"
+            for words in _OWN_WORDS.finditer(text):
+                yield "cancelled" if words["cancelled"] else "disturbed"
+        if self._operations and any(words in text for words in _REPLACES_TAINT):
+            yield "old_taint"
         if self._operations and _is_of_interest(text):
             for raw in filter(_is_of_interest, text.split(b"\n")):
                 line = _COLOUR.sub("", raw.decode(errors="surrogateescape").removesuffix("\r"))

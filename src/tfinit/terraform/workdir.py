@@ -5,11 +5,14 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfinit.core.run import Run
 from tfinit.system.files import read_small
 from tfinit.system.portable import attempt
+
+if TYPE_CHECKING:
+    from tfinit.terraform.planfile import Plan
 
 LARGEST = 16 << 20  # a kubeconfig with hundreds of clusters passes 1 MiB
 _NAMES_A_PATH = re.compile(
@@ -39,15 +42,16 @@ def backend_in(directory: str, data_dir: str | None) -> Configured | None:
         return None
 
 
-def backend_in_plan(path: str, directory: str) -> tuple[Configured, str] | None:
+def plan_in(directory: str, path: str) -> "Plan | None":
+    """None if it cannot be read."""
     from tfinit.terraform import planfile
 
     path = os.path.join(directory, path)
     try:
-        kind, config, workspace = planfile.backend_of(path if os.path.isfile(path) else "")
+        plan = planfile.read(path if os.path.isfile(path) else "")
     except ValueError:
         return None
-    return _configured(kind, config, directory), workspace
+    return plan._replace(config=_configured(plan.backend, plan.config, directory)[1])
 
 
 def _configured(kind: str, config: dict[str, Any], directory: str) -> Configured:
