@@ -37,8 +37,14 @@ def fill(engine):
 
 
 def assert_clean(site):
-    assert (site.backend.lock(), site.stopped_well()) == (None, True)
+    assert site.backend.lock() is None
     assert "time_static" in site.saved()
+    run = site.verdict()
+    if "time_sleep" in site.saved() and run["untracked"] and not run["untracked"]["in_flight"]:
+        # The short create finished, and the engine was stopped before it began the last.
+        assert (run["untracked"]["created"], run["blocks_retry"]) == ([], False)
+    else:
+        assert site.stopped_well()
 
 
 @pytest.fixture(params=["inotify", "no inotify"])

@@ -125,7 +125,8 @@ def test_tofu_controllers_runner_with_the_shield(podman, make_site):
     podman("exec", container, "sh", "-c", kill, check=False)
     podman("wait", container)
     assert "created but not in the state: terraform_data.a" in podman("logs", container)
-    assert site.backend.lock() is None
+    assert "it stops a retry that would not be safe" in podman("logs", container)
+    assert site.backend.lock()
 
 
 def test_a_stock_atlantis_gets_it_from_an_init_container(podman, make_site):

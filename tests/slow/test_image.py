@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import ssl
 import subprocess
@@ -104,13 +105,18 @@ def test_prestop(podman, applying):
 
 def test_kill_and_recovery_from_the_volume(podman, applying):
     site, container = applying
-    until(lambda: json.loads(site.records()[0].read_text())["run"]["version"])
+    until(lambda: json.loads(site.records()[0].read_text())["run"]["lock_id"])
     podman("kill", container)
     assert podman("wait", container) == "137"
     assert site.backend.lock()
+    retry = launch(podman, site, site.name, *APPLY)
+    assert podman("wait", retry) == "125", podman("logs", retry)
+    (run_id,) = set(re.findall(r"--accept (\w+)", podman("logs", retry)))
+    accept = launch(podman, site, "tfinit", "recover", "--accept", run_id)
+    assert podman("wait", accept) == "0", podman("logs", accept)
+    assert "lock released" in podman("logs", accept)
     successor = launch(podman, site, site.name, "plan")
     assert podman("wait", successor) == "0", podman("logs", successor)
-    assert "lock released" in podman("logs", successor)
 
 
 def test_what_the_image_holds(podman, make_site):

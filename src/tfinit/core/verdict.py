@@ -13,6 +13,7 @@ from tfinit.core.settings import Policy
 UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
 WOULD_RELEASE = "it would be released"
 PASSED_ON = "a later run has held it since"
+KEPT_BY_CHOICE = "it is the run's, but --unlock is never"
 KEPT_FROM_RETRY = "it is the run's, and it stops a retry that would not be safe"
 
 
@@ -138,7 +139,7 @@ def why_kept(run: Run, policy: Policy) -> str | None:
     if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
         return "the engine keeps it on purpose after a failed upload"
     if policy == "never":
-        return "it is the run's, but --unlock is never"
+        return KEPT_BY_CHOICE
     if policy == "safe" and risk_of(run._replace(unlocked=False)).blocks_retry:
         return KEPT_FROM_RETRY
     return None

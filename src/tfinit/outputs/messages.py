@@ -10,7 +10,7 @@ from tfinit.core.ownership import NOT_YET
 from tfinit.core.risk import Cause, risk_of
 from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
-from tfinit.core.verdict import GONE_EARLIER, WOULD_RELEASE, Verdict
+from tfinit.core.verdict import GONE_EARLIER, KEPT_BY_CHOICE, WOULD_RELEASE, Verdict
 from tfinit.system import log
 
 _UNTRACKED = "resources may be untracked"
@@ -48,7 +48,8 @@ def lock_line(verdict: Verdict) -> str:
         return f"lock {why.removeprefix('it ')}"
     if not manual:
         return line
-    if verdict.state_dir:
+    # Under `--unlock never`, accepting the run would not release its lock either.
+    if verdict.state_dir and why != KEPT_BY_CHOICE:
         accept = f"`{accept_command(verdict.state_dir, [verdict.run])}`"
         if _is_kept_from_retry(verdict):
             return f"{line}. {next_step(verdict.state_dir, [verdict.run])}"
