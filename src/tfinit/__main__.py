@@ -17,7 +17,11 @@ def _start(blocked: frozenset[int]) -> None:
     from tfinit.terraform.lookup import link_meant_by
 
     # The single file is no script, so its first word need not be a path.
-    called = link_meant_by(sys.executable if hasattr(sys, "frozen") else sys.argv[0])
+    called = sys.executable if hasattr(sys, "frozen") else sys.argv[0]
+    try:  # noqa: SIM105  # contextlib would slow down every launch
+        called = link_meant_by(called)
+    except Exception:  # a link may have just been removed, and the command has to start
+        pass
     if called.endswith(("/terraform", "/tofu")):
         from tfinit.cli import shortcut
 

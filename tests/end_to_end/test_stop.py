@@ -91,9 +91,9 @@ def test_a_server_that_drains_lets_a_short_apply_finish(make_site, engine):
     server = wrappers.controller(site, "drain", site.link_engine(f"{engine}1.5.7"))
     running = site.supervise(*server, options=["--grace=10", "--forward-first"]).holding()
     assert running.signal().wait() == 0
-    assert_clean(site, running)
-    assert site.saved() == {"time_static", "time_sleep"}
-    assert running.interrupts() == 0
+    assert (site.report()["reason"], site.verdict()["state"]) == ("stopped", "saved")
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static", "time_sleep"})
+    assert (running.interrupts(), running.took < 10) == (0, True)
 
 
 def test_a_server_that_drains_has_a_long_apply_interrupted_in_time(each_site):
