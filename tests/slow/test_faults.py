@@ -18,9 +18,9 @@ LAST_RESORT = ("system.spawn", "system.log", "supervisor.fallback", "core.settin
 LAST_RESORT_PARTS = "Command.__init__ Command.start Command.state Stop.__init__ Tracker.close"
 LAST_RESORT_PARTS += (
     " restore_limit supervise terminal_group unhandled own_environ is_engine family briefly _start"
-    " _read _environ attempt post"
+    " _read _environ attempt post _work"
 )
-BEFORE_THE_COMMAND = "is_link_name"  # a fault there is exit code 125, with nothing started
+BEFORE_THE_COMMAND = "is_link_name", "in_front_of"  # exit code 125, with nothing started
 EVERY = int(os.environ.get("LAB_EVERY", "8"))  # 1 tries them all
 BREAK = """
 import tfinit.{module} as module
@@ -42,7 +42,7 @@ def functions():
                 if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef):
                     name = f"{node.name}.{one.name}" if is_class else one.name
                     if {name, one.name}.isdisjoint(
-                        [*LAST_RESORT_PARTS.split(), BEFORE_THE_COMMAND]
+                        [*LAST_RESORT_PARTS.split(), *BEFORE_THE_COMMAND]
                     ):
                         yield module, name
 
