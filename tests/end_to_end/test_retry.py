@@ -113,6 +113,23 @@ def test_a_retry_is_refused_until_the_printed_command_is_run(make_site, engine, 
     assert (retry(site, way)[0], blocks(site)) == (0, [])
 
 
+def test_a_refusal_is_reported_by_a_tfinit_that_hears_of_it_with_its_commands_end(plain):
+    running = begin(plain).identified()
+    journalled(plain)
+    kill_engine(running)
+    script = 'echo ready; until [ -e go ]; do sleep 0.02; done; "$@"; exit $?'
+    running = plain.supervise("sh", "-c", script, "-", plain.name, *APPLY).wait_for("ready")
+    (shell,) = running.main.children()
+    freeze(running.main)
+    (plain.folder / "go").touch()
+    until(lambda: not is_alive(shell))
+    running.main.resume()
+    assert running.wait() == 125
+    report = plain.report()
+    assert [run["blocks_retry"] for run in report["runs"]] == [True]
+    assert ["apply refused" in problem for problem in report["problems"]] == [True]
+
+
 @pytest.mark.parametrize("backend", ["local", "pg", "kubernetes", "http-strict"])
 def test_so_it_is_on_other_backends(make_site, backend):
     site = make_site(backend=backend).with_defaults().init()

@@ -5,7 +5,7 @@ there is something to look into, and interrupted if it has to be refused.
 """
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from tfinit.core.risk import lock_outlasts
@@ -30,6 +30,7 @@ from tfinit.terraform import access, lookup
 from tfinit.terraform.access import Own
 
 LONGEST_HOLD = 10.0  # a Consul session lapses after 15 s
+TO_HEAR = 0.5  # a tfinit below hangs up as soon as it has told of a refusal
 
 
 class Gate:
@@ -38,6 +39,7 @@ class Gate:
         self._settings = driver.settings
         self._under_way: list[Recovery] = []
         self._spoken_of: set[str] = set()
+        self._callers: list[Channel] = []
         self._admitted: Own | None = None  # the state that the command was let onto
         self._has_rival = False  # another run on that state was alive at the time
 
@@ -50,14 +52,20 @@ class Gate:
     async def wind_up(self) -> None:
         for recovery in self._under_way:
             await recovery.wind_up()
+        # News of a refusal can come together with the command's end, and belongs in the report.
+        if self._callers:
+            await tasks.until(lambda: not any(one.open for one in self._callers), TO_HEAR)
+            await tasks.until(seconds=0)  # so that the loop takes in what they said
 
-    async def hear_from_below(self, fd: int) -> None:
+    def hear_from_below(self, fd: int) -> Coroutine[Any, Any, None]:
         """Of an apply that was refused, and so had no engine by which we could find its tfinit."""
 
         def note(line: str, *blocks: Any) -> None:
             self._report(line, list(map(verdict_from_json, blocks)))
 
-        await Channel(fd).listen(note)
+        caller = Channel(fd)
+        self._callers = [one for one in self._callers if one.open] + [caller]
+        return caller.listen(note)
 
     # An engine that is our command
 
