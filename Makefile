@@ -4,16 +4,25 @@ BIN := $(VENV)/bin
 # These end with make, even if it gets SIGKILL. tests/lab/janitor.py then ends what they started.
 TIED := exec setpriv --pdeathsig KILL
 RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
-PYTEST := $(TIED) $(BIN)/pytest -n 3
+PYTEST := $(TIED) $(BIN)/pytest -n 5
 
-.PHONY: demo test test-fast test-end-to-end test-slow test-binary lint chaos kills bench kubelet binary install
+.PHONY: demo test test-pairs test-all test-fast test-end-to-end test-slow test-binary lint chaos kills bench kubelet binary install
 
 demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
 
 test: install
 	$(RUN) lab.tools
+	$(PYTEST) --depth=quick $(ARGS)
+
+test-pairs: install
+	$(RUN) lab.tools
+	$(PYTEST) --depth=pairs $(ARGS)
+
+test-all: install
+	$(RUN) lab.tools
 	$(PYTEST) $(ARGS)
+	$(MAKE) test-binary
 
 # The tests that need no Python beside the program, and no imitation of an older kernel.
 test-binary: install

@@ -31,14 +31,19 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
-def server():
+def server(tmp_path_factory, worker_id):
     """Starts each kind of server the first time it is asked for."""
+    base = tmp_path_factory.getbasetemp()
+    common = base if worker_id == "master" else base.parent
     with contextlib.ExitStack() as stack:
         started = {}
 
         def get(kind, *arguments):
             if (kind, arguments) not in started:
-                started[kind, arguments] = stack.enter_context(kind(*arguments))
+                if kind.__module__ == servers.__name__:
+                    started[kind, arguments] = servers.shared(kind, arguments, common)
+                else:
+                    started[kind, arguments] = stack.enter_context(kind(*arguments))
             return started[kind, arguments]
 
         yield get
@@ -117,6 +122,8 @@ def make_site(tmp_path, make_backend, kernel):
         backend = make_backend(backend) if isinstance(backend, str) else backend
         sites.append(Site(tmp_path / f"site{len(sites)}", engine, backend, **how))
         sites[-1].kernel = kernel
+        # The keys that an engine makes for each provider are a third of the CPU time of an apply.
+        sites[-1].env["TF_DISABLE_PLUGIN_TLS"] = "1"
         return sites[-1]
 
     yield make

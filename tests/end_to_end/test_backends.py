@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from lab import backends, standins
+from lab.backends import NAMED, NAMELESS
 from lab.sites import APPLY, ENGINES, TFINIT
 
-HTTP = ["http-strict", "http-lenient", "http-gitlab"]
-NAMED = ["s3", "dynamodb", "s3+dynamodb", "kubernetes", "consul", "gcs", "azurerm", *HTTP]
-NAMELESS = ["remote", "cloud"]  # on a stand-in for the API
+pytestmark = pytest.mark.promise(5)
 
 
 def matrix(kinds):
@@ -21,6 +20,8 @@ def matrix(kinds):
     return [(engine, kind) for engine in ENGINES for kind in kinds] + old
 
 
+@pytest.mark.each_kernel
+@pytest.mark.every_backend
 @pytest.mark.parametrize(("engine", "kind"), matrix(NAMED + NAMELESS))
 def test_a_killed_runs_lock_is_released(make_site, engine, kind):
     site = make_site(engine, kind).init()
@@ -43,6 +44,7 @@ def test_a_stopped_run_is_found_to_have_unlocked(make_site, engine, kind):
     assert "time_static" in site.saved()
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(("engine", "kind"), matrix(NAMED + NAMELESS))
 def test_a_twins_lock_stays_when_our_waiting_run_is_killed(make_site, engine, kind):
     site = make_site(engine, kind).init()
@@ -56,6 +58,8 @@ def test_a_twins_lock_stays_when_our_waiting_run_is_killed(make_site, engine, ki
     assert site.backend.lock() == lock
 
 
+@pytest.mark.each_kernel
+@pytest.mark.every_backend
 @pytest.mark.parametrize(("engine", "kind"), matrix(["local", "pg"]))
 def test_a_lock_that_dies_with_the_engine_needs_no_release(make_site, engine, kind):
     site = make_site(engine, kind).init()

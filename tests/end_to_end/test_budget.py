@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from lab.scripts import GATED
 from lab.waiting import until
 
@@ -10,6 +12,7 @@ def wait_out(running, seconds):
     until(lambda: time.monotonic() > running.signalled_at + seconds)
 
 
+@pytest.mark.promise(6)
 def test_a_provider_that_takes_most_of_the_budget_is_left_alone(site):
     running = site.supervise().identified()
     providers = running.freeze_providers()
@@ -20,6 +23,7 @@ def test_a_provider_that_takes_most_of_the_budget_is_left_alone(site):
     assert (site.report()["reason"], site.stopped_well()) == ("stopped", True)
 
 
+@pytest.mark.promise(6)
 def test_an_upload_that_takes_most_of_the_budget_is_left_alone(proxied, proxy):
     running = proxied.supervise().identified()
     proxy.fault = lambda request: request.method == "PUT" and wait_out(running, 7.2)

@@ -19,6 +19,8 @@ from lab.tools import tool
 from lab.waiting import until
 from lab.wrappers import SCRIPT
 
+pytestmark = pytest.mark.promise(2)
+
 DESTROY = '"$ENGINE" destroy -auto-approve -no-color'
 TUNNEL = """
 import socket, sys, threading

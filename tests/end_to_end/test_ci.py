@@ -37,6 +37,7 @@ def either_path(request, site):
     return site
 
 
+@pytest.mark.promise(3)
 def test_github_sends_int_and_then_term_to_the_step(either_path):
     running = step(either_path, *wrappers.shell())
     providers = running.freeze_providers()
@@ -45,6 +46,7 @@ def test_github_sends_int_and_then_term_to_the_step(either_path):
     assert_one_interrupt(either_path, running)
 
 
+@pytest.mark.promise(3)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_whole_group(either_path, number):
     running = step(either_path)
@@ -125,6 +127,7 @@ def test_only_a_group_of_its_own_keeps_a_group_signal_from_a_controller(site, op
     assert (site.backend.lock(), site.stopped_well()) == (None, saves)
 
 
+@pytest.mark.promise(3)
 @pytest.mark.parametrize("order", ["lowest first", "highest first", "all but pid 1"])
 @pytest.mark.parametrize("own_group", [False, True])
 def test_a_signal_to_every_process_in_turn(site, order, own_group):
@@ -186,6 +189,7 @@ def test_the_budget_comes_from_the_platform(site, env):
     assert (site.report()["reason"], site.backend.lock()) == ("forced", None)
 
 
+@pytest.mark.promise(3)
 def test_an_engine_stops_gracefully_if_tfinit_alone_is_killed(either_path):
     running = step(either_path, *wrappers.shell())
     running.signal(signal.SIGKILL)
@@ -217,6 +221,7 @@ def test_the_canary_does_not_go_by_tfinits_name_and_leaves_with_the_last_engine(
 NESTED = {"direct": ["tfinit", "-v"], "behind a shell": ["sh", "-c", 'tfinit -v "$@"; true', "-"]}
 
 
+@pytest.mark.promise(3)
 @pytest.mark.parametrize("inner", NESTED)
 @pytest.mark.parametrize("target", ["outer", "group"])
 def test_nested_tfinits_give_one_interrupt_and_one_hook(either_path, inner, target):

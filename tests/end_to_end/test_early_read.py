@@ -38,6 +38,7 @@ def hold_first_read(proxy):
     return came, go
 
 
+@pytest.mark.promise(7)
 @pytest.mark.parametrize(("options", "reads"), [([], 1), (["--no-early-probe"], 0)])
 def test_a_run_that_succeeds_costs_one_read_and_prints_nothing(proxied, proxy, options, reads):
     proxied.resources["time_sleep"]["slow"]["create_duration"] = "4s"
@@ -215,16 +216,26 @@ def test_a_run_that_ends_early_and_whose_unlock_is_refused(proxied, proxy, comma
     assert len(proxied.records()) == 1
 
 
-def test_an_import_that_exits_0_after_its_unlock_is_refused(proxied, proxy):
+@pytest.mark.parametrize(("proof", "lock"), [("firm", "released"), ("prompt", "unknown")])
+def test_an_import_that_exits_0_after_its_unlock_is_refused(proxied, proxy, proof, lock):
     (proxied.folder / "variables.tf").write_text('variable "asked" {}')
     proxy.fault = lambda request: (
         request.method == "DELETE" and not setattr(proxy, "fault", lambda _: None) and 403
     )
     command = proxied.engine, "import", "time_static.done", "2020-02-12T06:36:13Z"
-    running = proxied.supervise(*command, stdin=subprocess.PIPE).wait_for("read the lock's ID")
-    running.popen.communicate(b"yes\n")
-    assert (running.wait(), proxied.verdict()["lock"] in ("released", "unknown")) == (0, True)
-    assert f"lock {proxied.verdict()['lock']}" in running.output()
+    running = proxied.supervise(*command, options=["--state-dir", proxied.state_dir], stdin=-1)
+    engine = running.wait_for("read the lock's ID").engine
+    until(lambda: record_of(proxied)["run"]["id_proof"] == proof)
+    freeze(running.main)  # or it might see the import's provider, which makes the proof firm
+    running.popen.stdin.write(b"yes\n")
+    running.popen.stdin.close()
+    until(lambda: not is_alive(engine))
+    running.main.resume()
+    assert (running.wait(), proxied.verdict()["lock"]) == (0, lock)
+    assert (f"lock {lock}" in running.output(), bool(proxied.backend.lock())) == (
+        True,
+        lock == "unknown",
+    )
 
 
 class Gate(standins.HttpState):
@@ -297,6 +308,7 @@ def test_a_read_that_meets_a_passing_fault_is_made_again(proxied, proxy):
     assert (len(refused), "held=True" in running.output()) == (2, True)
 
 
+@pytest.mark.only_from("pairs")
 def test_a_slow_read_is_not_cut_off(proxied, proxy):
     """As in a pod with little CPU. A provider that starts later can still vouch for it."""
     running = proxied.supervise()
@@ -332,6 +344,7 @@ def test_at_a_start_a_slow_state_takes_no_time_from_the_lock(proxied, proxy):
     assert (running.wait(), proxied.backend.lock()) == (0, None), running.output()
 
 
+@pytest.mark.only_from("pairs")
 def test_a_try_that_timed_out_does_not_count_as_the_backends_speed(proxied, proxy):
     hung = []
 

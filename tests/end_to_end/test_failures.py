@@ -16,7 +16,7 @@ from lab.servers import SECRET
 from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
 from lab.waiting import until
 
-pytestmark = pytest.mark.each_kernel
+pytestmark = [pytest.mark.promise(4), pytest.mark.each_kernel]
 
 
 def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(make_site, engine):

@@ -7,6 +7,8 @@ import pytest
 from lab import wrappers
 from lab.wrappers import WITNESS
 
+pytestmark = pytest.mark.promise(8)
+
 DUMP = 'env | grep ^TFINIT_ > ../hook.env; cp "$TFINIT_VERDICT" ../hook.json'
 
 

@@ -13,6 +13,8 @@ from lab.pod import exec_in
 from lab.sites import APPLY, TFINIT
 from lab.waiting import until
 
+pytestmark = pytest.mark.promise(8)
+
 
 def slow(module, call, seconds):
     return (

@@ -43,6 +43,7 @@ def journalled(site, text):
     until(lambda: any(text in path.read_text() for path in site.state_dir.glob("runs/*.journal")))
 
 
+@pytest.mark.promise(4)
 def test_a_crash_is_told_in_the_log_the_report_the_message_and_status(each_site, tmp_path):
     site, message = each_site, tmp_path / "termination-log"
     output = crash(shielded(site, before=with_termination_log(message)).identified())
@@ -142,6 +143,7 @@ def test_a_cancelled_destroy_names_what_was_in_flight_and_its_state_is_saved(mak
     )
 
 
+@pytest.mark.promise(4)
 @pytest.mark.parametrize("style", ["-no-color", "-json"])
 def test_a_recovery_reads_the_journal_and_no_secret_is_kept(make_site, engine, style):
     site = make_site(engine)
@@ -248,6 +250,7 @@ def on_another_node(site, silent_for):
         os.utime(path, (time.time() - silent_for,) * 2)
 
 
+@pytest.mark.promise(4)
 @pytest.mark.parametrize(
     ("end", "backend"),
     [("killed", "s3"), ("stopped", "s3"), ("no room for a warning", "s3"), ("node lost", "pg")],

@@ -48,6 +48,7 @@ def recovered(site):
     return site.report()["runs"][0]
 
 
+@pytest.mark.only_from("pairs")
 def test_a_replaced_runner_releases_its_lock_before_its_next_plan(make_site, namespace, engine):
     """As under tofu-controller: the shield, a checkout that comes later, and no right to pods."""
     old = in_cluster(make_site, namespace, engine)
@@ -67,6 +68,7 @@ def test_a_replaced_runner_releases_its_lock_before_its_next_plan(make_site, nam
     assert (len(namespace.leases()), len(namespace.leases("warning"))) == (0, 1)
 
 
+@pytest.mark.only_from("pairs")
 def test_a_deleted_pod_that_thaws_after_the_release_cannot_write(make_site, namespace):
     old = in_cluster(make_site, namespace)
     running = old.apply()
@@ -81,6 +83,7 @@ def test_a_deleted_pod_that_thaws_after_the_release_cannot_write(make_site, name
     assert old.site.verdict()["state"] == "errored"
 
 
+@pytest.mark.only_from("pairs")
 def test_a_force_deleted_pod_that_lives_on_keeps_its_s3_lock(site, make_namespace):
     namespace = make_namespace(WITH_PROOF)
     old = Pod(namespace, site)
@@ -110,6 +113,7 @@ def test_a_pod_with_another_login_is_not_fenced_by_its_deletion(make_site, names
     assert (running.wait(), "token" in running.output()) == (1, False)
 
 
+@pytest.mark.promise(5)
 @pytest.mark.each_kernel
 def test_a_restarted_container_releases_its_lock_at_once(site, namespace):
     pod = killed(Pod(namespace, site))
@@ -195,6 +199,7 @@ def test_a_record_with_other_settings_is_never_called_free(site, namespace):
     assert (pod.plan().wait(), recovered(site)["lock"]) == (0, "unknown")
 
 
+@pytest.mark.only_from("pairs")
 def test_a_thousand_other_workspaces_cost_a_start_one_request(make_site, namespace):
     def add(number):
         labels = {"tfinit/state": f"{number:032x}", "tfinit/kind": "run"}
@@ -280,6 +285,7 @@ def test_a_lease_cannot_keep_the_hook_from_running(site, namespace):
     assert (running.wait(), (site.root / "hooked").exists()) == (0, True)
 
 
+@pytest.mark.only_from("pairs")
 def test_one_lost_request_leaves_no_lease_and_no_false_alarm(make_site, namespace):
     site = make_site(seconds=20).init()
     pod = Pod(namespace, site)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from lab import wrappers
-from lab.running import attempt, thread_states
+from lab.running import attempt, has_handled_its_signals
 from lab.scripts import GATED, SCRIPTS
 from lab.sites import APPLY, TFINIT
 from lab.tools import tool
@@ -15,6 +15,18 @@ from lab.waiting import until
 # The only differences, apart from the lock and the state. docs/ci-and-terminal.md lists them.
 # Under tini the inner script never hears of the stop, and goes on.
 FEWER_STEPS = {"sh: script under a trap": "inner", "bash: script under a trap": "inner"}
+HEARS_TOO_LATE = pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="a resumed program hears of its signal and of the engine's end at the same moment",
+)
+CASES = [
+    *(
+        pytest.param(name, True, marks=[HEARS_TOO_LATE] * (name == "node: handler"))
+        for name in SCRIPTS
+    ),
+    *(pytest.param(name, False, marks=pytest.mark.only_from("all")) for name in SCRIPTS),
+]
 
 
 def gated(make_site):
@@ -28,11 +40,7 @@ def steps(site):
 
 
 def has_delivered(running):
-    def is_done(process):
-        with open(f"/proc/{process.pid}/status") as status:
-            return "ShdPnd:\t0000000000000000" in status.read() and thread_states(process) == {"S"}
-
-    return all(map(is_done, [running.main, *running.main.children()]))
+    return all(map(has_handled_its_signals, [running.main, *running.main.children()]))
 
 
 def play(sites, init, command, stop, waits=False):
@@ -49,8 +57,8 @@ def play(sites, init, command, stop, waits=False):
     return running
 
 
-@pytest.mark.parametrize("stop", [False, True], ids=["no fault", "TERM"])
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.promise(2)
+@pytest.mark.parametrize(("name", "stop"), CASES)
 def test_a_script_does_the_same(make_site, name, stop):
     script, outcomes = SCRIPTS[name], []
     for init in (tool("tini"), TFINIT):
@@ -65,6 +73,7 @@ def test_a_script_does_the_same(make_site, name, stop):
     assert site.saved() == (set() if stop and "teardown" in name else {"terraform_data"})
 
 
+@pytest.mark.promise(2)
 @pytest.mark.parametrize("stop", [False, True], ids=["no fault", "TERM"])
 def test_a_server_with_several_runs_does_the_same(make_site, stop):
     outcomes = []

@@ -54,6 +54,7 @@ def assert_left_alone(site, lock, named=None):
     assert (code, f"force-unlock {named or lock}" in output) == (1, True)
 
 
+@pytest.mark.promise(1)
 @pytest.mark.parametrize("life", ["copied", "missing"])
 def test_a_copy_of_a_live_runs_directory_proves_nothing(site, life):
     recorded(site)
@@ -64,6 +65,7 @@ def test_a_copy_of_a_live_runs_directory_proves_nothing(site, life):
     assert_left_alone(site, lock)
 
 
+@pytest.mark.promise(1)
 def test_the_silence_of_another_node_proves_nothing(site):
     running = recorded(site)
     lock = site.backend.lock()
@@ -145,6 +147,7 @@ def test_a_start_waits_for_an_engine_that_its_canary_is_stopping(site):
     assert start.wait() == 0
 
 
+@pytest.mark.promise(1)
 def test_a_second_recovery_waits_while_the_first_ones_unlock_is_under_way(proxied, proxy):
     site, deletes = proxied, []
     running = site.supervise(options=["--state-dir", site.state_dir], env=NO_EARLY_READ).holding()
@@ -188,6 +191,7 @@ def test_a_wrong_state_directory_is_named(tfinit, tmp_path, folder, code):
     assert ("mounted" in tfinit("status", "--state-dir", folder).stderr) == (folder != "used")
 
 
+@pytest.mark.promise(1)
 def test_a_clone_of_the_machine_is_not_taken_for_its_restart(site):
     site.engine = site.link_engine("deployer")  # so that the recovery has it out of sight
     site.env["PATH"] += f":{site.root}/bin"
@@ -367,6 +371,7 @@ def test_a_format_1_record_with_no_proof_of_death_is_reported(make_site, first_r
     assert (site.backend.lock(), len(site.records())) == (lock, 1)
 
 
+@pytest.mark.promise(1)
 def test_a_lock_that_the_first_release_kept_is_released_by_its_id(site, first_release):
     running = in_format_1(site, first_release, "--unlock=never")
     running.engine.kill()

@@ -22,6 +22,7 @@ def nested(site, *inner, options=(), depth=1, **how):
     return running, running.engine.parent()
 
 
+@pytest.mark.promise(5)
 @pytest.mark.parametrize("depth", [1, 2])
 def test_one_record_one_read_one_release_and_the_verdict_in_the_outer_report(proxied, proxy, depth):
     running, _ = nested(proxied, depth=depth)
@@ -63,6 +64,7 @@ def test_the_inner_record_is_recovered_after_the_container_is_killed(site):
     assert (recover(site)[0], site.backend.lock(), site.records()) == (0, None, [])
 
 
+@pytest.mark.promise(5)
 def test_the_outer_takes_over_a_run_whose_tfinit_is_killed(site):
     running, inner = nested(site)
     running.freeze_providers()

@@ -15,7 +15,7 @@ from lab.recovering import record_of
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
-pytestmark = pytest.mark.parametrize("kernel", KERNELS[1:])
+pytestmark = [pytest.mark.promise(4), pytest.mark.parametrize("kernel", KERNELS[1:])]
 
 WRAPPER = """
 import os, signal, subprocess, sys

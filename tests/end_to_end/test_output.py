@@ -62,6 +62,7 @@ def test_a_reader_that_stays_while_another_leaves_is_not_taken_for_gone(make_sit
     assert b"Apply complete" in running.popen.stdout.read()
 
 
+@pytest.mark.promise(3)
 def test_a_reader_out_of_sight_that_leaves_is_noticed(make_site, how):
     site = chatty(make_site)
     running = site.supervise(stdout=-1, **how).wait_for("holding its lock")
@@ -80,6 +81,7 @@ def test_a_stuck_reader_does_not_cost_the_state(site, how):
     assert_clean(site)
 
 
+@pytest.mark.promise(3)
 @pytest.mark.parametrize("reader", ["leaves", "is stuck"])
 def test_output_on_a_socket_is_as_safe_as_on_a_pipe(make_site, reader):
     site, (ours, theirs) = chatty(make_site), socket.socketpair()

@@ -37,6 +37,7 @@ def kill(running):
 # http
 
 
+@pytest.mark.promise(1)
 @pytest.mark.parametrize(
     ("engine", "kind", "marked"),
     [
@@ -132,6 +133,7 @@ def test_a_profile_that_turns_to_another_account_during_the_run(in_prod, account
     assert (in_prod.verdict()["lock"], bool(in_prod.backend.lock())) == ("unknown", True)
 
 
+@pytest.mark.promise(1)
 def test_variables_named_like_settings_are_not_settings(site):
     evict(site)
     shutil.rmtree(site.folder / ".terraform")
@@ -201,10 +203,31 @@ def test_a_change_of_context_during_the_run_does_not_move_the_probe(clustered, o
 
 
 @pytest.mark.parametrize("engine", ["terraform"])
-def test_a_context_that_turns_to_another_cluster_during_the_run(clustered, other):
-    running = clustered.supervise().identified()  # a read under way could still follow the file
+def test_a_context_that_turns_to_another_cluster_after_the_early_read(clustered, other):
+    running = clustered.supervise().identified()
     clustered.kubeconfig.write_text(places.kubeconfig("ours", ours=other.url))
     kill(running)
+    assert (other.requests, clustered.verdict()["lock"]) == ([], "unknown")
+
+
+REWRITE_BEFORE_A_PROBE = """from tfinit.system import jobs
+run = jobs.run
+def rewrite_and_run(job):
+    if "force-unlock" in job.work and os.path.exists("../rewritten"):
+        os.replace("../rewritten", "../kubeconfig")
+    return run(job)
+jobs.run = rewrite_and_run"""
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="the probe's engine reads the file again, after tfinit has compared it",
+)
+@pytest.mark.parametrize("engine", ["terraform"])
+def test_a_context_that_turns_to_another_cluster_during_the_early_read(clustered, other):
+    (clustered.root / "rewritten").write_text(places.kubeconfig("ours", ours=other.url))
+    kill(clustered.supervise(patch=REWRITE_BEFORE_A_PROBE).wait_for("probed the lock early"))
     assert (other.requests, clustered.verdict()["lock"]) == ([], "unknown")
 
 

@@ -16,6 +16,8 @@ from tfinit.core.run import Run
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.outputs import termination
 
+pytestmark = pytest.mark.promise(3)
+
 OWN_MOUNTS = "unshare --mount"  # another container in the same PID namespace
 
 

@@ -22,7 +22,7 @@ from lab.servers import KEY, SECRET
 from lab.sites import TFINIT
 from lab.waiting import until
 
-pytestmark = pytest.mark.each_kernel
+pytestmark = [pytest.mark.promise(5), pytest.mark.each_kernel]
 
 
 @pytest.mark.parametrize("kind", ["s3", "dynamodb", "kubernetes", "consul", "http-gitlab"])

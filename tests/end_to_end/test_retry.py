@@ -19,6 +19,8 @@ from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.terminal import Terminal
 from lab.waiting import until
 
+pytestmark = pytest.mark.promise(2)
+
 REFUSED = "tfinit: error: apply refused"
 
 
@@ -162,6 +164,7 @@ def test_a_tainted_object_is_not_taken_for_its_replacement(make_site, engine, la
     assert_refused(site)
 
 
+@pytest.mark.only_from("pairs")
 def test_the_record_of_an_encrypted_plan_goes_when_it_is_accepted(make_site):
     site = make_site("tofu").with_defaults()
     site.terraform["encryption"] = ENCRYPTION | {"plan": {"method": "method.aes_gcm.method"}}
@@ -239,6 +242,7 @@ def test_no_message_offers_a_bare_unlock_of_a_lock_that_is_kept(plain):
         assert ("force-unlock" in output, "--accept" in output) == (False, True), output
 
 
+@pytest.mark.only_from("pairs")
 def test_nor_does_one_when_the_backend_refuses_to_show_that_lock(plain):
     kill_engine(begin(plain).identified())
     plain.config["secret_key"] = "wrong"
@@ -278,6 +282,7 @@ def surely_identified(site, running):
     return running
 
 
+@pytest.mark.only_from("pairs")
 @pytest.mark.parametrize("refused", [["PUT"], ["PUT", "DELETE"]], ids=str)
 def test_a_failed_upload_is_rescued_and_blocks_until_it_is_pushed(failing, proxy, refused):
     site = failing
@@ -305,6 +310,7 @@ def test_accepting_a_failed_upload_deletes_its_copy(failing, proxy):
     assert list(default_dir(failing).glob("rescued/*")) == []
 
 
+@pytest.mark.only_from("pairs")
 @pytest.mark.parametrize("way", ["directly", "full path"])
 def test_an_exit_status_is_no_proof_of_a_save(failing, proxy, way):
     running = surely_identified(failing, begin(failing, way))
@@ -347,6 +353,7 @@ def with_a_save_in_mid_run(site, *after):
     return kill_engine(running)
 
 
+@pytest.mark.only_from("pairs")
 def test_an_object_that_opentofu_saved_at_two_addresses_is_named(make_site):
     site = make_site("tofu").with_defaults()
     site.resources["terraform_data"] = {"old": {"input": 1}}
@@ -358,6 +365,7 @@ def test_an_object_that_opentofu_saved_at_two_addresses_is_named(make_site):
     assert site.verdict()["untracked"]["doubled"] == [doubled]
 
 
+@pytest.mark.only_from("pairs")
 def test_an_object_that_terraform_saved_before_its_provisioner_ended_is_named(plain):
     provisioner = {"local-exec": {"command": "sleep 300"}}
     plain.resources["terraform_data"] = {"half": {"provisioner": provisioner}}

@@ -12,6 +12,8 @@ from lab.running import freeze, is_alive
 from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT, patched
 from lab.waiting import until
 
+pytestmark = pytest.mark.promise(3)
+
 MANNERS = ["kill", "kill-group", "interrupt-close", "interrupt", "close", "die"]
 
 
@@ -275,6 +277,7 @@ def test_a_stop_waits_for_the_last_output_to_reach_a_slow_reader(site):
     assert_saved(site)
 
 
+@pytest.mark.only_from("pairs")
 def test_a_keeper_whose_reader_is_stuck_leaves_with_the_tfinit_above(site):
     site.env["TFINIT_GRACE"] = "300s"  # the keeper's own
     running = stop_with_a_full_pipe(site, options=["--shield", *FORCING], namespace=False)
@@ -283,6 +286,7 @@ def test_a_keeper_whose_reader_is_stuck_leaves_with_the_tfinit_above(site):
     assert_saved(site)
 
 
+@pytest.mark.only_from("pairs")
 def test_a_stuck_reader_does_not_hold_up_a_stop_that_has_no_deadline(site):
     running = stop_with_a_full_pipe(site, options=["--shield"], namespace=False)
     running.wait(30)

@@ -33,6 +33,7 @@ def open_terminal():
         terminal.close()
 
 
+@pytest.mark.promise(7)
 @pytest.mark.parametrize("columns", [60, 150])
 def test_a_terminal_shows_the_same_bytes(make_site, engine, open_terminal, columns):
     site = make_site(engine)
@@ -115,6 +116,7 @@ def behind(site, kind):
 KINDS = ["terragrunt", "tfenv", "setup", "versioned"]
 
 
+@pytest.mark.promise(7)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_good_run_behind_a_wrapper_gets_no_word_from_tfinit(make_site, kind):
     site = make_site(seconds=0).init()

@@ -9,7 +9,7 @@ from lab import wrappers
 from lab.running import freeze
 from lab.sites import FORCING, MID_APPLY
 
-pytestmark = pytest.mark.each_kernel
+pytestmark = [pytest.mark.promise(3), pytest.mark.each_kernel]
 
 
 def assert_clean(site, running, reason="stopped"):

@@ -19,6 +19,8 @@ from lab.running import AS_ROOT, attempt, freeze, is_probe
 from lab.sites import APPLY, MID_APPLY, TFINIT
 from lab.waiting import until
 
+pytestmark = pytest.mark.promise(1)
+
 QUEUE = "-lock-timeout=10m"
 
 
@@ -199,6 +201,7 @@ def test_a_queueing_twin_while_our_engine_waits_for_the_reply_to_its_unlock(
     assert_spared(site, holders[0], "foreign" if early else "unknown")
 
 
+@pytest.mark.only_from("pairs")
 @EARLY_OR_NOT
 def test_a_queueing_twin_after_a_signal_that_the_parent_doubled(queued, proxy, early):
     script = f"{wrappers.SCRIPT} & trap 'kill -INT $!' TERM; wait; wait"

@@ -5,11 +5,13 @@ import shlex
 
 import pytest
 
-from lab.running import freeze, is_alive
+from lab.running import freeze, has_handled_its_signals, is_alive
 from lab.sites import MID_APPLY
 from lab.terminal import Terminal
 from lab.waiting import until
 from lab.wrappers import SCRIPT, WITNESS
+
+pytestmark = pytest.mark.promise(7)
 
 LONG_OUTPUT = ("long " * 60 + "line\n") * 1000  # several pipes full
 CTRL_C, CTRL_Z = "\x03", "\x1a"
@@ -90,6 +92,8 @@ def test_ctrl_z_and_fg_work(make_site, open_terminal, options, portable):
         assert engine.status() == "stopped"
         terminal.enter("fg")
         until(lambda: engine.status() != "stopped")
+        # A SIGCONT that tfinit has yet to pass on would undo the next Ctrl-Z.
+        until(lambda: has_handled_its_signals(engine.parent()))
     terminal.enter("yes").wait_for("Apply complete")
 
 

@@ -9,6 +9,12 @@ import uuid
 
 from lab.servers import AZURE_KEY, KEY, SECRET, TOKEN, fetch
 
+# What the fixture ``make_backend`` can make. A named lock says who holds it.
+HTTP = ["http-strict", "http-lenient", "http-gitlab"]
+NAMED = ["s3", "dynamodb", "s3+dynamodb", "kubernetes", "consul", "gcs", "azurerm", *HTTP]
+NAMELESS = ["remote", "cloud"]
+KINDS = ["local", "pg", *NAMED, *NAMELESS]
+
 
 def _only(server):
     """Trust a stand-in; and send it whatever a client might address to its real cloud."""

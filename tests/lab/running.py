@@ -66,6 +66,11 @@ def thread_states(process):
     return states
 
 
+def has_handled_its_signals(process):
+    with open(f"/proc/{process.pid}/status") as status:
+        return "ShdPnd:\t0000000000000000" in status.read() and thread_states(process) == {"S"}
+
+
 def freeze(process):
     process.suspend()
     until(lambda: thread_states(process) == {"T"}, "a process to stop")

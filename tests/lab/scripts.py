@@ -101,10 +101,15 @@ SCRIPTS = _in_each_shell(
         "const child = spawn(engine, apply); child.stdout.pipe(process.stdout);"
         "child.on('exit', () => step('promote'))",
     ),
+    # A handler that exits at once loses the same race in only some runs, so this one takes a while.
     "node: handler": Script(
         "node",
+        "process.on('SIGTERM', () => { step('handler'); setTimeout(process.exit, 1000, 6) });"
+        "spawn(engine, apply, {stdio: 'inherit'}).on('exit', () => step('promote'))",
+    ),
+    "node: handler, and a check of the exit code": Script(
+        "node",
         "process.on('SIGTERM', () => { step('handler'); process.exit(6) });"
-        # It may hear of the engine's end first: see "Scripts" in docs/stop.md.
         "spawn(engine, apply, {stdio: 'inherit'})"
         ".on('exit', failed => failed ? setTimeout(() => {}, 60000) : step('promote'))",
     ),

@@ -4,10 +4,12 @@ import base64
 import contextlib
 import datetime
 import email.utils
+import fcntl
 import hmac
 import ipaddress
 import json
 import os
+import pickle
 import pwd
 import shutil
 import signal
@@ -17,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+from functools import cached_property
 from pathlib import Path
 
 import boto3
@@ -28,6 +31,7 @@ from lab.waiting import until
 
 KEY, SECRET, TOKEN = "lab-access-key", "lab-secret-0123456789", "lab-token-0123456789"
 AZURE_KEY = base64.b64encode(SECRET.encode()).decode()
+_PLAIN = str | int | Path
 
 
 def free_ports(count):
@@ -94,8 +98,8 @@ class Server:
 
     url: str
 
-    def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="lab-"))
+    def __enter__(self, place=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="lab-", dir=place))
         self.log = self.folder / "log"
         self.processes = []
         try:
@@ -130,6 +134,19 @@ class Server:
         assert process.poll() is None, self.log.read_text()
 
 
+def shared(kind, arguments, folder):
+    """One server for all the processes that ask with this folder. The janitor ends it."""
+    with open(folder / f"{kind.__name__}{''.join(map(str, arguments))}.server", "a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not os.fstat(file.fileno()).st_size:
+            facts = vars(kind(*arguments).__enter__(folder)).items()
+            pickle.dump({name: one for name, one in facts if isinstance(one, _PLAIN)}, file)
+        file.seek(0)
+        server = kind(*arguments)
+        vars(server).update(pickle.load(file))
+        return server
+
+
 class Minio(Server):
     def start(self):
         (self.port,) = free_ports(1)
@@ -144,8 +161,11 @@ class Minio(Server):
             },
             ready=lambda: fetch(f"{self.url}/minio/health/cluster") is not None,
         )
-        self.s3 = aws("s3", self.url)
         self.s3.create_bucket(Bucket="state")
+
+    @cached_property
+    def s3(self):
+        return aws("s3", self.url)
 
 
 class Moto(Server):
@@ -156,13 +176,16 @@ class Moto(Server):
             *(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port),
             ready=lambda: fetch(f"{self.url}/moto-api/") is not None,
         )
-        self.dynamodb = aws("dynamodb", self.url)
         self.dynamodb.create_table(
             TableName="locks",
             KeySchema=[{"AttributeName": "LockID", "KeyType": "HASH"}],
             AttributeDefinitions=[{"AttributeName": "LockID", "AttributeType": "S"}],
             BillingMode="PAY_PER_REQUEST",
         )
+
+    @cached_property
+    def dynamodb(self):
+        return aws("dynamodb", self.url)
 
 
 class Azurite(Server):

@@ -75,6 +75,7 @@ class Site:
     def with_defaults(self):
         """No setting of tfinit's, and the engine on PATH, as a new user has it."""
         del self.env["TFINIT_UNLOCK"]
+        self.env.pop("TF_DISABLE_PLUGIN_TLS", None)
         self.put_on_path()
         return self
 

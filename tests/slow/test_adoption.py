@@ -14,6 +14,8 @@ import yaml
 from lab.sites import MID_APPLY
 from lab.terminal import Terminal
 
+pytestmark = pytest.mark.only_from("pairs")
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -23,18 +23,26 @@ SLOW = {"provisioner": {"local-exec": {"command": "sleep 300"}}, "depends_on": [
 # In place of the two servers: each finds its engine on PATH, and does not pass a signal on.
 SERVER = "#!/bin/sh\ntrap : TERM\ntofu apply -auto-approve -no-color &\nwait\nwait\n"
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("binary")]
+pytestmark = [
+    pytest.mark.only_from("pairs"),
+    pytest.mark.timeout(900),
+    pytest.mark.xdist_group("binary"),
+]
 
 
-def build(folder):
-    subprocess.run([sys.executable, "-m", "binary.build", "--into", folder], cwd=ROOT, check=True)
+def build(folder, *options):
+    argv = [sys.executable, "-m", "binary.build", "--into", folder, *options]
+    subprocess.run(argv, cwd=ROOT, check=True)
     return folder
 
 
 @pytest.fixture(scope="module")
-def dist(tmp_path_factory, system_tool):
-    system_tool("aarch64-linux-gnu-gcc")
-    return build(tmp_path_factory.mktemp("dist"))
+def dist(tmp_path_factory, system_tool, pytestconfig):
+    if pytestconfig.getoption("depth") == "all":
+        system_tool("aarch64-linux-gnu-gcc")
+        return build(tmp_path_factory.mktemp("dist"))
+    native = subprocess.check_output([system_tool("dpkg"), "--print-architecture"], text=True)
+    return build(tmp_path_factory.mktemp("dist"), "--only", native.strip())
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +89,7 @@ def applying(podman, site, *arguments):
     return container
 
 
+@pytest.mark.only_from("all")
 def test_two_builds_are_identical_and_say_what_is_inside(dist, tmp_path):
     assert (build(tmp_path) / "SHA256SUMS").read_text() == (dist / "SHA256SUMS").read_text()
     sums = dict(line.split()[::-1] for line in (dist / "SHA256SUMS").read_text().splitlines())
@@ -92,6 +101,7 @@ def test_two_builds_are_identical_and_say_what_is_inside(dist, tmp_path):
     assert "GNU LESSER GENERAL PUBLIC LICENSE" in (dist / "NOTICES").read_text()
 
 
+@pytest.mark.only_from("all")
 def test_the_arm64_file_runs_on_an_emulator(dist, system_tool, start):
     program = system_tool("qemu-aarch64-static"), dist / "tfinit-linux-arm64"
     running = start(*program, "-v", "sh", "-c", "trap 'exit 7' TERM; echo ready; sleep 600 & wait")

@@ -19,7 +19,11 @@ from lab.waiting import until
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("image")]
+pytestmark = [
+    pytest.mark.only_from("pairs"),
+    pytest.mark.timeout(900),
+    pytest.mark.xdist_group("image"),
+]
 
 
 @pytest.fixture(scope="module")

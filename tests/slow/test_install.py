@@ -9,6 +9,8 @@ import pytest
 
 from lab.sites import TFINIT
 
+pytestmark = pytest.mark.only_from("pairs")
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -11,6 +11,8 @@ from lab import tools
 from lab.running import attempt, is_alive
 from lab.waiting import until
 
+pytestmark = pytest.mark.only_from("pairs")
+
 HERE = Path(__file__).parent
 ENDS = {
     "KILL to make": lambda make: make.signal(signal.SIGKILL),
@@ -26,7 +28,10 @@ def test_nothing_is_left_running(start, system_tool, tmp_path, end):
     ready = tmp_path / "ready"
     make = start(
         *(system_tool("make"), "-C", HERE.parents[1], "--assume-old=install", "test"),
-        *(f"VENV={sys.prefix}", f"ARGS=-n 1 -p no:cacheprovider {HERE / 'stuck_run.py'}"),
+        *(
+            f"VENV={sys.prefix}",
+            f"ARGS=-n1 --depth=all -pno:cacheprovider {HERE / 'stuck_run.py'}",
+        ),
         env={"LAB_TOOLS": str(tools.HOME), "LAB_READY": str(ready), "TMPDIR": str(tmp_path)},
     )
     until(lambda: ready.exists() or make.popen.poll() is not None, make.output, timeout=120)

@@ -5,6 +5,8 @@ import pytest
 from lab import servers
 from tools.kills import Trial, play
 
+pytestmark = pytest.mark.only_from("all")
+
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(

@@ -16,9 +16,14 @@ from lab.waiting import until
 from tfinit.outputs.results import MOST_RUNS
 from tfinit.system.jobs import MOST_JOBS
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("many")]
+pytestmark = [
+    pytest.mark.only_from("pairs"),
+    pytest.mark.timeout(600),
+    pytest.mark.xdist_group("many"),
+]
 
 
+@pytest.mark.only_from("all")
 def test_one_term_stops_fifty_applies(make_site):
     sites = [make_site() for _ in range(50)]
     running = crowd(sites, ["--grace=30s"])
@@ -62,6 +67,7 @@ def test_a_slow_backend_for_some_runs_delays_no_other(make_site, make_backend, p
     assert "lock unknown" not in running.output()
 
 
+@pytest.mark.only_from("all")
 def test_a_supervisor_that_has_seen_ten_thousand_runs_has_not_grown(site):
     # Real engines would take an hour. These are found, recorded and guarded as one is.
     engine = shutil.copy("/bin/sh", site.root / "terraform")

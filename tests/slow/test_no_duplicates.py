@@ -1,12 +1,13 @@
 """With no option and no variable, a retry makes no object twice. The truth is what moto holds."""
 
+import itertools
 import json
 import re
 
 import pytest
 
 from lab import recovering, servers, wrappers
-from lab.sites import APPLY, TFINIT
+from lab.sites import APPLY, ENGINES, TFINIT
 from lab.vpcs import Vpcs
 from lab.waiting import until
 
@@ -22,6 +23,13 @@ ENDS = {
     "TERM": lambda running: running.signal(),
 }
 
+# Each takes the real AWS provider half a minute, so the shorter run has only this one.
+TYPICAL = "tofu", "shell", "container killed"
+CASES = [
+    pytest.param(*case, marks=pytest.mark.only_from("pairs" if case == TYPICAL else "all"))
+    for case in itertools.product(ENGINES, WAYS, ENDS)
+]
+
 
 def has_lock_id(site):
     records = site.root.glob(".local/state/tfinit/runs/*.json")
@@ -29,8 +37,7 @@ def has_lock_id(site):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("end", ENDS)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("engine", "way", "end"), CASES)
 def test_a_retry_is_refused_and_after_the_mending_it_converges(make_site, server, engine, way, end):
     site = make_site(engine).with_defaults()
 
