@@ -14,7 +14,7 @@ def main() -> None:
 def _start(blocked: frozenset[int]) -> None:
     """The single file's launcher comes in here, having blocked them itself."""
     gc.disable()  # imports make no garbage, and looking for it is a twentieth of a launch
-    from tfinit.terraform.lookup import link_meant_by
+    from tfinit.shield.lookup import link_meant_by
 
     # The single file is no script, so its first word need not be a path.
     called = sys.executable if hasattr(sys, "frozen") else sys.argv[0]

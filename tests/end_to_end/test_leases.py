@@ -389,7 +389,7 @@ def test_a_settler_with_locking_switched_off_does_not_call_a_held_lock_free(site
 
 
 LOSE_THE_DELETE = """
-from tfinit.system import cluster
+from tfinit.records import cluster
 real, lost = cluster.Api.request, []
 def request(self, method, *rest):
     if method == "DELETE" and not lost:

@@ -175,7 +175,7 @@ def test_a_run_that_is_taken_over_late_gets_no_id_from_an_old_provider(site):
 
 def test_a_run_that_ends_while_its_cut_probe_is_taken_over_does_not_hold_up_the_exit(make_site):
     site = make_site(backend="http-strict").init()
-    stuck = """from tfinit.locks.http import HttpClient
+    stuck = """from tfinit.backends.http import HttpClient
 HttpClient._probe = lambda self: (open("probing", "w").close(), time.sleep(2), "clean 500 ")[2]"""
     script = ["sh", "-c", '"$@"; read line', "-", *patched(stuck), site.engine, *APPLY]
     running = site.supervise(*script, options=[], stdin=-1)

@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 from lab import places, servers, standins
 from lab.recovering import as_format_1, evict
 from lab.sites import TFINIT
-from tfinit.core.backends import Access
+from tfinit.backends import access
+from tfinit.backends import kubernetes as kubeconfig
+from tfinit.backends import s3 as aws
+from tfinit.backends.base import Access
 from tfinit.core.invocation import Invocation
 from tfinit.core.process import Launch
 from tfinit.core.run import Run
-from tfinit.terraform import access, aws, kubeconfig
 
 
 def recover(site, before=(), **how):

@@ -20,12 +20,12 @@ from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
 from lab.waiting import until
+from tfinit.backends import access
+from tfinit.backends.engine_probe import version_of
 from tfinit.core.invocation import Invocation
 from tfinit.core.process import Launch
 from tfinit.core.run import Run
 from tfinit.locks.case import client_for
-from tfinit.locks.engine import version_of
-from tfinit.terraform import access
 
 
 def kill(running):

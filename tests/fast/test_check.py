@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from tfinit.cli import check
+from tfinit.check import rules as check
 
 
 def pod(container=(), **spec):

@@ -181,7 +181,7 @@ def _fill(fd):
 
 
 LISTING_IMPORTS = [sys.executable, "-X", "importtime", "-m", "tfinit"]
-ONLY_FOR_ENGINES = {"tfinit.watch.engine", "tfinit.locks", "tfinit.records", "tfinit.outputs"}
+ONLY_FOR_ENGINES = {"tfinit.engines.engine", "tfinit.locks", "tfinit.records", "tfinit.outputs"}
 
 
 def imported(running):

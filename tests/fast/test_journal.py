@@ -7,8 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfinit.core import address, advice
-from tfinit.core.journal import (
+from tfinit.core import address
+from tfinit.core.run import Run
+from tfinit.core.verdict import LockStatus, Verdict
+from tfinit.journal import advice
+from tfinit.journal import entries as on_disk
+from tfinit.journal.compare import (
     Created,
     Ending,
     InFlight,
@@ -19,13 +23,10 @@ from tfinit.core.journal import (
     Untracked,
     compare,
 )
-from tfinit.core.run import Run
-from tfinit.core.verdict import LockStatus, Verdict
+from tfinit.journal.progress import Progress
+from tfinit.journal.statefile import parse
 from tfinit.outputs import termination
 from tfinit.records import format as record
-from tfinit.records import journal as on_disk
-from tfinit.terraform.progress import Progress
-from tfinit.terraform.statefile import parse
 
 BEGIN, DONE = "a_b.c: Creating...\n", "a_b.c: Creation complete after 1m2s [id=new]\n"
 MADE = Step("a_b.c", "create", True, "new")

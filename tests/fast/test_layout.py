@@ -67,7 +67,7 @@ def test_a_package_imports_only_earlier_layers(package):
 
 
 def test_the_check_can_fail():
-    names = ["tfinit.core.run.Run", "tfinit.watch.tracker", "tfinit.cli.options"]
+    names = ["tfinit.core.run.Run", "tfinit.engines.tracker", "tfinit.cli.options"]
     assert wrong_imports("locks", names) == names[1:]
 
 

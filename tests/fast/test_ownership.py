@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tfinit.core.backends import HIDDEN
+from tfinit.backends.base import HIDDEN
 from tfinit.core.holder import Holder
 from tfinit.core.ownership import (
     FRESH,

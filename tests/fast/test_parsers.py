@@ -10,16 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tfinit.backends import base as backends
+from tfinit.check.container import calls
 from tfinit.cli import status
-from tfinit.cli.container import calls
-from tfinit.core import backends, holder, invocation, liveness
+from tfinit.core import holder, invocation, liveness
 from tfinit.core.settings import Settings, parse_duration
+from tfinit.engines import names, planfile
 from tfinit.locks.settle import pending
 from tfinit.outputs import messages, report
 from tfinit.records import format as record
 from tfinit.records.directory import Directory
 from tfinit.system import log
-from tfinit.terraform import names, planfile
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("records/*"))]
 RECORD = SAMPLES[-1]

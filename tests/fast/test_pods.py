@@ -6,15 +6,15 @@ from typing import get_args
 
 import pytest
 
-from tfinit.core import backends
+from tfinit.backends import base as backends
+from tfinit.backends import fingerprints as marks
 from tfinit.core.codes import Code
-from tfinit.core.journal import Journal, Step
 from tfinit.core.liveness import LEASE, LifeFile, Signs, judge, source
 from tfinit.core.pod import Pod, PodSigns, replaces
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, Record, Run
-from tfinit.records import journal
-from tfinit.terraform import marks
+from tfinit.journal import entries as journal
+from tfinit.journal.compare import Journal, Step
 
 POD = Pod("cluster", "space", "runner", "uid", "main", "start")
 UNDER_TOKEN = Backend("kubernetes", {}, {"login": "pod"})

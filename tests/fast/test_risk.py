@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from tfinit.core.address import split
-from tfinit.core.journal import Journal, Saved, Step
 from tfinit.core.risk import risk_of, untracked_of
 from tfinit.core.run import Backend, Run
+from tfinit.journal.compare import Journal, Saved, Step
 
 S3 = Backend("s3", {"use_lockfile": True})
 RUN = Run(1, 1, "tofu", "apply", 1, True, backend=S3, seen_holding=2, ended=3)

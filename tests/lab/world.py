@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from tfinit.core import liveness, ownership
 from tfinit.core.holder import Holder
-from tfinit.core.journal import Untracked
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, Record, Run
 from tfinit.core.verdict import why_kept
+from tfinit.journal.compare import Untracked
 from tfinit.records.format import decode, encode
 
 # The promises

@@ -14,8 +14,8 @@ from tfinit.core.stop import Stop
 from tfinit.system import host, log
 
 if TYPE_CHECKING:
+    from tfinit.backends.access import Own
     from tfinit.records.store import Store, Use
-    from tfinit.terraform.access import Own
 
 SHARED = [*options.STOPPING, *options.RESULTS]
 
@@ -94,7 +94,7 @@ def _store(settings: Settings, use: "Use", own: "Own | None") -> "Store":
 
 
 def _own_state(is_needed: bool) -> "Own | None":
-    from tfinit.terraform.checkout import own_state
+    from tfinit.locks.checkout import own_state
 
     return own_state(host.own_environ()) if is_needed else None
 
@@ -119,7 +119,7 @@ def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
 @click.option("--wait-only", is_flag=True, help="Signal nothing; wait until the runs have ended.")
 def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     """Stop this container's engines, as a preStop hook."""
-    from tfinit.supervisor import prestop
+    from tfinit.init import prestop
 
     settings = _settings()
     if pid is None and not host.in_container():
@@ -142,7 +142,7 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
 def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
     """Settle the runs that a killed tfinit left, and name all that blocks a retry."""
     from tfinit.cli import status
-    from tfinit.supervisor.recover import Recover
+    from tfinit.init.recover import Recover
 
     settings = _settings()
     own = _own_state(settings.records == "kubernetes")
@@ -186,7 +186,7 @@ def _status_of_lock(settings: Settings, as_json: bool) -> int:
     import json
 
     from tfinit.cli import status
-    from tfinit.supervisor.lock_query import LockQuery
+    from tfinit.locks.lock_query import LockQuery
 
     if not (own := _own_state(True)) or not own[1]:
         raise click.UsageError(
@@ -211,7 +211,7 @@ def _status_of_lock(settings: Settings, as_json: bool) -> int:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def check(manifests: tuple[str, ...], as_json: bool) -> int:
     """Find pod settings that defeat a graceful stop. - reads stdin."""
-    from tfinit.cli import check
+    from tfinit.check import rules as check
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -7,10 +7,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tfinit.cli import options
-from tfinit.supervisor import init, shims
-from tfinit.supervisor.command import Command, Program
+from tfinit.engines import names
+from tfinit.init import as_init as init
+from tfinit.init.command import Command, Program
+from tfinit.shield import links as shims
+from tfinit.shield import lookup
 from tfinit.system import host, is_single_file, log, tree
-from tfinit.terraform import lookup, names
 
 if TYPE_CHECKING:
     from tfinit.system.taps import Tap
@@ -53,7 +55,7 @@ def _taps(is_wanted: bool) -> "list[Tap]":
 def _from_above(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
     with suppress(Exception):
         if tree.tfinits_above():
-            from tfinit.cli import inherit
+            from tfinit.shield import inherited as inherit
 
             above = inherit.from_above(environ)
             inherited = {name: above[name] for name in _FROM_ABOVE if name in above}

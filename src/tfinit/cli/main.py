@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tfinit.core.settings import BadInput
+from tfinit.engines import names
 from tfinit.system import host, log
 from tfinit.system.spawn import fill_standard_descriptors
-from tfinit.terraform import names
 
 USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 
@@ -33,7 +33,7 @@ def main(called: str, blocked: frozenset[int]) -> NoReturn:
 def _dispatch(called: str, arguments: list[str], blocked: frozenset[int]) -> int:
     globs = os.environ.get("TFINIT_ENGINE", "").replace(",", " ").split()
     if sys.argv[0] == names.PLUGIN_CACHE:
-        from tfinit.terraform import plugin_cache
+        from tfinit.init import plugin_cache
 
         return plugin_cache.main(arguments, blocked)
     if names.is_link_name(os.path.basename(called), globs):

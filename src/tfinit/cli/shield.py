@@ -5,9 +5,9 @@ from functools import partial
 from math import inf
 
 from tfinit.core import invocation
+from tfinit.shield import lookup
 from tfinit.system import host, log
 from tfinit.system.spawn import execute, ignored_signals, start_failure_code
-from tfinit.terraform import lookup
 
 
 def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
@@ -50,9 +50,10 @@ def _shield(
     blocked: frozenset[int],
     is_by_default: bool,
 ) -> int:
-    from tfinit.cli import inherit, options
-    from tfinit.supervisor import front
-    from tfinit.supervisor.command import Command, Program
+    from tfinit.cli import options
+    from tfinit.init.command import Command, Program
+    from tfinit.shield import front
+    from tfinit.shield import inherited as inherit
     from tfinit.system import taps, tree
 
     above, inherited = tree.tfinits_above(), inherit.from_above(env)
@@ -77,8 +78,8 @@ def _shield(
 
     def keep(line: int) -> int:
         # Only now, so that the front holds no copy of these.
-        from tfinit.supervisor import init
-        from tfinit.supervisor.keeper import Keeper
+        from tfinit.init import as_init as init
+        from tfinit.shield.keeper import Keeper
 
         ours = {name: value for name, value in env.items() if name != lookup.TRIED}
         return init.supervise(settings, ours, command, partial(Keeper, line, is_left_behind))

@@ -7,7 +7,7 @@ failure, is left to ``shield.py``.
 import _signal  # type: ignore[import-not-found]
 import os
 
-from tfinit.terraform import lookup
+from tfinit.shield import lookup
 
 PLAIN = ("version", "-version", "--version", "init", "validate", "output", "show", "fmt", "get")
 

@@ -3,21 +3,22 @@
 import time
 from typing import Any
 
-from tfinit.core import backends, liveness, ownership
-from tfinit.core.holding import Holding
+from tfinit.backends import base as backends
+from tfinit.backends.access import Own, why_none
+from tfinit.core import liveness, ownership
 from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Record
 from tfinit.core.settings import Settings
 from tfinit.core.verdict import GONE_EARLIER, Verdict, why_kept
-from tfinit.locks.recorded import keeps_children, way_to
-from tfinit.locks.stocktake import at_a_glance
+from tfinit.engines.finder import runs_in_sight
+from tfinit.journal.audit import at_a_glance
+from tfinit.locks.dead_run import keeps_children, way_to
 from tfinit.outputs import messages
+from tfinit.outputs.holders import Holding
 from tfinit.outputs.report import timestamp, untracked_as_json
 from tfinit.records.store import LifeWatch, Store, journal_of
 from tfinit.system import host, log
-from tfinit.terraform.access import Own, why_none
-from tfinit.watch.finder import runs_in_sight
 
 _RUN = ("operation", "state_address", "started")
 _COLUMNS = ("status", *_RUN, "recover", "id")

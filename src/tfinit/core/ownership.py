@@ -9,7 +9,7 @@ the run unlocks. The proof is the lock's ID, read while the run was still at wor
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tfinit.core.backends import TRAITS, keeps_locks, may_be_same
+from tfinit.backends.base import TRAITS, keeps_locks, may_be_same
 from tfinit.core.holder import Holder
 from tfinit.core.invocation import LOCKS_AS
 from tfinit.core.run import IdProof, Run

@@ -11,10 +11,10 @@ There are three proofs: a success, the engine's own unlock, and a reading of the
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-from tfinit.core import backends
+from tfinit.backends import base as backends
 from tfinit.core.invocation import changes_resources
-from tfinit.core.journal import Ending, Journal, Objects, Untracked, compare
 from tfinit.core.run import Record, Run
+from tfinit.journal.compare import Ending, Journal, Objects, Untracked, compare
 
 State = Literal["saved", "uncertain", "errored", "unknown"]
 WARN_FOR = 7 * 24 * 3600

@@ -6,12 +6,12 @@ import signal
 import zlib
 from typing import Any, Literal, NamedTuple
 
-from tfinit.core import state_address
+from tfinit.backends import state_address
 from tfinit.core.invocation import exits_2_only_in_a_crash
-from tfinit.core.journal import Untracked
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
+from tfinit.journal.compare import Untracked
 
 # off       --no-shield
 # bypassed  the engine was not called through the shield

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tfinit.core.backends import Access
+from tfinit.backends.base import Access
 from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 from tfinit.core.verdict import Verdict

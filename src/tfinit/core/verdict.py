@@ -4,7 +4,8 @@ import os
 import shlex
 from typing import Literal, NamedTuple
 
-from tfinit.core import backends, invocation
+from tfinit.backends import base as backends
+from tfinit.core import invocation
 from tfinit.core.holder import Holder
 from tfinit.core.risk import Cause, Risk, State, lock_outlasts, risk_of
 from tfinit.core.run import Run

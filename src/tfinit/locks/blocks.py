@@ -3,19 +3,19 @@
 import time
 from contextlib import suppress
 
+from tfinit.backends import access
+from tfinit.backends.base import Access
 from tfinit.core import liveness
-from tfinit.core.backends import Access
 from tfinit.core.ownership import Circumstances
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Record
 from tfinit.core.verdict import GONE_EARLIER, LockStatus, Verdict
+from tfinit.journal.audit import Stocktake, at_a_glance
 from tfinit.locks.case import Case
-from tfinit.locks.recorded import Errand, way_to
-from tfinit.locks.stocktake import Stocktake, at_a_glance
+from tfinit.locks.dead_run import Errand, way_to
 from tfinit.records.store import LifeWatch, Store, drop_rescued, journal_of
 from tfinit.system import log
 from tfinit.system.threads import off_loop
-from tfinit.terraform import access
 
 
 def blocks_in(store: Store, own: access.Own, but: str = "") -> tuple[list[Verdict], bool]:

@@ -6,21 +6,21 @@ from collections.abc import Awaitable, Collection
 from contextlib import suppress
 from typing import Any
 
-from tfinit.core.backends import TRAITS, Access, keeps_locks
+from tfinit.backends.access import refreshed
+from tfinit.backends.base import TRAITS, Access, keeps_locks
+from tfinit.backends.client import Client, probe_id_for
+from tfinit.backends.engine_probe import AzureClient, EngineClient
+from tfinit.backends.workdir import failed_upload, is_read_only
 from tfinit.core.holder import ProbeResult
-from tfinit.core.journal import Journal
 from tfinit.core.ownership import Circumstances, may_be_a_probes
 from tfinit.core.process import Process
 from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 from tfinit.core.verdict import LockStatus, taught_by
-from tfinit.locks.client import Client, probe_id_for
-from tfinit.locks.engine import AzureClient, EngineClient
+from tfinit.journal.compare import Journal
 from tfinit.records.store import Store
 from tfinit.system import log
 from tfinit.system.threads import off_loop
-from tfinit.terraform.access import refreshed
-from tfinit.terraform.workdir import failed_upload, is_read_only
 
 
 class Case(ABC):
@@ -107,11 +107,11 @@ def client_for(run: Run, access: Access | None) -> Client | None:
         return None
     probe = TRAITS[backend.type].probe
     if probe == "http":
-        from tfinit.locks.http import HttpClient
+        from tfinit.backends.http import HttpClient
 
         return HttpClient(run, access)
     if probe == "consul":
-        from tfinit.locks.consul import ConsulClient
+        from tfinit.backends.consul import ConsulClient
 
         return ConsulClient(run, access)
     return AzureClient(run, access) if backend.type == "azurerm" else EngineClient(run, access)

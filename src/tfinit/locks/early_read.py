@@ -3,13 +3,13 @@
 import time
 from abc import abstractmethod
 
+from tfinit.backends.client import Client, may_pass
+from tfinit.backends.engine_probe import ENGINE_MEMORY, version_of
 from tfinit.core.budget import release_time
 from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.ownership import EarlyRead, Sighting, may_read_early, trusts
 from tfinit.core.run_events import ReleaseTimed
 from tfinit.locks.case import Case
-from tfinit.locks.client import Client, may_pass
-from tfinit.locks.engine import ENGINE_MEMORY, version_of
 from tfinit.system import host, log, tasks
 
 AFTER = 0.5  # a short run is over by then, and costs no probe

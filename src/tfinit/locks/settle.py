@@ -3,18 +3,18 @@
 import time
 from contextlib import suppress
 
-from tfinit.core import backends
-from tfinit.core.backends import Access
+from tfinit.backends import base as backends
+from tfinit.backends.access import why_none
+from tfinit.backends.base import Access
+from tfinit.backends.client import ATTEMPT, Client, may_pass
+from tfinit.backends.engine_probe import version_of
 from tfinit.core.holder import Holder
 from tfinit.core.ownership import Ownership, heir_of, judge, may_share_state
 from tfinit.core.run import Run
 from tfinit.core.stop import Phase, Stop
 from tfinit.core.verdict import PASSED_ON, WOULD_RELEASE, LockStatus, Verdict, by_hand, why_kept
 from tfinit.locks.case import Case, client_for
-from tfinit.locks.client import ATTEMPT, Client, may_pass
-from tfinit.locks.engine import version_of
 from tfinit.system import host, log, tasks, tree
-from tfinit.terraform.access import why_none
 
 PAUSE, SLOW = 0.25, 4.0
 QUIET, QUIET_AFTER_PROMPT = 47.0, 1.4  # not round, because a script's sleeps are

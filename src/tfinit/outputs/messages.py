@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Sequence
 from typing import cast
 
-from tfinit.core import advice
 from tfinit.core.codes import Code
 from tfinit.core.ownership import NOT_YET
 from tfinit.core.risk import Cause, risk_of
 from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
 from tfinit.core.verdict import GONE_EARLIER, KEPT_BY_CHOICE, WOULD_RELEASE, Verdict
+from tfinit.journal import advice
 from tfinit.system import log
 
 _UNTRACKED = "resources may be untracked"

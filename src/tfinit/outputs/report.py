@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from tfinit.core.journal import KINDS, Untracked
 from tfinit.core.verdict import Verdict, from_anywhere
+from tfinit.journal.compare import KINDS, Untracked
 from tfinit.system.files import replacing
 from tfinit.system.portable import is_ready
 

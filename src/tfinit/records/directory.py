@@ -19,12 +19,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from tfinit.core.backlog import Entry
-from tfinit.core.journal import Journal
 from tfinit.core.liveness import HEARTBEAT, LATELY, LifeFile
 from tfinit.core.risk import is_in_force
 from tfinit.core.run import Record, Run
-from tfinit.records import journal
+from tfinit.journal import entries as journal
+from tfinit.journal.compare import Journal
+from tfinit.records.backlog import Entry
 from tfinit.records.format import decode, encode
 from tfinit.system import host, log
 from tfinit.system.files import read_small, replacing

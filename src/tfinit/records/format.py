@@ -9,14 +9,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from tfinit.core import address, backends, holder
+from tfinit.backends import base as backends
+from tfinit.core import address, holder
 from tfinit.core.holder import Holder
-from tfinit.core.journal import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.run import Backend, IdProof, NoJournal, Record, Run
 from tfinit.core.settings import POLICIES
 from tfinit.core.verdict import LockStatus, Verdict
+from tfinit.journal.compare import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 
 VERSION = 2
 

@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tfinit.records import pods
-from tfinit.system import cluster, log
+from tfinit.records import cluster, pods
+from tfinit.system import log
 from tfinit.system.portable import attempt
 
 WARN_EVERY = 3600.0

@@ -20,13 +20,13 @@ from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
-from tfinit.core.backlog import Entry
-from tfinit.core.journal import Journal
 from tfinit.core.liveness import LEASE, LEASE_HEARTBEAT, LifeFile
 from tfinit.core.risk import is_in_force
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import LEASES
-from tfinit.records import journal
+from tfinit.journal import entries as journal
+from tfinit.journal.compare import Journal
+from tfinit.records.backlog import Entry
 from tfinit.records.directory import Directory
 from tfinit.records.format import decode, encode
 from tfinit.records.lease_api import Conflict, LeaseApi

@@ -9,7 +9,8 @@ from typing import Any
 
 from tfinit.core import pod
 from tfinit.core.pod import Pod, PodSigns
-from tfinit.system import cluster, host, tree
+from tfinit.records import cluster
+from tfinit.system import host, tree
 
 ASK_EVERY = 2.0
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Literal, Protocol
 
-from tfinit.core.backlog import Entry
-from tfinit.core.journal import Journal
 from tfinit.core.liveness import LifeFile, Signs, source
 from tfinit.core.process import Process
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import LEASES, Settings
+from tfinit.journal.compare import Journal
 from tfinit.records import private
+from tfinit.records.backlog import Entry
 from tfinit.records.directory import Directory
 from tfinit.records.pods import PodWatch
 from tfinit.records.private import PrivateDirectory

@@ -7,8 +7,9 @@ from tfinit.core.liveness import HEARTBEAT
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import Policy
+from tfinit.records import cluster
 from tfinit.records.store import Store, retire
-from tfinit.system import cluster, host, log, tasks
+from tfinit.system import host, log, tasks
 from tfinit.system.threads import off_loop
 
 _writing: dict[str, tasks.Task] = {}

@@ -1,0 +1,1 @@
+"""One file for each backend: its address, its identity, and how its lock is read and released."""

@@ -1,0 +1,1 @@
+"""``tfinit check``: the settings in a manifest that defeat a graceful stop."""

@@ -1,0 +1,239 @@
+"""``tfinit check``: pod settings that defeat a graceful stop."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Any, NamedTuple
+
+from tfinit.check import manifests, workloads
+from tfinit.check.container import Allowance, Container
+from tfinit.check.manifests import mapping, mappings, text
+from tfinit.cli import options
+from tfinit.core.settings import BadInput, parse_limit
+from tfinit.records.cluster import ACCOUNT
+from tfinit.system import log
+
+DEFAULT_GRACE = 30
+_READ_ONLY = {"configMap", "secret", "downwardAPI", "projected", "image"}
+_DIES_WITH_POD = {"emptyDir", "ephemeral", *_READ_ONLY}
+
+# Whether a path is good depends on the container's files, not ours.
+_WITH_VALUES = [
+    option
+    for option in options.ALL
+    if option.variable and isinstance(option.kind, options.Value)
+    if option.kind.name not in ("DIR", "FILE", "GLOB", "CMD")
+]
+
+Finding = dict[str, str]  # a problem, and where it is
+
+
+class Problem(NamedTuple):
+    rule: str
+    problem: str
+    consequence: str
+    fix: str
+
+
+def check_files(paths: Sequence[str]) -> tuple[list[Finding], int]:
+    """The findings, and the number of containers that run an engine or tfinit."""
+    findings, checked, files = [], 0, []
+    try:
+        for path in paths:
+            files.append((file := "stdin" if path == "-" else path, manifests.read(path)))
+        runtimes = workloads.crossplane_runtimes([item for _, items in files for item in items])
+        for file, objects in files:
+            allowance = Allowance()
+            for pod in workloads.pods_of(objects, runtimes):
+                for container in (Container(pod, spec, allowance) for spec in pod.containers):
+                    checked += container.related
+                    for rule in _RULES if container.related else ():
+                        place = {"file": file, "object": pod.owner, "container": container.name}
+                        findings += [place | problem._asdict() for problem in rule(container)]
+    except RecursionError:  # through aliases
+        raise ValueError(f"cannot check {file}: it is nested too deep") from None
+    except ValueError as error:
+        raise ValueError(f"cannot check {file}: {error}") from None
+    return findings, checked
+
+
+def as_text(findings: list[Finding], checked: int) -> str:
+    if not checked:
+        return "Nothing to check: no container was found that runs tfinit, or an engine that locks."
+    lines = []
+    for one in findings:
+        lines.append("{file}: {object}, container {container}: {problem} [{rule}]".format(**one))
+        lines += [f"  Then: {one['consequence']}.", f"  Fix:  {one['fix']}.", ""]
+    lines.append(f"Findings: {len(findings)}. Containers that run an engine or tfinit: {checked}.")
+    return "\n".join(map(log.printable, lines))
+
+
+def as_json(findings: list[Finding], checked: int) -> str:
+    return json.dumps({"version": 1, "containers": checked, "findings": findings}, indent=2)
+
+
+def _budget(container: Container) -> Iterator[Problem]:
+    given = container.pod.spec.get("terminationGracePeriodSeconds")
+    try:
+        period = DEFAULT_GRACE if given is None else int(float(text(given)[:64]))
+    except (ValueError, OverflowError):
+        problem = f"{container.pod.owner}: terminationGracePeriodSeconds is not a number"
+        raise ValueError(problem) from None
+    sleep, grace = container.pre_stop_sleep(), container.setting("--grace")
+    fits = f"set TFINIT_GRACE to {period - sleep:g}s"
+    if period <= sleep:
+        fits = "raise terminationGracePeriodSeconds, and set TFINIT_GRACE to what it leaves"
+    killed = "the kubelet's SIGKILL comes before tfinit forces the stop, and the lock stays"
+    if not container.has_tfinit:
+        yield Problem(
+            "no-tfinit",
+            "nothing shows that tfinit supervises the engine, or with what --grace",
+            "a stop that is slow, or never reaches the engine, ends in SIGKILL with the lock held",
+            f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}",
+        )
+    elif grace == "":
+        yield Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
+    elif grace:
+        try:
+            budget = parse_limit(grace)
+        except ValueError as error:
+            yield Problem("bad-budget", f"--grace {error}", "tfinit exits 125 at once", fits)
+            return
+        limit = f"terminationGracePeriodSeconds ({period}{', the default' * (given is None)})"
+        if budget > period:
+            problem = f"--grace of {budget:g}s is longer than {limit}"
+            yield Problem("budget-too-long", problem, killed, fits)
+        elif budget + sleep > period:
+            problem = f"a preStop sleep of {sleep:g}s and --grace of {budget:g}s exceed {limit}"
+            yield Problem("prestop-sleep", problem, killed, f"drop the sleep, or {fits}")
+
+
+def _settings(container: Container) -> Iterator[Problem]:
+    values: dict[str, Any] = {}
+    for option in _WITH_VALUES if container.has_tfinit else ():
+        spelling, variable = option.spellings[0], option.variable or ""
+        try:
+            if given := container.setting(spelling):
+                values[spelling] = option.read(given, spelling)
+        except BadInput as error:
+            if spelling != "--grace":
+                yield Problem("bad-setting", str(error), "tfinit exits 125 at once", "correct it")
+        beaten = (container.env.get(variable) or "")[:255]
+        if spelling in values and beaten and container.flag(spelling):
+            with suppress(BadInput):
+                beaten = "" if option.read(beaten) == values[spelling] else beaten
+            if beaten:
+                problem = f"{spelling} is {given}, but {variable} is {beaten}"
+                yield Problem("overridden", problem, "the flag wins in silence", "drop one of them")
+    if values.get("--reserve", 0) >= values.get("--grace", inf):
+        problem, fix = (
+            "--reserve takes all of the grace period",
+            "make it a quarter of --grace or less",
+        )
+        yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
+    mounts_token = not _says("false", container.pod.spec.get("automountServiceAccountToken"))
+    if values.get("--records") == "kubernetes" and not (
+        mounts_token or container.mount_at(ACCOUNT)
+    ):
+        yield Problem(
+            "no-token",
+            "--records is kubernetes, but the service account's token is not mounted",
+            "no record is written to recover the lock by",
+            "drop automountServiceAccountToken: false",
+        )
+
+
+def _shell(container: Container) -> Iterator[Problem]:
+    if container.entrypoint or container.hooks:
+        return
+    for call in container.calls:
+        matters = call.runs_engines or (call.program == "tfinit" and not call.has_subcommand())
+        if call.behind_shell and matters:
+            yield Problem(
+                "shell-in-front",
+                f"a shell stands in front of {call.program}",
+                "the shell can swallow SIGTERM, and the engine is then killed with the lock held",
+                "put tfinit before the shell (tfinit -- sh -c ...), or end the script with "
+                "`exec tfinit ...`",
+            )
+            return
+
+
+def _fs_group(container: Container) -> Iterator[Problem]:
+    security = mapping(container.pod.spec, "securityContext")
+    if security.get("fsGroup") is None or security.get("fsGroupChangePolicy") == "OnRootMismatch":
+        return
+    for mount in mappings(container.spec.get("volumeMounts")):
+        if container.volume_kind(mount) == "persistentVolumeClaim":
+            yield Problem(
+                "fsgroup",
+                f"fsGroup applies to the persistent volume {text(mount.get('name'))[:253]}",
+                "every file on it is re-owned at each start, while a stale lock awaits recovery",
+                "set fsGroupChangePolicy: OnRootMismatch; that checks only the volume's root, so "
+                "files below it with the wrong owner are no longer corrected",
+            )
+            return
+
+
+def _state_dir(container: Container) -> Iterator[Problem]:
+    if not container.has_tfinit or not (path := container.setting("--state-dir")):
+        return
+    mount = container.mount_at(path)
+    kind = container.volume_kind(mount) if mount else "container's own filesystem"
+    has_leases = container.setting("--records") == "kubernetes"
+    if (not mount or kind in _DIES_WITH_POD) and not has_leases:
+        yield Problem(
+            "state-dir",
+            f"the state directory {path} dies with the pod ({kind})",
+            "after an eviction no record is left to recover the lock by, nor any rescued state",
+            "put it on a PersistentVolumeClaim",
+        )
+    elif mount and _says("true", mount.get("readOnly")):
+        yield Problem(
+            "state-dir",
+            f"the state directory {path} is mounted read-only",
+            "no record is written to recover the lock by",
+            "drop readOnly from its mount",
+        )
+
+
+def _scratch(container: Container) -> Iterator[Problem]:
+    if not _says("true", mapping(container.spec, "securityContext").get("readOnlyRootFilesystem")):
+        return
+    path = (container.env.get("TMPDIR") or "/tmp")[:4096]
+    mount = container.mount_at(path)
+    if (
+        not mount
+        or _says("true", mount.get("readOnly"))
+        or container.volume_kind(mount) in _READ_ONLY
+    ):
+        yield Problem(
+            "read-only-root",
+            f"the root is read-only and nothing writable is mounted at {path}",
+            "providers cannot open their sockets, and a lock release depends on /dev/shm alone",
+            f"mount an emptyDir at {path}",
+        )
+
+
+def _memory(container: Container) -> Iterator[Problem]:
+    # A limit alone sets the request too.
+    amounts = [
+        mapping(owner, "resources", kind).get("memory")
+        for owner in (container.spec, container.pod.spec)
+        for kind in ("requests", "limits")
+    ]
+    if not any(text(amount)[:64].strip("0.KMGi") for amount in amounts):
+        yield Problem(
+            "no-memory-request",
+            "it has no memory request",
+            "the pod is first in line for eviction, and a hard eviction gives no grace period",
+            "set resources.requests.memory to what the engine and its providers use",
+        )
+
+
+def _says(word: str, value: object) -> bool:
+    return text(value)[:8].lower() == word
+
+
+_RULES = (_budget, _settings, _shell, _fs_group, _state_dir, _scratch, _memory)

@@ -1,0 +1,1 @@
+"""Finding engines, following them while they live, and signalling them."""

@@ -1,0 +1,156 @@
+"""What the canary does in its own process. ``canary.py`` says why it exists."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from tfinit.core.events import Signal
+from tfinit.core.liveness import HEARTBEAT
+from tfinit.core.process import Process
+from tfinit.engines.pipes import Pipes
+from tfinit.journal import entries as journal
+from tfinit.records.directory import Directory, journal_path
+from tfinit.records.store import note_end, note_outlived
+from tfinit.system import host, log, tasks, tree
+from tfinit.system.channel import Channel
+from tfinit.system.loop import Loop
+from tfinit.system.spawn import close_all_but
+from tfinit.system.threads import off_loop, prepare_alarm
+
+if TYPE_CHECKING:
+    from tfinit.system.taps import Tap
+
+SAME_BLOW = 0.1  # a kill of everything, one process at a time, reaches the rest within this
+TICK = 0.05
+FOR_FILES = 10.0
+
+
+class _Guarded:
+    def __init__(self, engine: Process, spared: bool, outer: list[int] | None) -> None:
+        self.engine, self.spared = engine, spared
+        self.outer = Process(*outer) if outer else None
+        self.pidfd = host.open_process(engine)
+        self.record: list[str] | None = None  # its directory and name
+        self.interrupts = 0
+
+
+class CanaryProcess:
+    def __init__(self, fd: int, title: str, taps: "Sequence[Tap]") -> None:
+        close_all_but([fd, *(kept for tap in taps for kept in tap.forked())])
+        self._taps = taps
+        log.configure(verbosity=-1, json=False)
+        # A pattern that matches tfinit but not the engine must not match the canary either.
+        host.retitle(title)
+        self._channel = Channel(fd)
+        self._guarded: dict[Process, _Guarded] = {}
+        self._loop = Loop()
+
+    def run(self) -> None:
+        main = tasks.start(self._serve(), "service")
+        while not main.done:
+            for event in self._loop.events(inf):
+                if isinstance(event, Signal):
+                    self._on_signal(event)
+                elif event == "asked":  # after every signal that came before it
+                    self._channel.send("answer")
+
+    def _on_signal(self, received: Signal) -> None:
+        if received.number in (signal.SIGINT, signal.SIGTERM):
+            for guarded in self._guarded.values():
+                guarded.interrupts += 1
+                host.count_interrupt(guarded.engine, 1)
+            self._channel.send("heard", received.number, received.keyboard, time.time())
+
+    def _on_message(self, kind: str, *details: Any) -> None:
+        if kind == "ask":
+            self._loop.take_signals()
+            tasks.post("asked")
+        elif kind == "guard":
+            self._guarded[Process(*details[0])] = _Guarded(Process(*details[0]), *details[1:])
+        elif kind == "record":
+            self._guarded[Process(*details[0])].record = details[1]
+        elif (gone := self._guarded.pop(Process(*details[0]), None)) and gone.pidfd is not None:
+            os.close(gone.pidfd)
+
+    async def _serve(self) -> None:
+        await self._channel.listen(self._on_message)
+        if not self._guarded:
+            return
+        pipes = Pipes()
+        await self._take_over_output()
+        for guarded in self._guarded.values():
+            tasks.start(self._see_through(guarded, pipes), "settle")
+        tasks.start(self._beat(), "service")
+        while tasks.count("settle"):
+            pipes.check_readers({engine.pid for engine in self._guarded})
+            await tasks.until(seconds=TICK)
+        for tap in self._taps:
+            tap.spool.is_awaited = True
+        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps), FOR_FILES)
+
+    async def _take_over_output(self) -> None:
+        prepare_alarm()
+        records = [one.record for one in self._guarded.values() if one.record and not one.outer]
+        for tap in self._taps:
+            if records and tap is self._taps[0]:
+                with suppress(OSError), tasks.patience(SAME_BLOW):
+                    tap.observe = await off_loop(_journal_writer, journal_path(records[0][1]))
+            tap.start()
+
+    async def _see_through(self, guarded: _Guarded, pipes: Pipes) -> None:
+        engine, held = guarded.engine, pipes.hold(guarded.engine.pid)
+        await tasks.pause(SAME_BLOW)
+        noting = tasks.start(self._note(guarded, note_outlived), "record")
+        while True:
+            guarded.interrupts = max(guarded.interrupts, host.interrupts(engine))
+            if host.presence(engine) == "gone":
+                break
+            has_inner = any(other.outer == engine for other in self._guarded.values())
+            if not guarded.spared and not has_inner and host.count_interrupt(engine, 1):
+                # Even if the count could not be kept, once is all.
+                guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
+                tree.send(engine, signal.SIGINT)
+                tree.send(engine, signal.SIGCONT)  # tfinit may have been holding it
+            await tasks.pause(TICK)
+        status = host.exit_status(engine, guarded.pidfd)
+        for tap in self._taps:
+            tap.catch_up()
+        pipes.let_go(engine.pid, held)
+        host.forget_interrupts(engine)
+        del self._guarded[engine]
+        with tasks.patience(FOR_FILES):
+            if await tasks.until(lambda: noting.done):
+                run = await self._note(guarded, note_end, status, guarded.interrupts)
+                await tree.end_all(run.members if run else ())  # no other container could
+
+    async def _note(self, guarded: _Guarded, change: Any, *details: object) -> Any:
+        with suppress(OSError, ValueError):
+            if guarded.record:
+                directory, name = guarded.record
+                return await off_loop(change, Directory(directory), name, *details)
+
+    async def _beat(self) -> None:
+        while True:
+            for fd in self._channel.received_fds:
+                with suppress(OSError):
+                    await off_loop(os.utime, fd)
+            await tasks.pause(HEARTBEAT)
+
+
+def _journal_writer(path: str) -> Callable[[bytes], object]:
+    """It keeps its gap, since tfinit may have died with some lines in hand."""
+    from tfinit.journal.progress import Progress
+
+    earlier = journal.load(path)
+    progress = Progress(earlier=earlier.steps if earlier else ())
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+
+    def observe(data: bytes) -> None:
+        with suppress(Exception):  # the output has to go on
+            os.write(fd, journal.encode(progress.feed(data)))
+
+    return observe

@@ -1,1 +1,0 @@
-"""The loop that joins the rest, the command, and the sockets of other tfinits."""

@@ -1,1 +1,0 @@
-"""An engine's files: its working directory, plans, credentials and plugin cache."""

@@ -1,1 +1,0 @@
-"""Finding engines and following them."""
