@@ -29,7 +29,7 @@ BESIDE = [
     "libffi8",
     "libexpat1",
 ]
-FROM_PYPI = ["click", "structlog", "PyYAML"]
+FROM_PYPI = ["click", "msgpack", "structlog", "PyYAML", "urllib3"]
 # Debian ships these only as shared libraries.
 EXTENSIONS = """
     _contextvarsmodule _json _ssl _typingmodule resource termios
@@ -50,7 +50,7 @@ run `make binary` in tfinit's source with that libc6-dev. Debian has the source 
 that the CONTENTS file lists."""
 
 
-def build(architecture, apt, work, source):
+def build(architecture: str, apt: Apt, work: Path, source: Path) -> tuple[Path, dict[str, str]]:
     """Returns the program, and the versions of its packages."""
     triplet, root = TRIPLETS[architecture], work / architecture
     if not shutil.which(compiler := f"{triplet}-gcc"):
@@ -67,7 +67,7 @@ def build(architecture, apt, work, source):
     files = [HERE / "launcher.c", root / "frozen.c"]
     files += [source / "Modules" / f"{name}.c" for name in EXTENSIONS.split()]
 
-    def compile_one(file):
+    def compile_one(file: Path) -> str:
         subprocess.run([compiler, *flags, "-c", file], cwd=root, check=True)
         return f"{file.stem}.o"
 
@@ -85,10 +85,11 @@ def build(architecture, apt, work, source):
     return root / "tfinit", {name: versions[name] for name in LINKED + LIBRARY}
 
 
-def notices(root):
+def notices(root: Path) -> str:
     texts = {"tfinit": (HERE.parent / "LICENSE").read_text(), "Relinking": RELINKING}
     for name in FROM_PYPI:
-        files = [one for one in importlib.metadata.files(name) if one.name.startswith("LICENSE")]
+        installed = importlib.metadata.files(name) or []
+        files = [one for one in installed if one.name.startswith(("LICENSE", "COPYING"))]
         texts[name] = "\n".join(file.read_text() for file in sorted(files))
     for name, package in NOTICES.items():
         texts[name] = (root / "usr/share/doc" / package / "copyright").read_text()
@@ -97,7 +98,7 @@ def notices(root):
     return "".join(f"===== {name} =====\n\n{text.strip()}\n\n" for name, text in texts.items())
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=TRIPLETS, help="build for one architecture")
     parser.add_argument("--into", type=Path, default=HERE.parent / "dist")

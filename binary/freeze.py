@@ -7,6 +7,7 @@ import marshal
 import modulefinder
 import sys
 from pathlib import Path
+from typing import Any
 
 # These are loaded by name, which no import statement shows.
 UNSEEN = ["_strptime", *(f"encodings.{name}" for name in ("aliases", "utf_8", "utf_8_sig"))]
@@ -15,13 +16,14 @@ UNSEEN += [f"encodings.{name}" for name in ("utf_16", "utf_16_le", "utf_16_be", 
 UNSEEN += [f"encodings.{name}" for name in ("utf_32", "utf_32_le", "utf_32_be", "cp437", "cp1252")]
 # These are imported only by code that tfinit never runs.
 UNUSED = """
-    psutil rich colorama better_exceptions twisted greenlet importlib.metadata structlog.twisted
+    psutil rich colorama better_exceptions twisted greenlet structlog.twisted
+    brotli brotlicffi h2 socks OpenSSL cryptography backports compression js pyodide
     doctest pdb pydoc unittest test tkinter webbrowser xml multiprocessing tarfile ftplib smtplib
     argparse optparse statistics decimal fractions tracemalloc pkgutil py_compile site __main__
 """
 
 
-def main(target, stdlib, *others):
+def main(target: str, stdlib: str, *others: str) -> None:
     finder = modulefinder.ModuleFinder([stdlib, *others], excludes=UNUSED.split())
     source = Path(others[0])
     ours = [path.relative_to(source).with_suffix("") for path in source.glob("tfinit/**/*.py")]
@@ -33,7 +35,7 @@ def main(target, stdlib, *others):
     __import__("tfinit.cli", fromlist=["main", "quick", "launch"])
     blob, rows = bytearray(), []
     for name in sorted(finder.modules, key=lambda name: (name not in sys.modules, name)):
-        module = finder.modules[name]
+        module: Any = finder.modules[name]
         if (module.__file__ or "").endswith(".py"):
             # click's help is in our docstrings.
             level = 2 if module.__file__.startswith(stdlib) else 0

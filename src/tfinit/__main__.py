@@ -14,21 +14,21 @@ def main() -> None:
 def _start(blocked: frozenset[int]) -> None:
     """The single file's launcher comes in here, having blocked them itself."""
     gc.disable()  # imports make no garbage, and looking for it is a twentieth of a launch
-    from tfinit.shield.lookup import link_meant_by
+    from tfinit.shield.lookup import our_link_behind
 
     # The single file is no script, so its first word need not be a path.
-    called = sys.executable if hasattr(sys, "frozen") else sys.argv[0]
-    try:  # noqa: SIM105  # contextlib would slow down every launch
-        called = link_meant_by(called)
+    called, link = sys.executable if hasattr(sys, "frozen") else sys.argv[0], None
+    try:
+        called = (link := our_link_behind(called)) or called
+        if called.endswith(("/terraform", "/tofu")):
+            from tfinit.cli import shortcut
+
+            shortcut.execute(called, sys.argv[1:], blocked)
     except Exception:  # a link may have just been removed, and the command has to start
         pass
-    if called.endswith(("/terraform", "/tofu")):
-        from tfinit.cli import shortcut
-
-        shortcut.execute(called, sys.argv[1:], blocked)
     from tfinit.cli import main as cli
 
-    cli.main(called, blocked)
+    cli.main(called, bool(link), blocked)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def test_one_half_of_a_double_lock_is_released(make_site, engine, minio):
 
 
 @pytest.mark.parametrize("kind", ["s3", "consul", "http-strict"])
-def test_the_manual_command_releases_a_kept_lock(make_site, kind):
+def test_the_manual_command_releases_a_kept_lock(make_site, kind, system_tool):
     site = make_site("terraform", kind)
     site.folder = site.folder.rename(site.root / "it's $(a) dir")
     running = site.init().supervise(options=["--unlock=never"]).holding()
@@ -101,6 +101,8 @@ def test_the_manual_command_releases_a_kept_lock(make_site, kind):
     verdict = site.verdict()
     assert (verdict["lock"], verdict["lock_id"]) == ("kept", site.backend.lock())
     assert verdict["portable_command"] in running.output()
+    if verdict["portable_command"].startswith("curl"):
+        system_tool("curl")
     subprocess.run(
         ["sh", "-c", verdict["manual_command"]], env=site.env, input=b"yes\n", check=True
     )

@@ -203,7 +203,7 @@ def test_the_command_and_the_hook_get_the_descriptor_limit_that_tfinit_got(make_
 
 def test_a_fault_in_mid_stop_costs_no_second_interrupt(site):
     patch = """from tfinit.core.stop import Stop
-Stop._progress = lambda self: 1 / 0 if os.path.exists("break") else ()"""
+Stop._show_progress = lambda *_: 1 / 0 if os.path.exists("break") else ()"""
     running = site.supervise(patch=patch).holding()
     (provider,) = running.freeze_providers()
     running.signal().wait_for("Interrupt received")

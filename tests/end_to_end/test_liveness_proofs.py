@@ -344,7 +344,8 @@ def test_an_unlock_that_could_not_be_checked_still_leaves_its_warning(proxied, p
 
 
 @pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
+def first_release(tmp_path_factory, system_tool):
+    system_tool("git")
     folder = tmp_path_factory.mktemp("release")
     root = Path(__file__).parents[2]
     source = subprocess.run(["git", "archive", "4efd429", "src"], cwd=root, capture_output=True)

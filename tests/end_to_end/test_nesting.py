@@ -59,6 +59,42 @@ def test_the_stricter_policy_holds(site):
     assert (site.verdict()["lock"], bool(site.backend.lock())) == ("kept", True)
 
 
+READ_ONLY = "for it in /dev/shm /var/tmp; do mount -t tmpfs -o ro none $it; done; "
+READ_ONLY += 'mount --rbind /tmp /tmp; mount --bind "$0" "$0"; mount -o remount,bind,ro /tmp'
+HIDINGS = {
+    "its own /dev/shm": (
+        "true",
+        ["unshare", "-m", "sh", "-c", 'mount -t tmpfs t /dev/shm; "$@"', "-"],
+    ),
+    "nowhere to write": (READ_ONLY, []),
+}
+
+
+@pytest.mark.parametrize("how", HIDINGS)
+def test_never_holds_for_an_inner_tfinit_that_cannot_see_the_outers_files(site, how):
+    setup, between = HIDINGS[how]
+    before = ["sh", "-ec", f'{setup}; cd "$PWD"; exec "$@"', site.root]
+    inner = ["env", f"TMPDIR={site.root}", TFINIT, "-v", "--unlock=own", site.engine, *APPLY]
+    options = ["--unlock=never", "--state-dir", site.state_dir]
+    running = site.supervise(*between, *inner, options=options, before=before).identified()
+    running.engine.kill()
+    running.wait()
+    assert (site.verdict()["lock"], bool(site.backend.lock())) == ("kept", True)
+    assert ("are lost" in running.output()) == (how == "nowhere to write")
+
+
+def test_a_relative_state_directory_engine_names_and_no_early_probe_go_down_as_they_are(site):
+    script = ["sh", "-c", f'cd {site.folder}; TFINIT_NO_EARLY_PROBE=false "$@"; true', "-"]
+    inner = [TFINIT, "-v", site.link_engine("deployer"), *APPLY]
+    how = {"cwd": site.root, "env": {"TFINIT_STATE_DIR": site.state_dir.name}}
+    options = ["--engine=deployer", "--no-early-probe"]
+    running = site.supervise(*script, *inner, options=options, **how).holding()
+    running.wait_for("Still creating").signal().wait()
+    assert "probed the lock early" not in running.output()
+    assert site.verdict()["untracked"]["in_flight"]
+    assert list(site.state_dir.glob("warnings/*.json"))
+
+
 def test_the_inner_record_is_recovered_after_the_container_is_killed(site):
     kill_container(nested(site)[0])
     assert (recover(site)[0], site.backend.lock(), site.records()) == (0, None, [])
@@ -147,7 +183,8 @@ def test_a_shim_that_becomes_the_engine_has_one_owner(site):
 
 def test_a_program_that_only_the_outer_takes_for_an_engine_is_the_outers(site):
     options = ["--engine=deployer", "--state-dir", site.state_dir]
-    site.supervise(TFINIT, site.link_engine("deployer"), *APPLY, options=options).identified()
+    inner = ["env", "TFINIT_ENGINE=another", TFINIT]
+    site.supervise(*inner, site.link_engine("deployer"), *APPLY, options=options).identified()
     assert record_of(site)["supervisor"][0] == 1
 
 
@@ -164,7 +201,7 @@ def test_the_outer_deadline_reaches_an_inner_whose_command_lives_on(proxied, pro
 def test_a_run_that_is_taken_over_late_gets_no_id_from_an_old_provider(site):
     script = ["sh", "-c", '"$@"; sleep 600', "-"]
     inner = [TFINIT, "-v", "--no-early-probe", site.engine, *APPLY]
-    patch = "from tfinit.core import ownership; ownership.FRESH = 2"
+    patch = "from tfinit.core import limits; limits.FRESH_EVIDENCE = 2"
     running = site.supervise(*script, *inner, patch=patch).holding().wait_for("Still creating")
     engine = running.engine
     for process in [*set(engine.parent().children()) - {engine}, engine.parent()]:
@@ -175,8 +212,9 @@ def test_a_run_that_is_taken_over_late_gets_no_id_from_an_old_provider(site):
 
 def test_a_run_that_ends_while_its_cut_probe_is_taken_over_does_not_hold_up_the_exit(make_site):
     site = make_site(backend="http-strict").init()
-    stuck = """from tfinit.backends.http import HttpClient
-HttpClient._probe = lambda self: (open("probing", "w").close(), time.sleep(2), "clean 500 ")[2]"""
+    stuck = """from tfinit.backends.http import HttpClient, ProbeResult, Why
+FAILED = ProbeResult(problem=Why.SERVER_ERROR)
+HttpClient._probe = lambda *_: (open("probing", "w").close(), time.sleep(2), FAILED)[2]"""
     script = ["sh", "-c", '"$@"; read line', "-", *patched(stuck), site.engine, *APPLY]
     running = site.supervise(*script, options=[], stdin=-1)
     until((site.folder / "probing").exists)

@@ -179,7 +179,7 @@ def test_status_does_not_call_a_live_holder_dead_where_all_locks_have_one_id(mak
 def test_a_fault_in_naming_the_holder_is_not_a_free_lock(site):
     site.put_on_path()
     site.twin().wait_for(MID_APPLY)
-    patch = "from tfinit.locks import who_holds as whose; whose.runs_in_sight = None"
+    patch = "from tfinit.locks import who_holds; who_holds.runs_in_sight = None"
     status = site.start(*patched(patch), "status", "--lock", namespace=True)
     status.wait()
     assert "is not locked" not in status.output()

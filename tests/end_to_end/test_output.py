@@ -152,6 +152,6 @@ def test_a_large_report_reaches_a_pipe_whole(start, tmp_path):
 def test_the_relay_leaves_no_zombie_under_a_parent_that_does_not_reap(start):
     parent = "require('child_process').execFileSync(process.argv[1], process.argv.slice(2));"
     parent += "console.log('it ran'); setTimeout(() => 0, 60000)"
-    patient = patched("from tfinit.system import relay; relay.TO_EXIT = 30")
+    patient = patched("from tfinit.core import limits; limits.MOMENT = 30")
     running = start(tool("node"), "-e", parent, *patient, "true", namespace=True).wait_for("it ran")
     assert running.main.children() == []

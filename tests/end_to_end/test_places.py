@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from lab import places, servers, standins
 from lab.recovering import as_format_1, evict
 from lab.sites import TFINIT
-from tfinit.backends import access
+from tfinit.backends import identity
 from tfinit.backends import kubernetes as kubeconfig
 from tfinit.backends import s3 as aws
-from tfinit.backends.base import Access
+from tfinit.backends.access import Access
 from tfinit.core.invocation import Invocation
 from tfinit.core.process import Launch
 from tfinit.core.run import Run
+from tfinit.engines.directory import locate
 
 
 def recover(site, before=(), **how):
@@ -277,11 +278,11 @@ names = st.text("ab1:/@_-. #'\"&*{", min_size=1, max_size=12)
 
 
 @given(names, names, st.sampled_from([False, None, True]), st.sampled_from([2, 4]))
-def test_a_kubeconfig_is_read_rightly_or_taken_whole(tmp_path_factory, ours, other, flow, indent):
+def test_a_kubeconfig_is_read_in_any_style(tmp_path_factory, ours, other, flow, indent):
     config = yaml.safe_load(places.kubeconfig(ours, **{other: "https://b", ours: "https://a"}))
     text = yaml.safe_dump(config, default_flow_style=flow, indent=indent)
     found = cluster_in(tmp_path_factory.getbasetemp() / "kubeconfig", text)
-    assert found in [(ours, ["https://a", "", "", ""]), ("", [text])]
+    assert found == (ours, ["https://a", "", "", ""])
 
 
 def test_a_kubeconfig_as_the_cloud_tools_write_it(tmp_path):
@@ -350,10 +351,10 @@ def recovered(folder, kind, config, theirs, ours, marked=True):
     (folder / ".terraform/terraform.tfstate").write_text(json.dumps(saved))
     run = Run(2, 1, "terraform", "apply", 0.0, directory=str(folder))
     launch = Launch([], {"HOME": str(folder)} | theirs, 0)
-    run, _ = access.for_engine(run, launch, Invocation("apply"))
-    run = run if marked else run._replace(backend=run.backend._replace(marks={}))
+    run, _ = locate(run, launch, Invocation("apply"))
+    run = run if marked else run._replace(backend=run.backend._replace(fingerprint={}))
     shutil.rmtree(folder / ".terraform")
-    return access.for_record(run, {"HOME": str(folder)} | ours, ())
+    return identity.for_record(run, "terraform", {"HOME": str(folder)} | ours, str(folder))
 
 
 @pytest.mark.parametrize(
@@ -387,7 +388,7 @@ def test_a_profile_with_another_server_is_another_place(tmp_path):
     (tmp_path / ".aws/config").write_text(text)
     theirs, config = {"AWS_PROFILE": "a"}, {"use_lockfile": True}
     assert recovered(tmp_path, "s3", config, theirs, {}) is None
-    assert recovered(tmp_path, "s3", config, theirs, theirs).doubt == ""
+    assert recovered(tmp_path, "s3", config, theirs, theirs).doubt is None
 
 
 def test_format_1_never_shows_that_a_place_is_the_same(tmp_path):

@@ -12,6 +12,7 @@ from lab.sites import APPLY, FORCING, HUNG_DIRECTORY, MID_APPLY, TFINIT
 from lab.tools import tool
 from lab.waiting import until
 from lab.wrappers import WITNESS
+from tfinit.core.reasons import Why
 from tfinit.core.run import Run
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.outputs import termination
@@ -172,8 +173,10 @@ def test_the_termination_message_fits_and_puts_what_needs_attention_first():
         run = Run(number, 1, "terraform", "apply", number, True, directory="/é" * 40, status=0)
         return Verdict(run, outcome)
 
-    verdicts = [verdict(number, LockStatus("free", "")) for number in range(50)]
-    verdicts[20] = verdict(20, LockStatus("kept", "policy", manual="terraform force-unlock 1234"))
+    verdicts = [verdict(number, LockStatus("free", Why.NO_LOCK)) for number in range(50)]
+    verdicts[20] = verdict(
+        20, LockStatus("kept", Why.KEPT_BY_CHOICE, manual="terraform force-unlock 1234")
+    )
     message = termination.compose(verdicts, "stopped", 1)
     assert len(message) <= 4096
     assert message.decode().splitlines()[2].endswith("force-unlock 1234")

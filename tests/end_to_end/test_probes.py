@@ -20,12 +20,12 @@ from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
 from lab.waiting import until
-from tfinit.backends import access
-from tfinit.backends.engine_probe import version_of
+from tfinit.backends import client_for
+from tfinit.backends.calling import version_of
 from tfinit.core.invocation import Invocation
 from tfinit.core.process import Launch
 from tfinit.core.run import Run
-from tfinit.locks.case import client_for
+from tfinit.engines.directory import locate
 
 
 def kill(running):
@@ -297,7 +297,7 @@ def test_variables_that_slow_an_engine_do_not_reach_the_probe(make_site):
 
 def client_of(site, **known):
     run = Run(1, 1, site.engine, "apply", time.time(), directory=str(site.folder), **known)
-    return client_for(*access.for_engine(run, Launch([], site.env, 0), Invocation("apply")))
+    return client_for(*locate(run, Launch([], site.env, 0), Invocation("apply")))
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs", "azurerm", "kubernetes", "consul", "http-gitlab"])
@@ -330,6 +330,22 @@ def test_an_http_probe_says_whether_it_may_have_left_a_lock(make_site, web, refu
     reading, _ = drive(client_of(site).read)
     assert reading.problem
     assert reading.stray == bool(site.backend.lock()) == stray
+
+
+def test_a_probe_whose_reply_is_lost_at_a_proxy_gives_its_lock_back(make_site, web):
+    site = make_site("terraform", backends.Http(web))
+    site.config["lock_address"] = site.config["unlock_address"] = "http://state.invalid/a/lock"
+    site.init().env["http_proxy"] = web.url
+
+    def hang_up(request):
+        web.fault = lambda request: None
+        web.serve(request)
+        raise ConnectionError
+
+    web.fault = hang_up
+    reading, _ = drive(client_of(site).read)
+    assert [request.method for request in web.requests[-3:]] == ["LOCK", "LOCK", "UNLOCK"]
+    assert (reading.problem, web.locks) == (None, {})
 
 
 @pytest.mark.parametrize("how", ["fails", "hangs"])

@@ -8,12 +8,11 @@ import shlex
 import shutil
 import signal
 import stat
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from lab import recovering
+from lab import recovering, servers
 from lab.running import freeze, is_alive
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.terminal import Terminal
@@ -146,7 +145,7 @@ def test_a_lock_that_lapses_does_not_take_the_block_with_it(make_site):
     site = make_site(backend="consul").with_defaults().init()
     kill_engine(begin(site).identified())
     server = site.backend.server.url
-    subprocess.run(["curl", "-sXPUT", f"{server}/v1/session/destroy/{site.backend.lock()}"])
+    servers.fetch(f"{server}/v1/session/destroy/{site.backend.lock()}", "PUT")
     assert site.backend.lock() is None
     assert_refused(site)
 

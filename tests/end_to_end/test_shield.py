@@ -170,8 +170,8 @@ def test_a_fault_in_the_keeper_leaves_the_output_and_the_exit_code(make_site):
     site = make_site(seconds=1).init()
     link = site.shield()
     patch = f"""import sys; sys.argv[0] = {link!r}
-from tfinit.shield.keeper import Keeper
-Keeper._on_signal = lambda *_: 1 / 0"""
+from tfinit.init.supervisor import Supervisor
+Supervisor._on_signal = lambda *_: 1 / 0"""
     running = site.start(*patched(patch), *APPLY).wait_for(MID_APPLY)
     assert running.signal(signal.SIGWINCH).wait() == 0
     assert "as tini does" in running.output()

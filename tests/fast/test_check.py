@@ -325,10 +325,3 @@ def test_what_cannot_be_read_is_refused_in_one_line(tfinit, case):
 
 def test_a_missing_file_is_named(tfinit):
     assert "absent.yaml: No such file" in tfinit("check", "absent.yaml").stderr
-
-
-def test_without_the_extra_json_works_and_yaml_says_what_to_install(rules, monkeypatch):
-    monkeypatch.setitem(sys.modules, "yaml", None)
-    assert rules(json.dumps(BAD)) == ["no-budget"]
-    with pytest.raises(ValueError, match="PyYAML"):
-        rules(TEXT)

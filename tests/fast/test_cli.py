@@ -1,7 +1,6 @@
 """Options, variables, help and completion."""
 
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -13,7 +12,8 @@ from hypothesis import strategies as st
 
 from lab.sites import TFINIT, base_env
 from tfinit.cli import commands as cli
-from tfinit.cli import launch, options, quick
+from tfinit.cli import configure, launch
+from tfinit.core import options
 
 ROOT = Path(__file__).parents[2]
 
@@ -121,7 +121,7 @@ def test_the_reference_has_every_option_and_variable_and_no_other():
     params = [it for command in (cli.cli, *cli.cli.commands.values()) for it in command.params]
     spellings = {it for param in params for it in param.opts if it.startswith("-")}
     assert set(re.findall(r"`(--?[a-z][a-z-]*)[` ]", reference)) == spellings | {"-h", "--help"}
-    variables = {row.variable for row in options.ALL if row.variable} | {*options.PLATFORM_GRACE}
+    variables = {row.variable for row in options.ALL if row.variable} | {*configure.PLATFORM_GRACE}
     assert variables <= set(re.findall(r"[A-Z_]+", reference))
     for name in cli.cli.commands:
         assert f"tfinit {name}" in reference
@@ -166,22 +166,22 @@ PHRASES |= st.tuples(st.sampled_from(SPELLINGS) | st.sampled_from(ODD))
 @given(st.lists(PHRASES, max_size=4), st.lists(st.sampled_from(ODD), max_size=3))
 def test_whatever_the_quick_parser_accepts_click_reads_alike(phrases, command):
     words = [word for phrase in phrases for word in phrase] + command
-    if found := quick.parse(words):
+    if found := launch.parse_quickly(words):
         with mock.patch.object(launch, "supervise") as by_click:
             cli.cli.main(words, standalone_mode=False)
         typed, argv = found
         by_click.call_args.args[0].pop("argv")
-        by_click.assert_called_once_with(
-            options.from_variables(dict(os.environ), typed), argv, None
-        )
+        by_click.assert_called_once_with(typed, argv, None)
 
 
 def test_the_quick_parser_takes_every_option_and_leaves_the_subcommands():
-    assert set(quick.SUBCOMMANDS) == set(cli.cli.commands)
+    assert set(launch.SUBCOMMANDS) == set(cli.cli.commands)
     for option in options.ALL:
         values = [[value] for value in VALUES] if isinstance(option.kind, options.Value) else [[]]
         for spelling in option.spellings:
-            assert any(quick.parse([spelling, *value, "true"]) for value in values), spelling
+            assert any(launch.parse_quickly([spelling, *value, "true"]) for value in values), (
+                spelling
+            )
 
 
 def test_only_the_single_file_can_install_itself(tfinit, tmp_path):

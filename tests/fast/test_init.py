@@ -78,7 +78,7 @@ def test_a_term_that_came_before_the_command_keeps_it_from_starting(start, tmp_p
 
 
 def test_signals_are_blocked_before_the_heavy_imports(tmp_path):
-    (tmp_path / "typing.py").write_text(
+    (tmp_path / "contextlib.py").write_text(
         "import os, signal\nos._exit(7 * (signal.SIGTERM in signal.pthread_sigmask(0, [])))"
     )
     env = base_env(tmp_path) | {"PYTHONPATH": str(tmp_path)}
@@ -202,7 +202,8 @@ def test_with_no_engine_there_is_no_helper_and_no_heavy_import(start):
     assert len(running.main.children(recursive=True)) == 1
     assert running.signal(signal.SIGRTMAX).wait() == 0
     assert "tfinit.core.stop" in imported(running)
-    assert imported(running) & (ONLY_FOR_ENGINES | {"click", "structlog", "psutil"}) == set()
+    heavy = {"click", "structlog", "psutil", "typing", "ctypes", "urllib3", "yaml"}
+    assert imported(running) & (ONLY_FOR_ENGINES | heavy) == set()
 
 
 def test_with_an_engine_those_modules_are_imported(start, tmp_path):
@@ -235,7 +236,7 @@ TUNABLES = "glibc.malloc.check=0:glibc.malloc.perturb=0"
 @pytest.mark.parametrize("patch", ["", "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"])
 def test_the_environment_is_passed_on_even_if_the_kernels_copy_is_no_good(start, env, patch):
     """The patch hides tfinit's own /proc files from it, unless it is root."""
-    nobody = "from tfinit.cli import launch, main, quick\nimport encodings.ascii\n"
+    nobody = "from tfinit.cli import launch, main\nimport ctypes, encodings.ascii\n"
     nobody += "os.geteuid() or os.setuid(65534)\n"
     program = patched(nobody + patch) if patch else [TFINIT]
     direct, wrapped = (start(*before, "env", env=env) for before in ([], program))

@@ -8,23 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfinit.core import address
+from tfinit.core.reasons import Why
 from tfinit.core.run import Run
+from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.journal import advice
 from tfinit.journal import entries as on_disk
-from tfinit.journal.compare import (
-    Created,
-    Ending,
-    InFlight,
-    Journal,
-    Replaced,
-    Saved,
-    Step,
-    Untracked,
-    compare,
-)
+from tfinit.journal.compare import Ending, compare
+from tfinit.journal.entries import Journal, Step
 from tfinit.journal.progress import Progress
-from tfinit.journal.statefile import parse
+from tfinit.journal.statefile import Saved, parse
 from tfinit.outputs import termination
 from tfinit.records import format as record
 
@@ -59,12 +52,11 @@ def state(**ids):
 
 
 @given(outputs, st.integers(1, 40))
-def test_any_output_is_read_alike_however_it_is_cut_and_can_be_stored(tmp_path_factory, data, size):
+def test_any_output_is_read_alike_however_it_is_cut_and_can_be_stored(data, size):
     journal = read(data)
     assert read(*(data[at : at + size] for at in range(0, len(data), size))) == journal
-    path = tmp_path_factory.getbasetemp() / "journal"
-    path.write_bytes(on_disk.HEAD + on_disk.encode([*journal.steps, *journal.marks]))
-    assert on_disk.load(str(path)) == journal
+    stored = on_disk.HEAD + on_disk.encode([*journal.steps, *journal.marks])
+    assert on_disk.decode(stored) == journal
     run = Run(1, 1, "tofu", "apply", 1, untracked=compare(journal, state(c="old"), KILLED))
     assert record.run_from_json(json.loads(json.dumps(record.run_to_json(run)))) == run
 
@@ -166,7 +158,7 @@ def test_thousands_fit_a_record_and_the_termination_message_and_the_file_has_all
     assert len(run.untracked.created) + run.untracked.omitted == 5000
     assert len(json.dumps(record.run_to_json(run))) < 80_000
     assert advice.imports_file(untracked, "1", "tofu").count("time_static.x[") == 5000
-    verdict = Verdict(run, LockStatus("kept", "why", manual="unlock"))
+    verdict = Verdict(run, LockStatus("kept", Why.KEPT_BY_CHOICE, manual="unlock"))
     message = termination.compose([verdict] * 3, "crashed", 1).decode()
     assert (len(message) <= 4096, message.count("lock kept")) == (True, 3)
     assert message.endswith("more resources; see the log\n")

@@ -4,9 +4,12 @@ import signal
 
 import pytest
 
-from tfinit.core.liveness import LATELY, STILL, LifeFile, Signs, judge, source
+from tfinit.core import limits
+from tfinit.core.liveness import LifeFile, Signs, judge, source
 from tfinit.core.process import HOST_PIDS, Place, Process
 from tfinit.core.run import Record, Run
+
+STILL = 3.0  # a heartbeat has stopped after so many seconds
 
 NOW = 1000.0
 POD = Place("machine", "boot", "pid:[1]")
@@ -117,7 +120,11 @@ def test_this_is_no_proof(changes):
         "its file is locked": INIT | {"locked": True},
         "its heart beats, though the file lock is free": INIT | NFS | {"beats": True},
         "its heart beats, though the clocks say silence": ASSUME | {"beats": True},
-        "its heart beat lately": {"here": OTHER_NODE, "touched": NOW - LATELY + 1, "still_for": 0},
+        "its heart beat lately": {
+            "here": OTHER_NODE,
+            "touched": NOW - limits.SILENCE + 1,
+            "still_for": 0,
+        },
         "it has ended, and its tfinit is settling it": ENDED | {"locked": True},
         "it has only just ended on another node": ENDED | RECENT | {"here": OTHER_NODE},
     }

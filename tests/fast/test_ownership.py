@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
+from tfinit import backends
 from tfinit.backends.base import HIDDEN
 from tfinit.core.holder import Holder
+from tfinit.core.limits import FRESH_EVIDENCE as FRESH
 from tfinit.core.ownership import (
-    FRESH,
-    STRAIGHT_AFTER,
     Circumstances,
     EarlyRead,
     Sighting,
@@ -16,11 +16,14 @@ from tfinit.core.ownership import (
     may_read_early,
     trusts,
 )
-from tfinit.core.run import Backend, Run
+from tfinit.core.reasons import Why
+from tfinit.core.run import Run
 
 WHO, VERSION = "runner@pod", "1.9.0"
-S3 = Backend("s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"})
-CONSUL, CLOUD = Backend("consul", {}), Backend("cloud", {})
+S3 = backends.of(
+    "s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"}
+)
+CONSUL, CLOUD = backends.of("consul", {}), backends.of("cloud", {})
 LOCK = Holder("id", WHO, "OperationTypeApply", VERSION, 11.0)
 DEAD = Circumstances(dead=True)
 
@@ -47,16 +50,16 @@ def owner(run, lock=LOCK, **scene):
     [
         ({}, True),
         ({"backend": CONSUL}, True),
-        ({"backend": Backend("http", {"lock_address": "http://server/lock"})}, True),
+        ({"backend": backends.of("http", {"lock_address": "http://server/lock"})}, True),
         ({"seen_holding": None}, False),
         ({"interrupts": 1}, False),
         ({"ended": 20.0}, False),
         ({"clock_stepped": True}, False),
         ({"backend_guessed": True}, False),
         ({"backend": None}, False),
-        ({"backend": Backend("s3", {"bucket": "state"})}, False),
+        ({"backend": backends.of("s3", {"bucket": "state"})}, False),
         *(
-            ({"backend": Backend(kind, {"tablestore_table": "locks"})}, False)
+            ({"backend": backends.of(kind, {"tablestore_table": "locks"})}, False)
             for kind in ("remote", "cloud", "oss", "cos", "oci", "local", "pg", "unheard-of")
         ),
     ],
@@ -216,8 +219,8 @@ def test_a_recovery_needs_the_kill_on_the_original_record(run, source, verdict):
     [
         ({}, "unknown"),
         ({"backend": None}, "unknown"),
-        ({"backend": Backend("s3", S3.settings | {"profile": "other"})}, "unknown"),
-        ({"backend": Backend("s3", S3.settings | {"key": "other"})}, "ours"),
+        ({"backend": backends.of("s3", S3.settings | {"profile": "other"})}, "unknown"),
+        ({"backend": backends.of("s3", S3.settings | {"key": "other"})}, "ours"),
         ({"workspace": "other"}, "ours"),
         ({"started": 11.5}, "ours"),
         ({"locking": False}, "ours"),
@@ -232,7 +235,7 @@ def test_a_live_engine_that_could_own_it_prevents_a_release(other, verdict):
 
 
 def test_a_later_holder_is_no_heir_if_part_of_the_address_is_hidden():
-    backend = Backend("http", {"lock_address": f"http://server/lock{HIDDEN}"})
+    backend = backends.of("http", {"lock_address": f"http://server/lock{HIDDEN}"})
     later = at_work(backend=backend, seen_holding=21.0)
     assert owner(killed(backend=backend), others=[later]) == "unknown"
 
@@ -243,10 +246,10 @@ def test_a_later_holder_is_no_heir_if_part_of_the_address_is_hidden():
         ({}, {}, "ours"),
         ({"left_providers": False}, {}, "unknown"),
         ({"seen_holding": None}, {}, "unknown"),
-        ({}, {"since_end": STRAIGHT_AFTER}, "unknown"),
+        ({}, {"since_end": FRESH}, "unknown"),
         ({}, {"source": "record"}, "unknown"),
         ({"lock_id": "id"}, {"source": "record"}, "unknown"),
-        ({"lock_id": "id"}, {"doubt": "another account"}, "unknown"),
+        ({"lock_id": "id"}, {"doubt": Why.OTHER_ACCOUNT}, "unknown"),
     ],
     ids=str,
 )
@@ -278,4 +281,4 @@ def test_no_lock_is_free():
     ],
 )
 def test_in_a_place_that_may_be_the_wrong_one_only_the_id_shows_anything(lock_id, lock, verdict):
-    assert owner(killed(lock_id=lock_id), lock, doubt="another account") == verdict
+    assert owner(killed(lock_id=lock_id), lock, doubt=Why.OTHER_ACCOUNT) == verdict

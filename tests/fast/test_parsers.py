@@ -10,13 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfinit.backends import base as backends
+from tfinit import backends
+from tfinit.backends import lock_info, pending
 from tfinit.check.container import calls
 from tfinit.cli import status
-from tfinit.core import holder, invocation, liveness
+from tfinit.core import invocation, liveness
+from tfinit.core.reasons import Why
 from tfinit.core.settings import Settings, parse_duration
+from tfinit.core.stop import Stop
 from tfinit.engines import names, planfile
-from tfinit.locks.settle import pending
+from tfinit.locks.errand import Errand
 from tfinit.outputs import messages, report
 from tfinit.records import format as record
 from tfinit.records.directory import Directory
@@ -117,18 +120,18 @@ INFO = """Error: refused
 
 def test_lock_info():
     expected = "8ba2cf58-a5e1", "DOMAIN\\some one@host", "OperationTypeApply", "1.15.5"
-    assert holder.from_output(INFO) == (*expected, 365 * 86400 + 1.123456, False)
+    assert lock_info.from_output(INFO) == (*expected, 365 * 86400 + 1.123456, False)
 
 
 @given(mixtures(*INFO.splitlines(keepends=True), "  ID: ", "  Created: 9999-99-99 00:00:00Z"))
 def test_any_output_gives_no_holder_or_one_with_a_harmless_id(text):
-    found = holder.from_output(text)
+    found = lock_info.from_output(text)
     assert found is None or (found.id[0] != "-" and found.id.isascii() and " " not in found.id)
 
 
 @given(st.dictionaries(st.sampled_from(["ID", "Who", "Created"]), values) | values)
 def test_any_json_gives_no_holder_or_one_of_text(document):
-    found = holder.from_json(json.dumps(document))
+    found = lock_info.from_json(json.dumps(document))
     assert found is None or all(isinstance(field, str) for field in found[:4])
 
 
@@ -169,12 +172,11 @@ def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
         opened = record.decode(json.dumps(document).encode())
     except ValueError:
         return
-    verdict = pending(opened.run, "why")
+    verdict = pending(opened.run, Why.FAULT)
     assert json.dumps(report.as_json(verdict)) and messages.lock_line(verdict)
     signs = liveness.Signs(opened.place, 1.0, 0.0, "gone", "gone", None)
-    assert status._plan(
-        Directory("."), opened, signs, liveness.judge(opened, signs), Settings(), None
-    )
+    errand = Errand(Directory("."), {}, Stop(Settings()), set())
+    assert status._plan(errand, opened, signs, liveness.judge(opened, signs))
 
 
 def test_a_record_cannot_bring_in_other_settings_than_an_address():
@@ -186,7 +188,7 @@ def test_a_record_cannot_bring_in_other_settings_than_an_address():
 def test_an_address_has_no_secret():
     settings = {"endpoints": {"s3": "https://a:SECRET@host/p?k=SECRET"}, "token": "SECRET"}
     settings["assume_role_with_web_identity"] = {"role_arn": "r", "web_identity_token": "SECRET"}
-    address = backends.address_of("s3", settings | {"AWS_SECRET_ACCESS_KEY": "SECRET"})
+    address = backends.of("s3", settings | {"AWS_SECRET_ACCESS_KEY": "SECRET"})
     assert "SECRET" not in repr(address)
     assert address.settings["endpoints"]["s3"].startswith("https://host/p")
 

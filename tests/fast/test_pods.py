@@ -6,18 +6,18 @@ from typing import get_args
 
 import pytest
 
-from tfinit.backends import base as backends
-from tfinit.backends import fingerprints as marks
+from tfinit import backends
+from tfinit.backends.access import Access
 from tfinit.core.codes import Code
 from tfinit.core.liveness import LEASE, LifeFile, Signs, judge, source
 from tfinit.core.pod import Pod, PodSigns, replaces
 from tfinit.core.process import Place, Process
-from tfinit.core.run import Backend, Record, Run
+from tfinit.core.run import Record, Run
 from tfinit.journal import entries as journal
-from tfinit.journal.compare import Journal, Step
+from tfinit.journal.entries import Journal, Step
 
 POD = Pod("cluster", "space", "runner", "uid", "main", "start")
-UNDER_TOKEN = Backend("kubernetes", {}, {"login": "pod"})
+UNDER_TOKEN = backends.of("kubernetes", {}, {"login": "pod"})
 ROWS = {
     "a restart": (PodSigns(POD._replace(start="next")), None, 1, "dead"),
     "a sidecar": (PodSigns(POD._replace(container="side", start="x")), None, 99, "unsure"),
@@ -83,8 +83,8 @@ def test_a_long_journal_keeps_what_is_under_way_and_the_newest_and_has_a_gap():
     ],
 )
 def test_a_states_address_has_no_secret(kind, settings, workspace, address):
-    found = marks.of(backends.Access("tofu", {}, kind, settings))
-    backend = backends.address_of(kind, settings)._replace(marks=found)
+    found = backends.named(kind).fingerprint_of(Access("tofu", {}, kind, settings))
+    backend = backends.of(kind, settings, found)
     run = Run(1, 0, "tofu", "plan", 0, directory="/a/b", workspace=workspace, backend=backend)
     assert run.state_address == address
 

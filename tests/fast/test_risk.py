@@ -4,12 +4,15 @@ import signal
 
 import pytest
 
+from tfinit import backends
 from tfinit.core.address import split
-from tfinit.core.risk import risk_of, untracked_of
-from tfinit.core.run import Backend, Run
-from tfinit.journal.compare import Journal, Saved, Step
+from tfinit.core.risk import risk_of
+from tfinit.core.run import Run
+from tfinit.journal.compare import untracked_of
+from tfinit.journal.entries import Journal, Step
+from tfinit.journal.statefile import Saved
 
-S3 = Backend("s3", {"use_lockfile": True})
+S3 = backends.of("s3", {"use_lockfile": True})
 RUN = Run(1, 1, "tofu", "apply", 1, True, backend=S3, seen_holding=2, ended=3)
 KILLED = {"status": signal.SIGKILL, "unlocked": False}
 FAILED = {"status": 1 << 8, "unlocked": True}
@@ -45,6 +48,10 @@ CASES = {
     "a failed upload": (FAILED | {"unsaved": "file"}, [], {}, "errored", True),
     "killed with no journal": (KILLED, NO_JOURNAL, UNREAD, "uncertain", True),
     "killed with a gap": (KILLED, ["gap"], {}, "uncertain", True),
+    "unseen, before its record knew of its work": (
+        *({"backend": backends.of("local", {}), "seen_holding": None, "ended": None}, ["gap"]),
+        *(UNREAD, "unknown", True),
+    ),
     "killed, with the state unread": (KILLED, [MADE], UNREAD, "uncertain", True),
     "stopped with no journal": (STOPPED, NO_JOURNAL, UNREAD, "uncertain", False),
     "failed with no journal": (FAILED, NO_JOURNAL, UNREAD, "unknown", False),

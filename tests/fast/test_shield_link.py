@@ -215,3 +215,13 @@ def test_a_user_who_cannot_run_tfinit_gets_the_engine_itself(call, tmp_path):
         drop = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
         words = public / "tfinit", *drop, "bash", "-c", "terraform version; exit"
         assert result(call(name, "", *words))[::2] == (b"version\n", 0)
+
+
+def test_the_settings_for_tfinits_below_have_no_secret_and_go_at_the_exit(start, tmp_path):
+    (tmp_path / "shm").mkdir()
+    own_shm = ["sh", "-c", 'mount --bind shm /dev/shm && exec "$@"', "-"]
+    options = ["--grace=1m", "--on-run=echo SECRET", "sh", "-c", "cat /dev/shm/.tfinit-*"]
+    running = start(*own_shm, TFINIT, *options, env={"TFINIT_HOOK": ": SECRET"}, namespace=True)
+    assert (running.wait(), list((tmp_path / "shm").iterdir())) == (0, [])
+    assert "TFINIT_GRACE=60" in running.output()
+    assert "SECRET" not in running.output()

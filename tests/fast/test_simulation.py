@@ -15,7 +15,7 @@ from lab.world import (
     World,
     explore,
 )
-from tfinit.core import liveness, ownership
+from tfinit.core import limits, liveness, ownership
 from tfinit.core.run import Record
 
 pytestmark = pytest.mark.xdist_group("simulation")  # the tests share their searches
@@ -89,7 +89,7 @@ def test_an_engine_that_lives_does_not_vouch_for_an_id():
 
 
 def test_an_old_provider_does_not_vouch_for_a_late_read(monkeypatch):
-    monkeypatch.setattr(ownership, "FRESH", float("inf"))
+    monkeypatch.setattr(limits, "FRESH_EVIDENCE", float("inf"))
     assert "time passes" in breach("signals", NOT_OURS)
 
 
@@ -116,7 +116,7 @@ def test_a_copys_free_file_lock_taken_for_death_releases_a_live_run(wrap):
 
 
 def test_silence_taken_for_death_releases_a_frozen_run(wrap):
-    wrap(liveness, "judge", lambda real, record, signs, _: real(record, signs, liveness.LATELY))
+    wrap(liveness, "judge", lambda real, record, signs, _: real(record, signs, limits.SILENCE))
     assert "the node freezes" in breach("frozen node", ALIVE)
 
 
@@ -128,7 +128,9 @@ def test_a_claim_that_a_save_ends_lets_two_recoveries_unlock():
 @pytest.mark.parametrize("promise", [NOT_OURS, COMFORT])
 def test_another_states_lock_is_mistaken_unless_the_address_is_in_doubt(wrap, promise):
     wrap(
-        ownership, "judge", lambda real, run, lock, scene: real(run, lock, scene._replace(doubt=""))
+        ownership,
+        "judge",
+        lambda real, run, lock, scene: real(run, lock, scene._replace(doubt=None)),
     )
     assert "recovery 1 reads the lock" in breach("wrong state", promise)
 

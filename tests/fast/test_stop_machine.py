@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfinit.core.budget import share_out
-from tfinit.core.events import Signal
+from tfinit.core.events import Signal, Trigger
 from tfinit.core.settings import Settings
 from tfinit.core.stop import Do, EngineSummary, Phase, Stop, World
 
@@ -26,7 +26,7 @@ settings = st.builds(
 def play(stop, world, react=lambda world, action: world, now=0.0):
     """Run a stop until it ends or only an event could move it. Returns (time, do, engine)."""
     done = []
-    stop.request("a test", world, now)
+    stop.begin(Trigger.NO_READER, world, now)
     while stop.phase is not Phase.EXIT and now < inf and len(done) < 50_000:
         for action in stop.advance(world, now):
             world = react(world, action)
@@ -126,7 +126,7 @@ def test_with_no_deadline_nothing_is_forced():
 
 def test_a_later_request_does_not_restart_the_clock():
     stop = Stop(Settings(grace=10))
-    stop.request("a test", ONE, 0.0)
+    stop.begin(Trigger.NO_READER, ONE, 0.0)
     assert play(stop, ONE, now=4.0)[-1][0] < 10
 
 
@@ -177,7 +177,7 @@ def test_a_wrapper_that_exits_0_with_its_signal_held_is_no_success(
     code, answers, successes, expected
 ):
     stop = Stop(Settings(successes=successes))
-    stop.request("a test", ONE, 0.0)
+    stop.begin(Trigger.NO_READER, ONE, 0.0)
     if answers:
         stop.on_command_answers()
     play(stop, ONE._replace(code=code), ends_on(Do.INTERRUPT))
@@ -190,8 +190,8 @@ def test_a_wrapper_that_exits_0_with_its_signal_held_is_no_success(
 )
 def test_a_crash_long_before_the_stop_is_not_its_reason(forced, crashed_at, reason):
     stop = Stop(Settings())
-    stop.request("a test", ONE, 10.0)
-    stop.on_run_news(forced, crashed_at)
+    stop.begin(Trigger.NO_READER, ONE, 10.0)
+    stop.on_verdict(forced, crashed_at)
     assert stop.reason == reason
 
 

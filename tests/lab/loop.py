@@ -5,7 +5,7 @@ import pickle
 import signal
 from math import inf
 
-from tfinit.system import jobs, tasks
+from tfinit.system import spawn, tasks
 from tfinit.system.loop import Loop
 
 
@@ -20,8 +20,8 @@ def drive(work, seconds=20):
         return pickle.loads(outcome)
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        loop, values, started, fork = Loop(), [], [], jobs.fork
-        jobs.fork = lambda child: started.append(child) or fork(child)
+        loop, values, started, fork = Loop(), [], [], spawn.fork
+        spawn.fork = lambda child: started.append(child) or fork(child)
 
         async def main():
             values.append(await work())

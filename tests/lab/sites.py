@@ -19,8 +19,8 @@ MID_APPLY = "time_sleep.slow: Creating..."
 # For tests that need a forced stop to end well, even on a machine that is busy with others.
 FORCING = ("--grace=10s", "--reserve=5s")
 # For ``patched``: the search for a state that was not uploaded never returns.
-HUNG_DIRECTORY = """from tfinit.backends import workdir
-workdir.failed_upload = lambda *_: time.sleep(600)"""
+HUNG_DIRECTORY = """from tfinit.engines import directory
+directory.failed_upload = lambda *_: time.sleep(600)"""
 ENCRYPTION = {
     "key_provider": {
         "pbkdf2": {"key": {"passphrase": "a long enough passphrase", "iterations": 200000}}

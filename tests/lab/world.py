@@ -14,12 +14,13 @@ from collections import deque
 from functools import cache
 from typing import NamedTuple
 
+from tfinit import backends
 from tfinit.core import liveness, ownership
 from tfinit.core.holder import Holder
 from tfinit.core.process import Place, Process
-from tfinit.core.run import Backend, Record, Run
+from tfinit.core.run import Record, Run
+from tfinit.core.untracked import Untracked
 from tfinit.core.verdict import why_kept
-from tfinit.journal.compare import Untracked
 from tfinit.records.format import decode, encode
 
 # The promises
@@ -33,7 +34,9 @@ STALE = "left the run's lock in spite of proof"
 
 RUN, TWIN, PROD = "run", "twin", "prod"  # lock IDs; the last is on another state
 WHO, VERSION = "me@pod", "1.9.0"
-S3 = Backend("s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"})
+S3 = backends.of(
+    "s3", {"bucket": "state", "key": "network", "use_lockfile": True}, {"account": "1"}
+)
 # The rules only compare times, so a few fixed ones stand for all.
 STARTED, LOCKED, QUEUED, SIGHTED, LATER, ENDED, NOW, LONG = 10, 11, 12, 13, 14, 50, 1000, 60
 PLACES = {

@@ -1,4 +1,4 @@
-"""The consul backend, spoken to directly.
+"""consul, whose lock is a key that a session holds. tfinit speaks to it directly.
 
 The engines' ``force-unlock`` deletes the lock whoever holds it, and fails outside the default
 workspace. A lock's ID is its holder's session, and destroying that can touch nobody else.
@@ -9,51 +9,63 @@ import json
 import os
 import re
 import shlex
+from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from tfinit.backends.client import Client, problem_in
-from tfinit.core import holder
+from tfinit.backends import lock_info
+from tfinit.backends.access import Access
+from tfinit.backends.base import Digest, Fingerprint, Kind, unless_default
+from tfinit.backends.client import DirectClient
 from tfinit.core.holder import Holder, ProbeResult
-from tfinit.system import http as web
+from tfinit.core.reasons import Reason, Why
+from tfinit.system import host
 from tfinit.system.files import read_small
+from tfinit.system.jobs import Wanted, always
+
+if TYPE_CHECKING:
+    from tfinit.system.http import Reply
+
+_THIS_MACHINE = r"unix:.*|(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])?(:\d+)?/?"
 
 
-class ConsulClient(Client):
+class ConsulClient(DirectClient):
+    takes_lock, locks_to_pull = False, True
+
     async def read(self) -> ProbeResult:
-        result = await self.perform(self._probe, self.access.environ)
-        status, _, rest = result.output.partition(" ")
-        if status != "200":
-            return problem_in(result)
-        session, _, info = rest.partition(" ")
-        if not session:
-            return ProbeResult()
-        found = holder.from_json(info)
-        # The description is written after the lock is taken, and may be the last holder's.
-        return ProbeResult(found if found and found.id == session else Holder(session))
+        return await self._ask(self._probe)
 
-    async def release(self, lock_id: str) -> None:
-        path = f"session/destroy/{lock_id}"
-        await self.perform(lambda: str(self._send("PUT", path)), self.access.environ)
+    async def peek(self, wanted: Wanted = always) -> ProbeResult:
+        return await self.read()
 
-    def manual(self, lock_id: str) -> str:
+    async def release(self, holder: Holder) -> None:
+        await self._ask(lambda: self._send("PUT", f"session/destroy/{holder.id}").status)
+
+    def manual(self, holder: Holder) -> str:
         server, socket = self._server()
         request = ["--unix-socket", socket] if socket else []
-        request.append(f"{re.sub('://[^/]*@', '://', server)}/v1/session/destroy/{lock_id}")
+        request.append(f"{re.sub('://[^/]*@', '://', server)}/v1/session/destroy/{holder.id}")
         return f'curl -f -X PUT -H "X-Consul-Token: $CONSUL_HTTP_TOKEN" {shlex.join(request)}'
 
-    def _probe(self) -> str:
-        path, workspace = self.access.get("path"), self.run.workspace
-        path = (path if workspace == "default" else f"{path}-env:{workspace}").strip("/")
+    def _target(self) -> tuple[Access, str]:
+        """As the default workspace of its own path, the state is read without the lock."""
+        path = _path(self.access.get("path"), self.run.workspace)
+        return self.access._replace(config={**self.access.config, "path": path}), "default"
+
+    def _probe(self) -> ProbeResult:
+        path = _path(self.access.get("path"), self.run.workspace).strip("/")
         # A list has the description too, but silently omits what the token may not read.
         for query in ({"recurse": ""}, {}):
-            status, body = self._send("GET", f"kv/{quote(path)}/.lock", **query)
-            if status not in (200, 404):
-                return f"{status} {body}"
-            entries = {entry["Key"]: entry for entry in json.loads(body if status == 200 else "[]")}
+            reply = self._send("GET", f"kv/{quote(path)}/.lock", **query)
+            if reply.status not in (200, 404):
+                return ProbeResult(problem=reply.problem)
+            listed = json.loads(reply.body) if reply.status == 200 else []
+            entries = {one["Key"]: one for one in listed}
             if session := entries.get(f"{path}/.lock", {}).get("Session", ""):
-                break
-        info = base64.b64decode(entries.get(f"{path}/.lockinfo", {}).get("Value") or "")
-        return f"200 {session} {info.decode(errors='replace')}"
+                info = base64.b64decode(entries.get(f"{path}/.lockinfo", {}).get("Value") or "")
+                found = lock_info.from_json(info.decode(errors="replace"))
+                # The description is written after the lock is taken, and may be the last holder's.
+                return ProbeResult(found if found and found.id == session else Holder(session))
+        return ProbeResult()
 
     def _server(self) -> tuple[str, str]:
         """Its URL, and the path of its socket if it has one."""
@@ -65,7 +77,9 @@ class ConsulClient(Client):
         scheme = get("scheme") or ("https" if secure else "http")
         return address if "://" in address else f"{scheme}://{address}", ""
 
-    def _send(self, method: str, path: str, **query: str) -> tuple[int, str]:
+    def _send(self, method: str, path: str, **query: str) -> "Reply":
+        from tfinit.system import http
+
         get = self.access.get
 
         def text_of(*names: str) -> str:
@@ -74,20 +88,51 @@ class ConsulClient(Client):
         scope = {"dc": "datacenter", "ns": "CONSUL_NAMESPACE", "partition": "CONSUL_PARTITION"}
         query |= {key: get(name) for key, name in scope.items() if get(name)}
         login = get("http_auth", "CONSUL_HTTP_AUTH")
-        headers = web.basic(login) if login else {}
+        headers = http.basic(login) if login else {}
         token = get("access_token", "CONSUL_HTTP_TOKEN") or text_of("CONSUL_HTTP_TOKEN_FILE")
         if token:
             headers["X-Consul-Token"] = token.strip()
-        trust = web.Trust(
+        server, socket = self._server()
+        route = http.Route(
             get("CONSUL_HTTP_SSL_VERIFY").lower() in ("0", "f", "false"),
             text_of("ca_file", "CONSUL_CACERT") or _certificates_in(get("CONSUL_CAPATH")),
             text_of("cert_file", "CONSUL_CLIENT_CERT"),
             text_of("key_file", "CONSUL_CLIENT_KEY"),
             re.sub(r":\d+$", "", get("CONSUL_TLS_SERVER_NAME")),
+            socket,
         )
-        server, socket = self._server()
         url = f"{server}/v1/{path}?{urlencode({**query, 'consistent': ''})}"
-        return web.request(method, url, headers, trust, socket=socket)
+        return http.request(method, url, headers, route)
+
+
+class Consul(Kind):
+    client, identity, server_settings = ConsulClient, "path", "address CONSUL_HTTP_ADDR"
+    relocks = lapses = True
+    route = """address scheme datacenter lock ca_file cert_file key_file CONSUL_HTTP_ADDR
+        CONSUL_HTTP_SSL CONSUL_NAMESPACE CONSUL_PARTITION CONSUL_CACERT CONSUL_CAPATH
+        CONSUL_CLIENT_CERT CONSUL_CLIENT_KEY CONSUL_TLS_SERVER_NAME CONSUL_HTTP_SSL_VERIFY"""
+
+    @property
+    def keeps_locks(self) -> bool:
+        return self.settings.get("lock") is not False
+
+    def address(self, workspace: str, directory: str) -> str:
+        return self._url(self.get("datacenter"), _path(self.get("path"), workspace))
+
+    def facts(self, access: Access, digest: Digest) -> dict[str, str]:
+        """Each machine has its own agent on loopback, and they may be in different clusters."""
+        if not re.fullmatch(_THIS_MACHINE, str(access.get("address", "CONSUL_HTTP_ADDR"))):
+            return {}
+        place = host.place()
+        return {"boot": digest(place.boot), "machine": digest(place.machine or place.boot)}
+
+    def doubt(self, theirs: Fingerprint, ours: Fingerprint) -> Reason | None:
+        differs = all(theirs.get(name) != ours.get(name) for name in ("boot", "machine"))
+        return Why.OTHER_AGENT if differs else None
+
+
+def _path(path: str, workspace: str) -> str:
+    return path + unless_default(workspace, f"-env:{workspace}")
 
 
 def _certificates_in(folder: str) -> str:

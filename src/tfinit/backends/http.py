@@ -1,90 +1,94 @@
-"""The http backend, spoken to directly.
+"""http, which GitLab serves too. tfinit speaks to it directly.
 
 Terraform's ``force-unlock`` sends no ID there, so a strict server refuses it and a lenient one
-unlocks anybody; and before 1.15 it does not show the holder.
+unlocks anybody. Before 1.15 it does not show the holder either.
 """
 
 import base64
 import hashlib
 import json
 import os
+import re
 import shlex
 import time
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from tfinit.backends.client import Client, probe_id_for, problem_in
-from tfinit.core import holder
-from tfinit.core.holder import ProbeResult
-from tfinit.system import http as web
-from tfinit.system.jobs import Result
+from tfinit.backends import lock_info
+from tfinit.backends.access import Access
+from tfinit.backends.base import Kind
+from tfinit.backends.client import DirectClient
+from tfinit.core import limits, ownership
+from tfinit.core.holder import Holder, ProbeResult
+from tfinit.core.reasons import Why
+from tfinit.system.jobs import Wanted, always
 
-PROBE = "tfinit-probe"
+if TYPE_CHECKING:
+    from tfinit.system.http import Reply
+
 HELD = (409, 423)
-PAUSES = (0, 0.05, 0.15, 0.4, 0.9)  # before each attempt, while the probe may hold the lock
+ATTEMPTS = 5  # for as long as the probe may hold the lock
 
 
-class HttpClient(Client):
-    takes_lock = peek_takes_lock = True
-    to_take_lock = 0.5  # no engine has to start
+class HttpClient(DirectClient):
+    peek_takes_lock = True
+    to_take_lock = limits.PROBE / 2  # no engine has to start
 
     async def read(self) -> ProbeResult:
         return await self.peek()
 
-    async def peek(self, wanted: Callable[[], bool] = lambda: True) -> ProbeResult:
+    async def peek(self, wanted: Wanted = always) -> ProbeResult:
         if not self._setting("unlock_address"):
-            return ProbeResult(problem="there is no unlock_address, so a probe could not unlock")
-        result = await self.perform(self._probe, self.access.environ, "/", True, wanted)
-        verdict, _, answer = result.output.partition(" ")
-        reading = self._understand(result._replace(output=answer))
-        return reading._replace(stray=self._started and verdict != "clean")
+            return ProbeResult(problem=Why.NO_UNLOCK_ADDRESS)
+        return await self._ask(partial(self._probe, self.prober), True, wanted)
 
-    def _understand(self, result: Result) -> ProbeResult:
-        status, _, body = result.output.partition(" ")
-        if status == "200":
-            return ProbeResult()
-        if status not in map(str, HELD):
-            return problem_in(result)
-        if not (found := holder.from_json(body)):
-            return ProbeResult(problem="it is held, but the server does not say by whom")
-        # A server that kept nothing but the ID fills the rest in from our own request.
-        return ProbeResult(found._replace(stamped_by_server=probe_id_for(self.run) in body))
+    async def release(self, holder: Holder) -> None:
+        prober = self.prober
+        await self._ask(lambda: self._send("unlock", holder, prober).status)
 
-    async def release(self, lock_id: str) -> None:
-        await self.perform(lambda: str(self._send("unlock", lock_id)), self.access.environ)
+    @property
+    def prober(self) -> Holder:
+        return Holder(ownership.probe_id_for(self.run))
 
-    def manual(self, lock_id: str) -> str:
+    def manual(self, holder: Holder) -> str:
         settings = self.run.backend.settings if self.run.backend else {}
         url = settings.get("unlock_address") or settings.get("TF_HTTP_UNLOCK_ADDRESS") or ""
         request = ["-X", self._setting("unlock_method") or "UNLOCK", url]
-        request += ["-H", "Content-Type: application/json", "-d", json.dumps({"ID": lock_id})]
+        request += ["-H", "Content-Type: application/json", "-d", json.dumps({"ID": holder.id})]
         for name in self.access.get("headers") or ():
             request += ["-H", f"{name}: VALUE"]
         return f'curl -fL -u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD" {shlex.join(request)}'
 
-    def _probe(self) -> str:
-        """Whether it left a lock, and the last answer.
+    def _probe(self, prober: Holder) -> ProbeResult:
+        """Each attempt starts with a lock request.
 
-        Each attempt starts with a lock request. An unlock that seemed to fail may have worked, and
-        on a lenient server a second one would free the next holder.
+        An unlock that seemed to fail may have worked, and on a lenient server a second one would
+        free the next holder.
         """
-        stray, probe_id = False, probe_id_for(self.run)
-        for pause in PAUSES:
-            time.sleep(pause)
-            status, body = self._send("lock", probe_id)
-            found = holder.from_json(body) if status in HELD else None
-            if status == 200 or (found and found.id == probe_id):
-                status, _ = self._send("unlock", probe_id)
-                stray, body = status != 200, ""
+        stray = False
+        for attempt in range(ATTEMPTS):
+            time.sleep(limits.MOMENT / 2 * attempt**2)
+            reply = self._send("lock", prober, prober)
+            body = reply.body.decode(errors="replace")
+            found = lock_info.from_json(body) if reply.status in HELD else None
+            if reply.status == 200 or (found and found.id == prober.id):
+                reply = self._send("unlock", prober, prober)
+                if not (stray := reply.status != 200):
+                    return ProbeResult()
             elif found:
-                stray = False
-            elif status in (web.NO_ANSWER, 303) or status >= 500:
+                # A server that kept nothing but the ID fills the rest in from our own request.
+                return ProbeResult(found._replace(stamped_by_server=prober.id in body))
+            elif reply.status >= 500 or reply.status == 303 or reply.was_lost:
                 stray = True
             if not stray:
                 break
-        return f"{'stray' if stray else 'clean'} {status} {body}"
+        why = Why.HOLDER_UNNAMED if reply.status in HELD else reply.problem
+        return ProbeResult(None, why, stray)
 
-    def _send(self, verb: str, lock_id: str) -> tuple[int, str]:
-        info = {"ID": lock_id, "Operation": PROBE, "Info": probe_id_for(self.run), "Path": ""}
+    def _send(self, verb: str, holder: Holder, prober: Holder) -> "Reply":
+        from tfinit.system import http
+
+        info = {"ID": holder.id, "Operation": "tfinit-probe", "Info": prober.id, "Path": ""}
         info |= {"Who": f"tfinit@{os.uname().nodename}", "Version": self.run.version}
         info["Created"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         body = json.dumps(info).encode()
@@ -92,15 +96,36 @@ class HttpClient(Client):
         headers = {"Content-Type": "application/json", "Content-MD5": digest}
         headers |= self.access.get("headers") or {}
         if user := self._setting("username"):
-            headers |= web.basic(f"{user}:{self._setting('password')}")
-        trust = web.Trust(
+            headers |= http.basic(f"{user}:{self._setting('password')}")
+        route = http.Route(
             bool(self.access.get("skip_cert_verification")),
             self._setting("client_ca_certificate_pem"),
             self._setting("client_certificate_pem"),
             self._setting("client_private_key_pem"),
         )
         method = self._setting(f"{verb}_method") or verb.upper()
-        return web.request(method, self._setting(f"{verb}_address"), headers, trust, body)
+        return http.request(method, self._setting(f"{verb}_address"), headers, route, body)
 
     def _setting(self, name: str) -> str:
         return str(self.access.get(name, f"TF_HTTP_{name.upper()}"))
+
+
+class Http(Kind):
+    client, has_default_workspace, server_settings = HttpClient, False, "address TF_HTTP_ADDRESS"
+    identity = needs = "lock_address TF_HTTP_LOCK_ADDRESS"
+    route = """address unlock_address lock_method unlock_method skip_cert_verification
+        client_ca_certificate_pem TF_HTTP_ADDRESS TF_HTTP_UNLOCK_ADDRESS TF_HTTP_LOCK_METHOD
+        TF_HTTP_UNLOCK_METHOD TF_HTTP_CLIENT_CA_CERTIFICATE_PEM"""
+
+    def address(self, workspace: str, directory: str) -> str:
+        return self.get("address", "TF_HTTP_ADDRESS") or "http://"
+
+    def hidden_parts(self, access: Access) -> dict[str, Any]:
+        given = access.get("headers")
+        headers = {k.lower(): v for k, v in given.items()} if isinstance(given, dict) else {}
+        headers.pop("authorization", None)  # it may change, as a password may
+        url = str(access.get("lock_address", "TF_HTTP_LOCK_ADDRESS"))
+        login = re.search(r"://([^/?:]*)[^/?]*@", url)
+        user = access.get("username", "TF_HTTP_USERNAME") or (login and login[1])
+        # Some servers keep a state for each user. GitLab does not, and its users vary by job.
+        return {"headers": headers, "username": None if "/api/v4/projects/" in url else user}

@@ -1,24 +1,55 @@
-"""Which cluster a kubernetes backend's settings lead to.
-
-The init has no YAML library, so this reads JSON and the plain block style that tools write. Any
-other file is taken as a whole: then only the very same text counts as the same cluster.
-"""
+"""kubernetes, whose state is a Secret and whose lock is a Lease."""
 
 import base64
 import json
 import os
-import re
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from tfinit.backends.base import Access
+from tfinit.backends.access import Access
+from tfinit.backends.base import Digest, Fingerprint, Kind
+from tfinit.backends.client import Client
 from tfinit.backends.workdir import expand, text_of
+from tfinit.core.reasons import Why
 
 POD_AUTHORITY = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
-_OTHER_LOGINS = """
-    host token exec username password client_certificate client_key
-    KUBE_HOST KUBE_TOKEN KUBE_USER KUBE_PASSWORD KUBE_CLIENT_CERT_DATA KUBE_CLIENT_KEY_DATA"""
-_BLANK = re.compile(r"\s*(#.*)?|---")
-_KEY = re.compile(r" *([\w.-]+):(?: +(.*))?")
+_OTHER_LOGINS = """host token exec username password client_certificate client_key KUBE_HOST
+    KUBE_TOKEN KUBE_USER KUBE_PASSWORD KUBE_CLIENT_CERT_DATA KUBE_CLIENT_KEY_DATA"""
+
+
+class KubernetesClient(Client):
+    takes_lock, creates_default, empty_block = False, True, "exec"
+    free_signs = ("state is already unlocked",)
+
+
+class Kubernetes(Kind):
+    client, told_apart_by, why_no_way = KubernetesClient, "cluster", Why.OTHER_CLUSTER
+    identity = "secret_suffix namespace KUBE_NAMESPACE"
+    route = """host insecure in_cluster_config load_config_file config_path config_paths
+        config_context config_context_cluster cluster_ca_certificate KUBE_HOST KUBE_INSECURE
+        KUBE_IN_CLUSTER_CONFIG KUBE_LOAD_CONFIG_FILE KUBE_CONFIG_PATH KUBE_CONFIG_PATHS KUBE_CTX
+        KUBE_CTX_CLUSTER proxy_url config_context_auth_info KUBE_PROXY_URL KUBE_CTX_AUTH_INFO
+        KUBE_CLUSTER_CA_CERT_DATA"""
+    one_file = "config_path config_paths KUBE_CONFIG_PATH KUBE_CONFIG_PATHS"
+
+    @property
+    def needs_pods_token(self) -> bool:
+        return self.fingerprint.get("login") == "pod"
+
+    def address(self, workspace: str, directory: str) -> str:
+        namespace = self.get("namespace", "KUBE_NAMESPACE") or "default"
+        return self._url(namespace, f"tfstate-{workspace}-{self.get('secret_suffix')}")
+
+    def facts(self, access: Access, digest: Digest) -> dict[str, str]:
+        context, identity = cluster(access)
+        is_pods = _is_in_cluster(access) and not access.get(*_OTHER_LOGINS.split())
+        login = {"login": "pod"} if is_pods else {}
+        return {"context": context, "cluster": digest(identity)} | login
+
+    def aimed(self, access: Access, workspace: str, fingerprint: Fingerprint) -> Access:
+        name = fingerprint.get("context")
+        return access._replace(environ={**access.environ, **({"KUBE_CTX": name} if name else {})})
 
 
 def cluster(access: Access) -> tuple[str, list[str]]:
@@ -28,7 +59,7 @@ def cluster(access: Access) -> tuple[str, list[str]]:
     try:
         context, entry = _selected(access, files)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return "", list(files.values())
+        return "", list(files.values())  # then only the very same text is the same cluster
     if not entry:  # the client then falls back on the pod's own cluster
         # Every cluster has the same address from within, so only its authority tells.
         entry = {"server": get("KUBERNETES_SERVICE_HOST"), "authority": text_of(POD_AUTHORITY)}
@@ -36,10 +67,6 @@ def cluster(access: Access) -> tuple[str, list[str]]:
     authority = get("cluster_ca_certificate", "KUBE_CLUSTER_CA_CERT_DATA") or entry["authority"]
     identity = server, authority, entry.get("tls-server-name", ""), entry.get("proxy-url", "")
     return context, [str(part).strip().rstrip("/") for part in identity]
-
-
-def uses_pods_token(access: Access) -> bool:
-    return _is_in_cluster(access) and not access.get(*_OTHER_LOGINS.split())
 
 
 def _is_in_cluster(access: Access) -> bool:
@@ -61,7 +88,7 @@ def _selected(access: Access, files: dict[str, str]) -> tuple[str, dict[str, Any
     context = access.get("config_context", "KUBE_CTX")
     contexts, clusters = dict[str, Any](), dict[str, Any]()
     for path, text in files.items():
-        document = _parse(text)
+        document = _parse(text) or {}
         context = context or document.get("current-context") or ""
         stated = {item["name"]: item["context"] for item in document.get("contexts") or []}
         named = {item["name"]: (path, item["cluster"]) for item in document.get("clusters") or []}
@@ -77,50 +104,13 @@ def _selected(access: Access, files: dict[str, str]) -> tuple[str, dict[str, Any
     return context, entry | {"server": entry["server"], "authority": authority or text_of(file)}
 
 
+@lru_cache(maxsize=4)  # a large file takes a second, and is looked at before each probe
 def _parse(text: str) -> Any:
-    if text.lstrip().startswith("{"):
-        return json.loads(text)
-    lines = [line.rstrip() for line in text.splitlines() if not _BLANK.fullmatch(line)]
-    # Not the users: their plugins come with long texts in every style.
-    wanted = ("current-context", "contexts", "clusters")
-    return {key: _value(rest, below) for key, rest, below in _entries(lines) if key in wanted}
+    import yaml
 
-
-def _value(text: str, below: list[str]) -> Any:
-    if not below:
-        return _scalar(text)
-    if text:
-        raise ValueError
-    if below[0].lstrip().startswith("- "):
-        items = _groups(below, "- ")
-        return [_value("", [first.replace("-", " ", 1), *rest]) for first, *rest in items]
-    return {key: _value(text, lines) for key, text, lines in _entries(below)}
-
-
-def _entries(lines: list[str]) -> list[tuple[str, str, list[str]]]:
-    """A mapping's keys, each with the rest of its line and the lines below it."""
-    entries = []
-    for first, *below in _groups(lines, "[^ -]"):
-        if not (match := _KEY.fullmatch(first)):
-            raise ValueError
-        entries.append((match[1], match[2] or "", below))
-    return entries
-
-
-def _groups(lines: list[str], opening: str) -> list[list[str]]:
-    """Split before each line that has the first one's indentation, and then ``opening``."""
-    groups: list[list[str]] = []
-    indent = lines[0].removesuffix(lines[0].lstrip()) if lines else ""
-    for line in lines:
-        if re.match(indent + opening, line):
-            groups.append([])
-        groups[-1].append(line)
-    return groups
-
-
-def _scalar(text: str) -> str:
-    if text in ("", "null", "~", "[]", "{}"):
-        return ""
-    if not (match := re.fullmatch(r"""(?:"([^"\\]*)"|'([^']*)'|([\w/.][^#]*?))(?: +#.*)?""", text)):
-        raise ValueError
-    return match[1] or match[2] or match[3] or ""
+    with suppress(ValueError):
+        return json.loads(text)  # it may be indented with tabs, which YAML forbids
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError from error

@@ -1,17 +1,127 @@
-"""Where an s3 backend's credentials lead, as far as that shows without a request."""
+"""s3, whose lock is a file beside the state, a row in DynamoDB, or both."""
 
 import base64
+import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-from tfinit.backends.base import Access
+from tfinit.backends.access import Access
+from tfinit.backends.base import Digest, Fingerprint, Kind, unless_default
+from tfinit.backends.client import Client
 from tfinit.backends.workdir import expand, text_of
+from tfinit.core.backend import Backend
+from tfinit.core.holder import ProbeResult
+from tfinit.core.ownership import has_id_of
+from tfinit.core.reasons import Reason, Why, because
+from tfinit.core.run import Run
 from tfinit.system import host
 
+# The setting that switches each lock on, and what force-unlock says when that lock is free.
+LOCKS = {"use_lockfile": "NoSuchKey"}
+LOCKS["dynamodb_table"] = "unexpected end of JSON input|no lock info found"
 
-def account(access: Access, digest: Callable[[str], str]) -> str:
-    """The account's number, or else the credentials' source. In the order that the SDK looks."""
+
+class S3Client(Client):
+    takes_lock, hides_refusals = False, True
+
+    def __init__(self, run: Run, access: Access) -> None:
+        super().__init__(run, access)
+        self._locks = [name for name in LOCKS if access.get(name)]
+        self.free_signs = tuple(LOCKS[name] for name in self._locks)
+        self._table_in_doubt = bool(access.doubt) and len(self._locks) > 1
+
+    async def read(self) -> ProbeResult:
+        # The lock file is the same from every account, so it cannot vouch for the table.
+        if self._table_in_doubt:
+            table = await self._without("use_lockfile")._read()
+            if not has_id_of(self.run, table.holder):
+                return table
+            self._table_in_doubt = False
+        return await super().read()
+
+    async def _read(self) -> ProbeResult:
+        reading = await super()._read()
+        # With one of two locks missing, OpenTofu does not show who holds the other.
+        if reading.problem and len(self._locks) > 1 and not self._in_place:
+            for name in self._locks:
+                if (reading := await self._without(name)._read()) != ProbeResult():
+                    break
+        return reading
+
+    def _without(self, lock: str) -> "S3Client":
+        config = {name: value for name, value in self.access.config.items() if name != lock}
+        return S3Client(self.run, self.access._replace(config=config))
+
+    def _target(self) -> tuple[Access, str]:
+        """An engine creates a missing workspace, but not a default state at the same key."""
+        access, workspace = self.access, self.run.workspace
+        if workspace == "default":
+            return access, workspace
+        prefix = access.config.get("workspace_key_prefix", "env:")
+        key = posixpath.normpath(f"{prefix}/{workspace}/{access.get('key')}").lstrip("/")
+        return access._replace(config={**access.config, "key": key}), "default"
+
+    async def _look_for_state(self) -> ProbeResult | None:
+        return await super()._look_for_state() if self._in_place else None
+
+
+class S3(Kind):
+    client, needs = S3Client, " ".join(LOCKS)
+    identity = "bucket key workspace_key_prefix"
+    route = """region use_lockfile dynamodb_table endpoints endpoint dynamodb_endpoint iam_endpoint
+        sts_endpoint sts_region use_path_style force_path_style use_fips_endpoint insecure
+        use_dualstack_endpoint custom_ca_bundle profile role_arn assume_role
+        assume_role_with_web_identity shared_config_files shared_credentials_files
+        shared_credentials_file skip_credentials_validation skip_requesting_account_id
+        skip_metadata_api_check skip_region_validation skip_s3_checksum encrypt AWS_REGION
+        AWS_DEFAULT_REGION AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT
+        AWS_ENDPOINT_URL_DYNAMODB AWS_DYNAMODB_ENDPOINT AWS_ENDPOINT_URL_STS AWS_STS_ENDPOINT
+        AWS_ENDPOINT_URL_IAM AWS_IAM_ENDPOINT allowed_account_ids forbidden_account_ids
+        AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"""
+    server_settings = "endpoint AWS_ENDPOINT_URL AWS_ENDPOINT_URL_S3 AWS_S3_ENDPOINT"
+    safe_inside = {
+        "assume_role": {"role_arn", "session_name"},
+        "assume_role_with_web_identity": {"role_arn", "session_name", "web_identity_token_file"},
+    }
+
+    def address(self, workspace: str, directory: str) -> str:
+        folder = f"{self.settings.get('workspace_key_prefix', 'env:')}/{workspace}"
+        return self._url(self.get("bucket"), unless_default(workspace, folder), self.get("key"))
+
+    def address_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """An empty prefix is not the same as none."""
+        is_empty = settings.get("workspace_key_prefix") == ""
+        empty = {"workspace_key_prefix": ""}
+        return super().address_settings(settings) | (empty if is_empty else {})
+
+    def hidden_parts(self, access: Access) -> dict[str, Any]:
+        """The servers that the profile names."""
+        profile = _section(access, "profile", _profile_name(access))
+        found = profile | _section(access, "services", profile.get("services", ""))
+        names = ("endpoint_url", "s3.endpoint_url", "dynamodb.endpoint_url")
+        return {name: found.get(name) for name in names}
+
+    def facts(self, access: Access, digest: Digest) -> dict[str, str]:
+        """A table's name is looked up in the caller's account, unlike an ARN or a bucket's name."""
+        table = str(access.get("dynamodb_table"))
+        return {"account": account(access, digest)} if table and table[:4] != "arn:" else {}
+
+    def doubt(self, theirs: Fingerprint, ours: Fingerprint) -> Reason | None:
+        accounts = theirs.get("account"), ours.get("account")
+        return because(Why.OTHER_ACCOUNT, *accounts) if accounts[0] != accounts[1] else None
+
+    def covers(self, ours: Backend, theirs: Backend) -> bool:
+        return all(ours.get(name) == theirs.get(name) for name in LOCKS if theirs.get(name))
+
+    def servers(self, recorded: Backend) -> set[str]:
+        block = recorded.settings.get("endpoints")
+        own = str(block.get("s3") or "") if isinstance(block, dict) else ""
+        return (super().servers(recorded) | {own.rstrip("/")}) - {""}
+
+
+def account(access: Access, digest: Digest) -> str:
+    """The account's number, or else where the credentials come from. It looks as the SDK does."""
     get, profile = access.get, _section(access, "profile", _profile_name(access))
 
     def of_key(key: str) -> str:
@@ -43,14 +153,6 @@ def account(access: Access, digest: Callable[[str], str]) -> str:
     if get("AWS_WEB_IDENTITY_TOKEN_FILE") and not get("profile"):
         return _account_in_arn(get("AWS_ROLE_ARN"))
     return of_profile()
-
-
-def endpoints(access: Access) -> dict[str, str]:
-    """The servers that the profile names."""
-    profile = _section(access, "profile", _profile_name(access))
-    found = profile | _section(access, "services", profile.get("services", ""))
-    wanted = ("endpoint_url", "s3.endpoint_url", "dynamodb.endpoint_url")
-    return {name: found[name] for name in wanted if name in found}
 
 
 def _role(block: Any) -> Any:

@@ -4,8 +4,7 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from tfinit.cli import options
-from tfinit.core import invocation
+from tfinit.core import invocation, options
 from tfinit.engines import names
 
 SHELLS = {"sh", "bash", "ash", "dash", "zsh", "ksh"}
@@ -13,9 +12,8 @@ _HARMLESS = """
     init get validate fmt version -version output show graph providers workspace login logout"""
 _PREFIXES = {"env", "nohup", "time", "timeout", "nice", "tini", "dumb-init", "python", "python3"}
 _PREFIXES |= {"if", "then", "else", "do", "while", "until", "!", "{", "exec", "command"}
-_TAKES_VALUE = {
-    word for row in options.ALL if isinstance(row.kind, options.Value) for word in row.spellings
-}
+_WITH_VALUES = [row for row in options.ALL if isinstance(row.kind, options.Value)]
+_TAKES_VALUE = {word for row in _WITH_VALUES for word in row.spellings}
 _TAKES_VALUE |= {"--pid", "--install"}
 # Not shlex, which takes the square of a word's length.
 _TOKEN = re.compile(
@@ -61,11 +59,8 @@ class Call(NamedTuple):
 
     def has_subcommand(self) -> bool:
         flags, rest = self.split()
-        return (
-            "prestop" in flags
-            or "--install" in flags
-            or rest[:1] in (["recover"], ["status"], ["check"])
-        )
+        is_other = rest[:1] in (["recover"], ["status"], ["check"])
+        return is_other or "prestop" in flags or "--install" in flags
 
 
 def calls(argv: list[str], behind_shell: bool = False, depth: int = 0) -> list[Call]:

@@ -8,15 +8,12 @@ from typing import Any
 from tfinit.check.command_lines import calls, is_harmless
 from tfinit.check.manifests import LARGEST, mapping, mappings, text
 from tfinit.check.workloads import RUNNER, Pod
-from tfinit.cli import options
-from tfinit.core.settings import parse_duration
+from tfinit.core import options, settings
 from tfinit.engines import names
 
 LONGEST_COMMAND = 1 << 20
 LONGEST_SETTING = 1 << 12
-_IMAGES = re.compile(
-    r"(terraform|tofu|opentofu|tf)-runner|terraform|(open)?tofu|terragrunt|atlantis"
-)
+_IMAGES = re.compile(r"(terraform|(open)?tofu)(-runner)?|tf-runner|terragrunt|atlantis")
 # In a runner's image, any other program that is called by its path is taken to run an engine.
 _UTILITIES = "cp mv ln rm ls mkdir chmod chown install cat echo tar unzip curl wget git sleep true"
 _REFERENCE = re.compile(r"\$\$|\$\(([\w.-]{1,253})\)")
@@ -67,9 +64,8 @@ class Container:
         unseen = first and "/" in first.argv[0] and first.program not in _UTILITIES.split()
         unseen = unseen and first and not names.family(first.program[:255])
         is_image = RUNNER in spec or bool(_IMAGES.fullmatch(image))
-        is_runner = (
-            is_image and not other_use and bool(unseen if command else not is_harmless(args))
-        )
+        may_run_one = bool(unseen if command else not is_harmless(args))
+        is_runner = is_image and not other_use and may_run_one
         self.related = self.has_tfinit or is_runner or any(call.runs_engines for call in self.calls)
         self._given = [(call.split()[0], call.variables) for call in self.supervisors[-1:]]
         self._given += [(call.split()[0], call.variables) for call in self.hooks]
@@ -96,7 +92,7 @@ class Container:
         seconds = 0.0
         for duration in durations:
             with suppress(ValueError):
-                seconds += parse_duration(duration[:LONGEST_SETTING])
+                seconds += settings.parse_duration(duration[:LONGEST_SETTING])
         return seconds
 
     def mount_at(self, path: str) -> dict[str, Any] | None:

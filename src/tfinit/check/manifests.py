@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+import yaml
+
 LARGEST = 16 << 20
 DEEPEST = 100
 MOST_VALUES = 2_000_000  # once aliases are expanded
@@ -76,11 +78,6 @@ def _json_documents(content: str) -> list[Any] | None:
 
 
 def _yaml_documents(content: str) -> list[Any]:
-    try:
-        import yaml
-    except ImportError:
-        raise ValueError("reading YAML needs the `check` extra: pip install PyYAML") from None
-
     loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
     # To Kubernetes, a date or a bare `=` is a string. And a long number is slow to build.
     for tag in ("timestamp", "value", "int", "float"):
@@ -90,9 +87,8 @@ def _yaml_documents(content: str) -> list[Any]:
         return list(yaml.load_all(content, loader))
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = next(
-            (f"; {advice}" for sign, advice in _HINTS.items() if re.search(sign, content)), ""
-        )
+        hints = [f"; {advice}" for sign, advice in _HINTS.items() if re.search(sign, content)]
+        hint = "".join(hints[:1])
         raise ValueError(f"{where}{error.problem}{hint}") from None
     except (yaml.YAMLError, LookupError, AttributeError, TypeError):
         raise ValueError("it is not YAML or JSON text") from None
@@ -100,8 +96,6 @@ def _yaml_documents(content: str) -> list[Any]:
 
 def _refuse_the_endless(events: Any) -> None:
     """Before anything is built: the C parser overflows its stack, and aliases multiply."""
-    import yaml
-
     sizes: dict[str, tuple[float, float]] = {}  # in values and in characters
     opened: list[tuple[str, float, float]] = []
     values = characters = 0.0

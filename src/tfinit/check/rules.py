@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tfinit.check import manifests, workloads
 from tfinit.check.container import Allowance, Container
 from tfinit.check.manifests import mapping, mappings, text
-from tfinit.cli import options
+from tfinit.core import options
 from tfinit.core.settings import BadInput, parse_limit
 from tfinit.records.cluster import ACCOUNT
 from tfinit.system import log
@@ -86,12 +86,12 @@ def _budget(container: Container) -> Iterator[Problem]:
         fits = "raise terminationGracePeriodSeconds, and set TFINIT_GRACE to what it leaves"
     killed = "the kubelet's SIGKILL comes before tfinit forces the stop, and the lock stays"
     if not container.has_tfinit:
-        yield Problem(
-            "no-tfinit",
-            "nothing shows that tfinit supervises the engine, or with what --grace",
-            "a stop that is slow, or never reaches the engine, ends in SIGKILL with the lock held",
-            f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}",
+        problem = "nothing shows that tfinit supervises the engine, or with what --grace"
+        then = (
+            "a stop that is slow, or never reaches the engine, ends in SIGKILL with the lock held"
         )
+        fix = f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}"
+        yield Problem("no-tfinit", problem, then, fix)
     elif grace == "":
         yield Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
     elif grace:
@@ -127,21 +127,15 @@ def _settings(container: Container) -> Iterator[Problem]:
                 problem = f"{spelling} is {given}, but {variable} is {beaten}"
                 yield Problem("overridden", problem, "the flag wins in silence", "drop one of them")
     if values.get("--reserve", 0) >= values.get("--grace", inf):
-        problem, fix = (
-            "--reserve takes all of the grace period",
-            "make it a quarter of --grace or less",
-        )
+        problem = "--reserve takes all of the grace period"
+        fix = "make it a quarter of --grace or less"
         yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
     mounts_token = not _says("false", container.pod.spec.get("automountServiceAccountToken"))
-    if values.get("--records") == "kubernetes" and not (
-        mounts_token or container.mount_at(ACCOUNT)
-    ):
-        yield Problem(
-            "no-token",
-            "--records is kubernetes, but the service account's token is not mounted",
-            "no record is written to recover the lock by",
-            "drop automountServiceAccountToken: false",
-        )
+    has_token = mounts_token or container.mount_at(ACCOUNT)
+    if values.get("--records") == "kubernetes" and not has_token:
+        problem = "--records is kubernetes, but the service account's token is not mounted"
+        then = "no record is written to recover the lock by"
+        yield Problem("no-token", problem, then, "drop automountServiceAccountToken: false")
 
 
 def _shell(container: Container) -> Iterator[Problem]:
@@ -150,13 +144,11 @@ def _shell(container: Container) -> Iterator[Problem]:
     for call in container.calls:
         matters = call.runs_engines or (call.program == "tfinit" and not call.has_subcommand())
         if call.behind_shell and matters:
-            yield Problem(
-                "shell-in-front",
-                f"a shell stands in front of {call.program}",
-                "the shell can swallow SIGTERM, and the engine is then killed with the lock held",
-                "put tfinit before the shell (tfinit -- sh -c ...), or end the script with "
-                "`exec tfinit ...`",
-            )
+            problem = f"a shell stands in front of {call.program}"
+            then = "the shell can swallow SIGTERM, and the engine is then killed with the lock held"
+            fix = "put tfinit before the shell (tfinit -- sh -c ...), or end the script with "
+            fix += "`exec tfinit ...`"
+            yield Problem("shell-in-front", problem, then, fix)
             return
 
 
@@ -166,13 +158,11 @@ def _fs_group(container: Container) -> Iterator[Problem]:
         return
     for mount in mappings(container.spec.get("volumeMounts")):
         if container.volume_kind(mount) == "persistentVolumeClaim":
-            yield Problem(
-                "fsgroup",
-                f"fsGroup applies to the persistent volume {text(mount.get('name'))[:253]}",
-                "every file on it is re-owned at each start, while a stale lock awaits recovery",
-                "set fsGroupChangePolicy: OnRootMismatch; that checks only the volume's root, so "
-                "files below it with the wrong owner are no longer corrected",
-            )
+            problem = f"fsGroup applies to the persistent volume {text(mount.get('name'))[:253]}"
+            then = "every file on it is re-owned at each start, while a stale lock awaits recovery"
+            fix = "set fsGroupChangePolicy: OnRootMismatch; that checks only the volume's root, so "
+            fix += "files below it with the wrong owner are no longer corrected"
+            yield Problem("fsgroup", problem, then, fix)
             return
 
 
@@ -183,19 +173,13 @@ def _state_dir(container: Container) -> Iterator[Problem]:
     kind = container.volume_kind(mount) if mount else "container's own filesystem"
     has_leases = container.setting("--records") == "kubernetes"
     if (not mount or kind in _DIES_WITH_POD) and not has_leases:
-        yield Problem(
-            "state-dir",
-            f"the state directory {path} dies with the pod ({kind})",
-            "after an eviction no record is left to recover the lock by, nor any rescued state",
-            "put it on a PersistentVolumeClaim",
-        )
+        problem = f"the state directory {path} dies with the pod ({kind})"
+        then = "after an eviction no record is left to recover the lock by, nor any rescued state"
+        yield Problem("state-dir", problem, then, "put it on a PersistentVolumeClaim")
     elif mount and _says("true", mount.get("readOnly")):
-        yield Problem(
-            "state-dir",
-            f"the state directory {path} is mounted read-only",
-            "no record is written to recover the lock by",
-            "drop readOnly from its mount",
-        )
+        problem = f"the state directory {path} is mounted read-only"
+        then = "no record is written to recover the lock by"
+        yield Problem("state-dir", problem, then, "drop readOnly from its mount")
 
 
 def _scratch(container: Container) -> Iterator[Problem]:
@@ -203,33 +187,22 @@ def _scratch(container: Container) -> Iterator[Problem]:
         return
     path = (container.env.get("TMPDIR") or "/tmp")[:4096]
     mount = container.mount_at(path)
-    if (
-        not mount
-        or _says("true", mount.get("readOnly"))
-        or container.volume_kind(mount) in _READ_ONLY
-    ):
-        yield Problem(
-            "read-only-root",
-            f"the root is read-only and nothing writable is mounted at {path}",
-            "providers cannot open their sockets, and a lock release depends on /dev/shm alone",
-            f"mount an emptyDir at {path}",
-        )
+    is_writable = mount and not _says("true", mount.get("readOnly"))
+    if not (mount and is_writable) or container.volume_kind(mount) in _READ_ONLY:
+        problem = f"the root is read-only and nothing writable is mounted at {path}"
+        then = "providers cannot open their sockets, and a lock release depends on /dev/shm alone"
+        yield Problem("read-only-root", problem, then, f"mount an emptyDir at {path}")
 
 
 def _memory(container: Container) -> Iterator[Problem]:
     # A limit alone sets the request too.
-    amounts = [
-        mapping(owner, "resources", kind).get("memory")
-        for owner in (container.spec, container.pod.spec)
-        for kind in ("requests", "limits")
-    ]
+    owners, kinds = (container.spec, container.pod.spec), ("requests", "limits")
+    amounts = [mapping(one, "resources", kind).get("memory") for one in owners for kind in kinds]
     if not any(text(amount)[:64].strip("0.KMGi") for amount in amounts):
-        yield Problem(
-            "no-memory-request",
-            "it has no memory request",
-            "the pod is first in line for eviction, and a hard eviction gives no grace period",
-            "set resources.requests.memory to what the engine and its providers use",
-        )
+        problem = "it has no memory request"
+        then = "the pod is first in line for eviction, and a hard eviction gives no grace period"
+        fix = "set resources.requests.memory to what the engine and its providers use"
+        yield Problem("no-memory-request", problem, then, fix)
 
 
 def _says(word: str, value: object) -> bool:

@@ -43,9 +43,8 @@ def pods_of(objects: list[dict[str, Any]], runtimes: set[str]) -> Iterator[Pod]:
         elif kind == "DeploymentRuntimeConfig" and _name(item) in runtimes:
             yield _crossplane_runner(owner, mapping(spec, "deploymentTemplate", "spec", "template"))
         elif _is_crossplane_runner(item):
-            if not (
-                {"runtimeConfigRef", "controllerConfigRef"} & spec.keys() or "default" in configs
-            ):
+            names_one = {"runtimeConfigRef", "controllerConfigRef"} & spec.keys()
+            if not (names_one or "default" in configs):
                 yield _crossplane_runner(owner, {})
         else:
             yield from _within(item, Pod(owner, {}, {}, [], []))

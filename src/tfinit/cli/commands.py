@@ -2,27 +2,59 @@
 
 import os
 import signal
+from collections.abc import Iterable
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tfinit import __version__
-from tfinit.cli import launch, options, parameters
+from tfinit.cli import launch
+from tfinit.cli.configure import configure
+from tfinit.core import options
 from tfinit.core.settings import BadInput, Settings
 from tfinit.core.stop import Stop
-from tfinit.system import host, log
-
-if TYPE_CHECKING:
-    from tfinit.backends.access import Own
-    from tfinit.records.store import Store, Use
+from tfinit.init.supervisor import Supervisor
+from tfinit.shield.inherited import left_for_those_below
+from tfinit.system import host
 
 SHARED = [*options.STOPPING, *options.RESULTS]
 
-EXAMPLES = """
-Example:
-  tfinit --grace 30s -- ./deploy.sh    # or set its variable, TFINIT_GRACE
-"""
+EXAMPLE = "tfinit --grace 30s -- ./deploy.sh    # or set its variable, TFINIT_GRACE"
+
+
+class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take no argument
+    def __init__(self, row: options.Option, value: options.Value) -> None:
+        self.name, self._row, self._words = value.name, row, value.words
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str) or (ctx and ctx.resilient_parsing):
+            return value
+        return self._row.read(value)
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
+        from click.shell_completion import CompletionItem
+
+        if self.name in ("FILE", "DIR"):
+            return [CompletionItem(incomplete, type=self.name.lower())]
+        return [CompletionItem(word) for word in self._words if word.startswith(incomplete)]
+
+
+def _params(rows: Iterable[options.Option]) -> list[click.Parameter]:
+    return [click.Option([*row.spellings, row.name], help=row.help, **_kind(row)) for row in rows]
+
+
+def _typed(ctx: click.Context) -> dict[str, Any]:
+    """The values from the command line. Options count before a subcommand as well as after it."""
+    line = click.core.ParameterSource.COMMANDLINE
+    own = {name: one for name, one in ctx.params.items() if ctx.get_parameter_source(name) is line}
+    return (_typed(ctx.parent) if ctx.parent else {}) | own
+
+
+def _kind(row: options.Option) -> dict[str, Any]:
+    if isinstance(value := row.kind, options.Value):
+        return {"type": Spelled(row, value), "metavar": value.name, "multiple": value.multiple}
+    return {"count": True} if value == "count" else {"is_flag": True}
 
 
 class Main(click.Group):
@@ -52,12 +84,12 @@ class Main(click.Group):
                 value = option.kind.name if isinstance(option.kind, options.Value) else ""
                 spelled = " ".join([", ".join(sorted(option.spellings, key=len)), value])
                 formatter.write(f"  {spelled:<23} {option.help}\n")
-        formatter.write(EXAMPLES)
+        formatter.write(f"\nExample:\n  {EXAMPLE}\n")
 
 
 @click.group(
     cls=Main,
-    params=parameters.of(options.ALL),
+    params=_params(options.ALL),
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -65,7 +97,7 @@ class Main(click.Group):
 @click.version_option(__version__, message="tfinit %(version)s")
 @click.pass_context
 def cli(ctx: click.Context, /, install: str | None, **_: Any) -> None:
-    if ctx.invoked_subcommand and "install" in parameters.typed(ctx):
+    if ctx.invoked_subcommand and "install" in _typed(ctx):
         raise click.UsageError("--install runs no command; write it like: tfinit --install /tools")
     if install and not ctx.invoked_subcommand:
         from tfinit.cli.install import into
@@ -75,43 +107,26 @@ def cli(ctx: click.Context, /, install: str | None, **_: Any) -> None:
         raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
 
 
-def _given() -> dict[str, Any]:
-    return options.from_variables(host.own_environ(), parameters.typed(click.get_current_context()))
-
-
 def _settings() -> Settings:
-    return options.configure(_given(), host.own_environ())
-
-
-def _store(settings: Settings, use: "Use", own: "Own | None") -> "Store":
-    from tfinit.records.store import open_store
-
-    if not (store := open_store(settings, own and own[0].state_address, use)):
-        raise click.UsageError(
-            "--state-dir or TFINIT_STATE_DIR is needed; write it like --state-dir /var/lib/tfinit"
-        )
-    return store
-
-
-def _own_state(is_needed: bool) -> "Own | None":
-    from tfinit.locks.checkout import own_state
-
-    return own_state(host.own_environ()) if is_needed else None
+    context = click.get_current_context()
+    settings = configure(_typed(context), host.own_environ(), "subcommand")
+    context.with_resource(left_for_those_below(settings.passed_down))  # a hook may call tfinit
+    return settings
 
 
 def _only(*wanted: str) -> list[click.Parameter]:
-    return parameters.of(option for option in SHARED if option.name in wanted)
+    return _params(option for option in SHARED if option.name in wanted)
 
 
 def _without(among: list[options.Option], *unwanted: str) -> list[click.Parameter]:
-    return parameters.of(option for option in among if option.name not in unwanted)
+    return _params(option for option in among if option.name not in unwanted)
 
 
 @click.command(add_help_option=False)
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
-    return launch.supervise(_given(), argv, ctx.obj)
+    return launch.supervise(_typed(ctx), argv, ctx.obj)
 
 
 @cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
@@ -123,9 +138,8 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
 
     settings = _settings()
     if pid is None and not host.in_container():
-        raise click.UsageError(
-            "outside a container, prestop needs to be told what to stop; write it like --pid 1234"
-        )
+        problem = "outside a container, prestop needs to be told what to stop"
+        raise BadInput(f"{problem}; write it like --pid 1234")
     if wait_only:
         return prestop.wait(settings, pid)
     return prestop.stop(settings._replace(forward_first=False), host.own_environ(), pid)
@@ -142,23 +156,23 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
 def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
     """Settle the runs that a killed tfinit left, and name all that blocks a retry."""
     from tfinit.cli import status
-    from tfinit.init.recover import Recover
+    from tfinit.locks.errand import Errand
+    from tfinit.locks.recovery import recover
 
     settings = _settings()
-    own = _own_state(settings.records == "kubernetes")
-    store = _store(settings, "recover", own)
+    own = status.own_state(settings)
+    store = status.store_for(settings, "recover", own)
     words = [word for given in accept for word in given.replace(",", " ").split() or [""]]
     accepted = set(map(str.lower, words))
     if accepted - {"all"}:
         known = {row["id"] for row in status.rows(store, settings) + status.warnings(store)}
         for stray in sorted(accepted - known - {"all"}):
-            raise click.UsageError(
-                f"--accept: no run {stray!r} is recorded in {store.path}; "
-                "write it like an ID that tfinit status shows, or all"
-            )
+            problem = f"--accept: no run {stray!r} is recorded in {store.path}"
+            raise BadInput(f"{problem}; write it like an ID that tfinit status shows, or all")
     settings = settings._replace(hook=None, on_run=None) if dry_run else settings
-    environ, stop = host.own_environ(), Stop(settings)
-    return Recover(environ, stop, store, dry_run=dry_run, accept=accepted, own=own).run()
+    errand = Errand(store, host.own_environ(), Stop(settings), set(), own, on_demand=True)
+    errand = errand._replace(dry_run=dry_run, accept=accepted)
+    return Supervisor(errand.environ, errand.stop).perform(recover(errand))
 
 
 @cli.command(params=_only("records", "state_dir", "unlock", "assume_dead_after"))
@@ -166,44 +180,9 @@ def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(lock: bool, as_json: bool, **_: Any) -> int:
     """List the recorded runs, and what recover would do."""
-    import json
-
     from tfinit.cli import status
 
-    settings = _settings()
-    if lock:
-        return _status_of_lock(settings, as_json)
-    store, own = _store(settings, "status", None), _own_state(settings.records == "kubernetes")
-    if complaint := store.complaint()[0]:
-        log.warning("records_unavailable", complaint)
-    runs, warnings = status.rows(store, settings, own), status.warnings(store)
-    document = {"version": 1, "runs": runs, "warnings": warnings}
-    click.echo(json.dumps(document, indent=2) if as_json else status.text(runs, warnings))
-    return 0
-
-
-def _status_of_lock(settings: Settings, as_json: bool) -> int:
-    import json
-
-    from tfinit.cli import status
-    from tfinit.locks.lock_query import LockQuery
-
-    if not (own := _own_state(True)) or not own[1]:
-        raise click.UsageError(
-            "--lock needs a directory that is initialised for a backend; "
-            "write it like: terraform init && tfinit status --lock"
-        )
-    query, address = LockQuery(host.own_environ(), settings, own), own[0].state_address
-    query.run()
-    if query.problem:
-        line = f"could not read the lock: {query.problem}"
-        log.error("lock_unknown", line, state_address=address)
-        return 1
-    document = {"version": 1, "lock": status.lock_as_json(address, query.holding)}
-    click.echo(
-        json.dumps(document, indent=2) if as_json else status.lock_as_text(address, query.holding)
-    )
-    return 0
+    return (status.show_lock if lock else status.show_runs)(_settings(), as_json)
 
 
 @cli.command()

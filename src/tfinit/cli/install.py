@@ -4,22 +4,19 @@ import os
 import shutil
 
 from tfinit.core.settings import BadInput
-from tfinit.system import is_single_file
-from tfinit.system.files import replacing
+from tfinit.system import files, is_single_file
 
 SHIMS = ("terraform", "tofu")
 
 
 def into(folder: str) -> None:
     if not is_single_file:
-        raise BadInput(
-            "--install: only the single file can copy itself, and this tfinit needs its Python; "
-            "build that file with `make binary`"
-        )
+        problem = "only the single file can copy itself, and this tfinit needs its Python"
+        raise BadInput(f"--install: {problem}; build that file with `make binary`")
     try:
         target = os.path.join(os.path.abspath(folder), "tfinit")
         os.umask(0o022)  # the container that runs it may have any user
-        with open("/proc/self/exe", "rb") as source, replacing(target, 0o755) as copy:
+        with open("/proc/self/exe", "rb") as source, files.replacing(target, 0o755) as copy:
             shutil.copyfileobj(source, copy)
         os.makedirs(os.path.join(folder, "shims"), exist_ok=True)
         for link in (os.path.join(folder, "shims", name) for name in SHIMS):

@@ -1,73 +1,85 @@
-"""``tfinit [OPTIONS] COMMAND``, once its words are understood."""
+"""``tfinit [OPTIONS] COMMAND``."""
 
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
 
-from tfinit.cli import options
+from tfinit.cli.configure import configure
+from tfinit.core import options
+from tfinit.core.hints import Any
+from tfinit.core.settings import BadInput
 from tfinit.engines import names
-from tfinit.init import as_init as init
-from tfinit.init.command import Command, Program
-from tfinit.shield import links as shims
-from tfinit.shield import lookup
-from tfinit.system import host, is_single_file, log, tree
+from tfinit.init import supervisor
+from tfinit.init.command import Command
+from tfinit.shield import inherited, links, lookup
+from tfinit.system import host, is_single_file
 
-if TYPE_CHECKING:
-    from tfinit.system.taps import Tap
-
-# A nested tfinit needs these before its engine starts, which is before the one above can call it.
-_FROM_ABOVE = ("unlock", "records", "state_dir")
+SUBCOMMANDS = ("prestop", "recover", "status", "check")
 
 
-def supervise(given: Mapping[str, Any], argv: tuple[str, ...], blocked: frozenset[int]) -> int:
-    environ = host.own_environ()
-    settings = options.configure({**_from_above(given, environ), **given}, environ)
-    program = Program(argv, environ, blocked)
+def supervise(typed: Mapping[str, Any], argv: tuple[str, ...], blocked: frozenset[int]) -> int:
+    environ, asked = host.own_environ(), None
+    settings = configure(typed, environ, "init")
     if names.is_engine(argv[0], settings.engines):
         from tfinit.core import invocation
 
         asked = invocation.parse(argv[1:], environ)
-        is_front = lookup.is_tfinit(lookup.first_on_path(argv[0], environ) or "")
-        program = program._replace(asked=asked, is_front=is_front)
-        if asked.operation == "init" and (cache := given.get("plugin_cache")):
-            command = Command(_with_cache(program, cache), settings.group)
-            return init.supervise(settings, environ, command)
-        if not settings.shield:
+    command = Command(argv, environ, blocked, asked, settings.group)
+    command.is_front = lookup.is_tfinit((asked and lookup.first_on_path(argv[0], environ)) or "")
+    with inherited.left_for_those_below(settings.passed_down), ExitStack() as cleanup:
+        if asked and asked.operation == "init" and settings.plugin_cache:
+            _put_through_cache(command, settings.plugin_cache)
+        elif asked and not settings.shield:
             has_journal = settings.shield is None and invocation.has_journal(asked.operation)
-            is_tapped = has_journal and host.sees_processes and not is_front
-            return init.supervise(
-                settings, environ, Command(program, settings.group, _taps(is_tapped))
-            )
-    with shims.in_front_of(program, settings) as shielded:
-        return init.supervise(settings, environ, Command(shielded, settings.group))
+            if has_journal and host.sees_processes and not command.is_front:
+                from tfinit.system import taps
+
+                command.taps = taps.in_front_of_output()
+        elif settings.shield is not False:
+            is_bare = bool(asked) and "/" in argv[0] and lookup.is_program(argv[0])
+            needs_own_link = is_bare and not command.is_front
+            shielded = links.in_front_of((argv, environ), needs_own_link, settings, cleanup)
+            command.argv, command.env = shielded
+            command.is_front |= bool(asked) and command.env is not environ
+        return supervisor.supervise(settings, environ, command)
 
 
-def _taps(is_wanted: bool) -> "list[Tap]":
-    if not is_wanted:
-        return []
-    from tfinit.system import taps
-
-    return taps.in_front_of_output(always=True)
-
-
-def _from_above(given: Mapping[str, Any], environ: Mapping[str, str]) -> dict[str, Any]:
-    with suppress(Exception):
-        if tree.tfinits_above():
-            from tfinit.shield import inherited as inherit
-
-            above = inherit.from_above(environ)
-            inherited = {name: above[name] for name in _FROM_ABOVE if name in above}
-            is_theirs = "state_dir" in above and "state_dir" not in given
-            return inherited | {"recovers_all": not is_theirs}
-    return {}
-
-
-def _with_cache(program: Program, cache: str) -> Program:
-    verbosity, is_json = log.style()
-    argv = (names.PLUGIN_CACHE, cache, f"{verbosity},{is_json:d}", *program.argv)
+def _put_through_cache(command: Command, cache: str) -> None:
+    command.argv = (names.PLUGIN_CACHE, cache, *command.argv)
     if is_single_file:
-        return program._replace(argv=argv, file=os.path.abspath(sys.executable))
-    isolation = "-I" if sys.flags.isolated else "-P"
-    return program._replace(argv=(sys.executable, isolation, "-m", *argv))
+        command.file = os.path.abspath(sys.executable)
+    else:
+        command.argv = (sys.executable, "-I" if sys.flags.isolated else "-P", "-m", *command.argv)
+
+
+def parse_quickly(words: list[str]) -> tuple[dict[str, Any], tuple[str, ...]] | None:
+    """The options and the command, read without click, whose import would double a launch's time.
+
+    Whatever is not plainly ``[OPTIONS] [--] COMMAND`` is left to click, and so is every error.
+    """
+    known = {spelling: option for option in options.ALL for spelling in option.spellings}
+    typed: dict[str, Any] = {}
+    rest = list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        word = rest.pop(0)
+        spelling, equals, text = word.partition("=") if word.startswith("--") else (word, "", "")
+        if not (option := known.get(spelling)):
+            return None
+        if not isinstance(option.kind, options.Value):
+            if equals:
+                return None
+            typed[option.name] = option.kind == "flag" or typed.get(option.name, 0) + 1
+            continue
+        if not equals and not rest:
+            return None
+        try:
+            value = option.read(text if equals else rest.pop(0))
+        except BadInput:
+            return None
+        typed[option.name] = (*typed.get(option.name, ()), value) if option.kind.multiple else value
+    if rest[:1] == ["--"]:
+        del rest[0]
+    elif rest and rest[0] in SUBCOMMANDS:
+        return None
+    return (typed, tuple(rest)) if rest else None

@@ -4,21 +4,20 @@ import gc
 import os
 import sys
 from contextlib import suppress
-from typing import NoReturn
 
+from tfinit.core.hints import NoReturn
 from tfinit.core.settings import BadInput
 from tfinit.engines import names
-from tfinit.system import host, log
-from tfinit.system.spawn import fill_standard_descriptors
+from tfinit.system import log, spawn
 
 USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 
 
-def main(called: str, blocked: frozenset[int]) -> NoReturn:
+def main(called: str, is_our_link: bool, blocked: frozenset[int]) -> NoReturn:
     """With the path and the signal mask that we were started with."""
-    fill_standard_descriptors()
+    spawn.fill_standard_descriptors()
     try:
-        code = _dispatch(called, sys.argv[1:], blocked)
+        code = _dispatch(called, is_our_link, sys.argv[1:], blocked)
     except (BadInput, OSError) as error:
         code = USAGE_ERROR
         with suppress(OSError):
@@ -30,22 +29,20 @@ def main(called: str, blocked: frozenset[int]) -> NoReturn:
     os._exit(code)
 
 
-def _dispatch(called: str, arguments: list[str], blocked: frozenset[int]) -> int:
+def _dispatch(called: str, is_our_link: bool, arguments: list[str], blocked: frozenset[int]) -> int:
     globs = os.environ.get("TFINIT_ENGINE", "").replace(",", " ").split()
     if sys.argv[0] == names.PLUGIN_CACHE:
         from tfinit.init import plugin_cache
 
         return plugin_cache.main(arguments, blocked)
-    if names.is_link_name(os.path.basename(called), globs):
+    if is_our_link or names.is_link_name(os.path.basename(called), globs):
         from tfinit.cli import shield
 
         return shield.main(called, arguments, blocked)
-    from tfinit.cli import launch, options, quick
+    from tfinit.cli import launch
 
-    if "_TFINIT_COMPLETE" not in os.environ and (found := quick.parse(arguments)):
-        return launch.supervise(
-            options.from_variables(host.own_environ(), found[0]), found[1], blocked
-        )
+    if "_TFINIT_COMPLETE" not in os.environ and (found := launch.parse_quickly(arguments)):
+        return launch.supervise(*found, blocked)
     from tfinit.cli import commands
 
     gc.enable()

@@ -1,38 +1,76 @@
-"""``tfinit status``: the recorded runs, which asks no backend; and the words for ``--lock``."""
+"""``tfinit status``: the recorded runs, which asks no backend, and ``--lock``, which does."""
 
+import json
+import os
 import time
 from typing import Any
 
-from tfinit.backends import base as backends
-from tfinit.backends.access import Own, why_none
-from tfinit.core import liveness, ownership
+import click
+
+from tfinit.backends import identity, workdir
+from tfinit.backends.access import Located
+from tfinit.core import limits, liveness, ownership
+from tfinit.core.invocation import Invocation
 from tfinit.core.liveness import Liveness, Signs
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Record
-from tfinit.core.settings import Settings
+from tfinit.core.settings import BadInput, Settings
+from tfinit.core.stop import Stop
 from tfinit.core.verdict import GONE_EARLIER, Verdict, why_kept
+from tfinit.engines.directory import locate_here
 from tfinit.engines.finder import runs_in_sight
-from tfinit.journal.audit import at_a_glance
-from tfinit.locks.dead_run import keeps_children, way_to
-from tfinit.outputs import messages
-from tfinit.outputs.holders import Holding
-from tfinit.outputs.report import timestamp, untracked_as_json
-from tfinit.records.store import LifeWatch, Store, journal_of
-from tfinit.system import host, log
+from tfinit.init.supervisor import Supervisor
+from tfinit.journal import compare, entries
+from tfinit.locks import who_holds
+from tfinit.locks.errand import Errand, keeps_children
+from tfinit.outputs import messages, report, wording
+from tfinit.records.life import LifeWatch
+from tfinit.records.places import open_store
+from tfinit.records.store import Store, Use
+from tfinit.shield import lookup
+from tfinit.system import host, log, tasks
 
 _RUN = ("operation", "state_address", "started")
 _COLUMNS = ("status", *_RUN, "recover", "id")
+_DETAILS = ("backend", "workspace", "directory", "why", "untracked")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
 _WARNING = "Warning: these runs' locks are gone, but their states may lack resources."
 _ADVICE = "Check each state, then run: tfinit recover --accept ID"
 
 
-def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[str, Any]]:
-    found = []
+def own_state(settings: Settings | None = None) -> Located | None:
+    """That of the directory that we are in. With ``settings``, only if their records need it."""
+    environ = host.own_environ()
+    saved = workdir.data_path(".", environ.get("TF_DATA_DIR"), "terraform.tfstate")
+    if (settings and settings.records != "kubernetes") or not os.path.exists(saved):
+        return None
+    is_tofus = "registry.opentofu.org" in workdir.text_of(".terraform.lock.hcl")
+    names = ["tofu", "terraform"] if is_tofus else ["terraform", "tofu"]
+    executable = next(filter(None, (lookup.on_path(name, environ) for name in names)), names[0])
+    return locate_here(executable, Invocation("plan", locking=True), environ)
+
+
+def store_for(settings: Settings, use: Use, own: Located | None) -> Store:
+    if not (store := open_store(settings, own and own.run.state_address, use)):
+        example = "--state-dir /var/lib/tfinit"
+        raise BadInput(f"--state-dir or TFINIT_STATE_DIR is needed; write it like {example}")
+    return store
+
+
+def show_runs(settings: Settings, as_json: bool) -> int:
+    store = store_for(settings, "status", None)
+    if complaint := store.complaint()[0]:
+        log.warning("records_unavailable", complaint)
+    runs, warned = rows(store, settings, own_state(settings)), warnings(store)
+    document = {"version": 1, "runs": runs, "warnings": warned}
+    click.echo(json.dumps(document, indent=2) if as_json else text(runs, warned))
+    return 0
+
+
+def rows(store: Store, settings: Settings, own: Located | None = None) -> list[dict[str, Any]]:
+    found, errand = [], Errand(store, host.own_environ(), Stop(settings), set(), own)
     for path in store.names():
-        row: dict[str, Any] = dict.fromkeys(
-            (*_COLUMNS, "backend", "workspace", "directory", "why", "untracked")
-        )
+        row: dict[str, Any] = dict.fromkeys((*_COLUMNS, *_DETAILS))
         row |= {"record": path, "advice": [], "blocks_retry": False}
         try:
             record, signs = LifeWatch(store, path).look()
@@ -44,14 +82,11 @@ def rows(store: Store, settings: Settings, own: Own | None = None) -> list[dict[
             continue
         life = liveness.judge(record, signs, settings.assume_dead_after)
         if is_over := life.condition in ("dead", "unsure"):
-            journal = journal_of(store, path, record, signs)
-            record = record._replace(run=at_a_glance(record.run, journal))
-        row |= {"status": life.condition, "why": life.why}
-        found.append(
-            row
-            | _about(record, is_over)
-            | {"recover": _plan(store, record, signs, life, settings, own)}
-        )
+            journal = entries.of_dead_run(store, path, record, signs)
+            record = record._replace(run=compare.at_a_glance(record.run, journal))
+        row |= {"status": life.condition, "why": wording.words(life.why)}
+        row["recover"] = _plan(errand, record, signs, life)
+        found.append(row | _about(record, is_over))
     return sorted(found, key=lambda row: row["started"] or "")
 
 
@@ -60,7 +95,7 @@ def warnings(store: Store) -> list[dict[str, Any]]:
     for record in store.warnings().values():
         row: dict[str, Any] = {"state": risk_of(record.run).state, "why": messages.why(record.run)}
         row["unsaved_state"] = record.run.unsaved
-        found.append(row | _about(record) | {"released": timestamp(record.released)})
+        found.append(row | _about(record) | {"released": report.timestamp(record.released)})
     return sorted(found, key=lambda row: row["started"] or "")
 
 
@@ -86,17 +121,13 @@ def _resources(found: list[dict[str, Any]]) -> list[str]:
 def _about(record: Record, over: bool = True) -> dict[str, Any]:
     run = record.run
     row = {"id": run.id, "operation": run.operation, "backend": run.backend and run.backend.type}
-    where = {
-        "state_address": run.state_address,
-        "workspace": run.workspace,
-        "directory": run.directory,
-    }
+    where = {name: getattr(run, name) for name in ("state_address", "workspace", "directory")}
     risk, lines = risk_of(run), messages.resource_lines(run)
     if over and risk.in_doubt:
         lines.insert(0, messages.state_line(Verdict(run, GONE_EARLIER, settled=0.0)))
-    risks: dict[str, Any] = {"untracked": untracked_as_json(run.untracked), "advice": lines}
+    risks: dict[str, Any] = {"untracked": report.untracked_as_json(run.untracked), "advice": lines}
     risks["blocks_retry"] = over and risk.blocks_retry
-    return row | where | {"started": timestamp(run.started)} | risks
+    return row | where | {"started": report.timestamp(run.started)} | risks
 
 
 def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
@@ -106,9 +137,7 @@ def _table(found: list[dict[str, Any]], columns: tuple[str, ...]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _plan(
-    store: Store, record: Record, signs: Signs, life: Liveness, settings: Settings, own: Own | None
-) -> str:
+def _plan(errand: Errand, record: Record, signs: Signs, life: Liveness) -> str:
     """By the same rules as a recovery, supposing that the run's lock is still there."""
     if life.condition == "orphaned":
         return "wait for the engine"
@@ -116,16 +145,16 @@ def _plan(
         return "watch its heartbeat, then settle it"
     if life.condition == "live":
         return "leave it alone"
-    environ = host.own_environ()
-    run, way = way_to(store, record.run, environ, settings.engines, own)
+    store, environ, settings = errand.store, errand.environ, errand.stop.settings
+    run, way = errand.way_to(record.run)
     if not (way or store.is_trusted):
         return "leave it to the next engine on its state"
-    if not run.backend or run.backend.type not in backends.TRAITS:
+    if not run.backend or not run.backend.is_known:
         return "report it: the backend is not known"
-    if not (run.locking and backends.keeps_locks(run.backend)):
+    if not (run.locking and run.backend.keeps_locks):
         return "remove the record"
     if not way:
-        return f"report it: {why_none(run)}"
+        return f"report it: {wording.words(identity.why_no_way(run))}"
     run = run._replace(version=run.version or "as a recovery would read it")
     source, others = liveness.source(record, signs), runs_in_sight(settings.engines, environ)
     is_dead = life.condition == "dead" and not keeps_children(store, record, signs)
@@ -141,33 +170,30 @@ def _plan(
     return "release its lock, if that is still held"
 
 
-def lock_as_json(address: str | None, holding: Holding | None) -> dict[str, Any]:
-    if not holding:
-        return {"state_address": address, "held": False}
-    holder = holding.holder
-    named = {name: getattr(holder, name) for name in ("id", "who", "operation")}
-    return {
-        "state_address": address,
-        "held": True,
-        "holder": named | {"created": timestamp(holder.created)},
-        "status": holding.status,
-        "why": holding.why,
-        "run": holding.run_id,
-        "manual_command": holding.manual,
-    }
+def show_lock(settings: Settings, as_json: bool) -> int:
+    if not (own := own_state()) or not own.access:
+        problem = "--lock needs a directory that is initialised for a backend"
+        raise BadInput(f"{problem}; write it like: terraform init && tfinit status --lock")
+    stop = Stop(settings._replace(hook=None, on_run=None, report=None))
+    return Supervisor(host.own_environ(), stop).perform(_show_lock(own, settings, as_json))
 
 
-def lock_as_text(address: str | None, holding: Holding | None) -> str:
-    if not holding:
-        return log.printable(f"{address} is not locked.")
-    holder, age = holding.holder, holding.age(time.time())
-    facts = {
-        "Holder": holder.who,
-        "Operation": holding.operation,
-        "Held for": age and f"{age}, since {timestamp(holder.created)}",
-        "Lock ID": holder.id,
-        "Alive?": holding.why,
-    }
-    lines = [f"  {name:<10} {value or 'not known'}" for name, value in facts.items()]
-    lines = [f"{address} is locked.", *lines, f"{holding.advice}:", f"  {holding.manual}"]
-    return "\n".join(map(log.printable, lines))
+async def _show_lock(own: Located, settings: Settings, as_json: bool) -> int:
+    address = own.run.state_address
+    try:
+        with tasks.within(limits.OUTAGE):
+            held = await who_holds.probe(own, settings)
+    except Exception as error:
+        if not (is_expected := isinstance(error, who_holds.Unreadable)):
+            log.fault("read the lock", error)
+        line = f"could not read the lock: {error if is_expected else 'the check did not finish'}"
+        log.error("lock_unknown", line, state_address=address)
+        return 1
+    if as_json:
+        lock = {"state_address": address, "held": bool(held), **(held.as_json() if held else {})}
+        click.echo(json.dumps({"version": 1, "lock": lock}, indent=2))
+    else:
+        lines = [f"{address} is {'' if held else 'not '}locked."]
+        lines += held.as_lines(time.time()) if held else []
+        click.echo("\n".join(map(log.printable, lines)))
+    return 0

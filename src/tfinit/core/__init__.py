@@ -1,1 +1,1 @@
-"""The rules. Pure: nothing here reads a clock, a file or a process."""
+"""The rules. They are pure: nothing here reads a clock, a file or a process."""

@@ -1,4 +1,4 @@
-"""Resource addresses as engines print them, such as ``module.net["a"].aws_vpc.main[0]``. Pure."""
+"""Resource addresses as engines print them, such as ``module.net["a"].aws_vpc.main[0]``."""
 
 import re
 from typing import NamedTuple

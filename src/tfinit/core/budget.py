@@ -1,20 +1,18 @@
-"""How a grace period is shared out. Pure arithmetic, in seconds from the first stop request."""
+"""How a grace period is shared out.
+
+The engines get as much of it as can be spared. Its end is a reserve, in which an engine that has
+not stopped is forced, the locks are released, and the hook runs. A ``Budget`` has the moment at
+which each of those steps is due.
+"""
 
 from math import inf
-from typing import NamedTuple
 
+from tfinit.core import limits
+from tfinit.core.hints import NamedTuple
 from tfinit.core.settings import Settings
 
-# What each part of the reserve would like to have.
-FORCE = 4.0
-RELEASE = 5.0  # unless a probe has shown what one takes
-RELEASE_PER_FURTHER_RUN = 0.25
-MARGIN = 1.0
-
-# The most that the reserve may take, as a share of the budget.
+# The most that the reserve may take, as a share of the grace period.
 FOR_ONE_RUN, PER_FURTHER_RUN, WITH_THE_HOOK = 0.2, 0.03, 0.5
-LONGEST_RESERVE = 45.0
-LONGEST_STOP = 120.0  # the slowest graceful stop that a drain leaves room for
 
 
 class Budget(NamedTuple):
@@ -34,17 +32,17 @@ def release_time(probe: float, to_take_lock: float) -> float:
 
 
 def share_out(settings: Settings, runs: int, measured: float | None = None) -> Budget:
-    """``measured`` is a ``release_time``."""
+    """In seconds from the beginning of the stop. ``measured`` is a ``release_time``."""
     grace, drain = settings.grace, settings.drain
     if drain is None:
         drain = inf if settings.forward_first else 0.0
     if grace is None:
         return Budget(drain)
 
-    further, one = max(0, runs - 1), measured or RELEASE
-    releases = min(one, RELEASE) + RELEASE_PER_FURTHER_RUN * further
+    further, one = max(0, runs - 1), measured or limits.RELEASE
+    releases = min(one, limits.RELEASE) + limits.FURTHER_RELEASE * further
     # A long grace period can afford a slow backend more time.
-    wanted = min(max(FORCE + releases + MARGIN, grace / 10), LONGEST_RESERVE)
+    wanted = min(max(limits.FORCING + releases + limits.MARGIN, grace / 10), limits.LONGEST_RESERVE)
     hook = min(settings.hook_timeout, grace / 5) if settings.hook or settings.on_run else 0.0
     if settings.reserve is None:
         squeeze = min(1.0, grace * WITH_THE_HOOK / (wanted + hook))
@@ -54,13 +52,13 @@ def share_out(settings: Settings, runs: int, measured: float | None = None) -> B
         reserve = min(settings.reserve, grace * 0.95)
         hook = min(hook, (grace - reserve) / 2)
 
-    margin = min(reserve / 5, max(MARGIN, reserve / 10))
+    margin = min(reserve / 5, max(limits.MARGIN, reserve / 10))
     usable = reserve - margin
-    release = max(usable * releases / (FORCE + releases), min(one, usable * 0.6))
+    release = max(usable * releases / (limits.FORCING + releases), min(one, usable * 0.6))
     if measured and measured > 3 * usable:  # not even the unlock would fit, so the state wins
         release = usable / 20
     force, finish = grace - reserve - hook, grace - margin - hook
-    last_drain = force - min(force / 3, LONGEST_STOP)
+    last_drain = force - min(force / 3, limits.SLOWEST_STOP)
     return Budget(
         interrupt=min(drain, last_drain),
         interrupt_answer=min(force, max(last_drain, grace * (1 - FOR_ONE_RUN) - hook)),
@@ -71,3 +69,41 @@ def share_out(settings: Settings, runs: int, measured: float | None = None) -> B
         exit=grace - margin,
         last=grace - margin / 2,
     )
+
+
+class Deadlines:
+    """The budget of a stop by the clock, which is worked out again whenever more is known."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.times = Budget()
+        self.cut_off = inf  # a deadline from outside, which holds whatever our own budget is
+        self.runs = 0  # the most that were alive at once
+        self.settings, self._has_grace = settings, settings.grace is not None
+        self._began = inf
+        self.release_time: float | None = None  # once a probe has shown it
+
+    def begin(self, now: float) -> None:
+        self._began = now
+        self._plan()
+
+    def count_runs(self, runs: int) -> None:
+        if runs > self.runs:
+            self.runs = runs
+            self._plan()
+
+    def offer_grace(self, grace: float, reserve: float | None = None) -> None:
+        """It is taken only if the user has given none."""
+        if not self._has_grace and grace < (self.settings.grace or inf):
+            reserve = self.settings.reserve or reserve
+            self.settings = self.settings._replace(grace=grace, reserve=reserve)
+            self._plan()
+
+    def limit(self, finish: float) -> None:
+        self.cut_off = min(self.cut_off, finish)
+        self.times = self.times._replace(finish=min(self.times.finish, finish))
+
+    def _plan(self) -> None:
+        if self._began < inf:
+            shares = share_out(self.settings, self.runs, self.release_time)
+            self.times = Budget(*(self._began + time for time in shares))
+            self.limit(self.cut_off)

@@ -1,12 +1,9 @@
-"""A lock's description of its holder, as engines print it and servers send it. Pure."""
+"""What a lock says of its holder, and what a probe of a lock can find."""
 
-import json
 import re
-from datetime import datetime
 from typing import NamedTuple
 
-_ID = re.compile(r"\w[\w./-]{0,254}", re.ASCII)  # it becomes an argument, so never an option
-_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:?\d\d)")
+from tfinit.core.reasons import Reason
 
 
 class Holder(NamedTuple):
@@ -23,43 +20,10 @@ class ProbeResult(NamedTuple):
     """The lock is free if there is neither a holder nor a problem."""
 
     holder: Holder | None = None
-    problem: str | None = None
+    problem: Reason | None = None
     stray: bool = False  # the probe may have taken the lock and failed to give it back
 
 
 def is_id(text: str) -> bool:
-    return bool(_ID.fullmatch(text))
-
-
-def from_output(output: str) -> Holder | None:
-    """The first ``Lock Info:`` block in an engine's output."""
-    fields: dict[str, str] = {}
-    block = output.partition("Lock Info:")[2]
-    for name, value in re.findall(r"(?m)^[│ ]+(\w+):[ \t]*(.*?)\r?$", block):
-        fields.setdefault(name, value)  # `Info` is free text, and comes last
-    return _holder(fields)
-
-
-def from_json(text: str) -> Holder | None:
-    try:
-        fields = json.loads(text)
-        return _holder({name: value for name, value in fields.items() if isinstance(value, str)})
-    except (ValueError, AttributeError, RecursionError):
-        return None
-
-
-def _holder(fields: dict[str, str]) -> Holder | None:
-    lock_id, who, operation, version, created = (
-        fields.get(name, "")[:255] for name in ("ID", "Who", "Operation", "Version", "Created")
-    )
-    return Holder(lock_id, who, operation, version, _time(created)) if is_id(lock_id) else None
-
-
-def _time(text: str) -> float | None:
-    if not (match := _TIME.match(text)):
-        return None
-    try:
-        stamp = datetime.fromisoformat(f"{match[1]}T{match[2]}{match[3].replace('UTC', 'Z')}")
-        return stamp.timestamp() if 1970 < stamp.year < 3000 else None
-    except ValueError:
-        return None
+    """An ID becomes an argument of an engine, so it must not look like an option."""
+    return bool(re.fullmatch(r"\w[\w./-]{0,254}", text, re.ASCII))

@@ -1,4 +1,4 @@
-"""What an engine's arguments ask for. Pure."""
+"""What an engine's arguments ask for, and which commands lock, write state or change resources."""
 
 import re
 import shlex
@@ -6,29 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # The `Operation` that each command writes into its lock.
-LOCKS_AS = {
-    "plan": "OperationTypePlan",
-    "apply": "OperationTypeApply",
-    "destroy": "OperationTypeApply",
-    "refresh": "OperationTypeRefresh",
-    "import": "OperationTypeInvalid",
-    "console": "OperationTypeInvalid",  # though not in every version
-    "taint": "taint",
-    "untaint": "untaint",
-    "state mv": "state-mv",
-    "state rm": "state-rm",
-    "state push": "state-push",
-    "state replace-provider": "state-replace-provider",
-}
+LOCKS_AS = {name: f"OperationType{name.title()}" for name in ("plan", "apply", "refresh")}
+LOCKS_AS |= {"destroy": "OperationTypeApply", "taint": "taint", "untaint": "untaint"}
+LOCKS_AS |= dict.fromkeys(("import", "console"), "OperationTypeInvalid")  # not every console locks
+LOCKS_AS |= {f"state {verb}": f"state-{verb}" for verb in ("mv", "rm", "push", "replace-provider")}
 FAILS_IF_UNLOCK_DOES = {"plan", "apply", "destroy", "refresh"}
 
 _GROUPS = {"state", "workspace", "providers"}
-_TAKES_VALUE = {
-    *("var", "var-file", "target", "target-file", "exclude", "exclude-file", "replace", "invoke"),
-    *("lock-timeout", "parallelism", "state", "state-out", "backup", "out", "config"),
-    *("generate-config-out", "json-into", "deprecation"),
-    *("backend-config", "plugin-dir", "policies"),
-}
+_TAKES_VALUE = """var var-file target target-file exclude exclude-file replace invoke lock-timeout
+    parallelism state state-out backup out config generate-config-out json-into deprecation
+    backend-config plugin-dir policies"""
 _FALSE = {"0", "f", "F", "false", "FALSE", "False"}
 
 
@@ -68,7 +55,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
             operand = word
             continue
         name, equals, value = word.lstrip("-").partition("=")
-        flags[name] = next(remaining, "") if name in _TAKES_VALUE and not equals else value
+        flags[name] = next(remaining, "") if name in _TAKES_VALUE.split() and not equals else value
     if flags.keys() & {"h", "help", "v", "version"}:
         return Invocation("other", chdir)
 
@@ -94,7 +81,7 @@ def writes_state(operation: str) -> bool:
 
 
 def changes_resources(operation: str) -> bool:
-    """`test` keeps its state in memory, so what it has not destroyed is in none."""
+    """`test` keeps its state in memory, so whatever it fails to destroy is untracked."""
     return writes_state(operation) or operation == "test"
 
 

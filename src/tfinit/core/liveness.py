@@ -1,22 +1,24 @@
-"""Is a recorded run dead? The one place that decides.
+"""Is a recorded run dead? This is the one place that decides.
 
-This file is told what a record says and what could be seen of its run. It may not look at anything.
-Silence, a missing file and "could not look" are never taken for death.
+A record outlives its tfinit, and whoever finds it may be in another container or on another
+machine. Releasing the lock of a run that is only frozen or cut off would let two runs write one
+state. So death needs proof: the run's end on record, its processes seen gone, its container or
+machine seen to have ended, or its credentials revoked. Silence and a missing file are no proof.
+
+``judge`` is told what the record says and what could be seen, and looks at nothing itself.
 """
 
 from typing import Literal, NamedTuple
 
-from tfinit.core import pod
+from tfinit.core import limits, pod
 from tfinit.core.ownership import Source
 from tfinit.core.pod import PodSigns
 from tfinit.core.process import HOST_PIDS, Place, Presence
+from tfinit.core.reasons import Reason, Why, because
 from tfinit.core.run import Record
 
-HEARTBEAT = 1.0
-STILL = 3.0  # watched for this long, a heartbeat has stopped
-LATELY = 30.0  # allows for clocks that differ
-SOON = 10.0
-LEASE, LEASE_HEARTBEAT = "lease", 10.0  # the identity of a Lease, as a life file
+LEASE = "lease"  # the identity of a life file that is really a Lease
+MISSED_BEATS = 3  # then a heartbeat has stopped
 
 Condition = Literal["live", "orphaned", "dead", "unsure"]
 
@@ -33,7 +35,8 @@ class LifeFile(NamedTuple):
 
     @property
     def stops_in(self) -> float:
-        return 3 * LEASE_HEARTBEAT if self.identity == LEASE else STILL
+        beat = limits.LEASE_HEARTBEAT if self.identity == LEASE else limits.HEARTBEAT
+        return MISSED_BEATS * beat
 
 
 class Signs(NamedTuple):
@@ -48,7 +51,7 @@ class Signs(NamedTuple):
 
 class Liveness(NamedTuple):
     condition: Condition
-    why: str
+    why: Reason
     proof_due: bool = False  # a short wait may well show it dead
     provisional: bool = False  # a short wait will show whether it lives
     assumed: bool = False
@@ -58,43 +61,42 @@ def judge(record: Record, signs: Signs, assume_dead_after: float | None = None) 
     run, file = record.run, signs.file
     visible = in_sight(record.place, signs.here)
     if run.ended is not None and (record.given_up or record.outlived):
-        return Liveness("dead", "its end is on record")
+        return Liveness("dead", Why.END_ON_RECORD)
     settling = run.ended is not None and (run.died or bool(run.interrupts))
     if visible and signs.supervisor == "alive":
-        return Liveness("live", "its tfinit is running", settling)
+        return Liveness("live", Why.TFINIT_RUNS, settling)
     if visible and signs.engine == "alive":
-        # Whoever still holds the file has interrupted it.
-        return Liveness("orphaned", "its engine outlived its tfinit", bool(file and file.locked))
+        # If the file is still locked, a canary has it, and has interrupted the engine.
+        return Liveness("orphaned", Why.ENGINE_OUTLIVED, bool(file and file.locked))
     if record.pod and not (file and file.locked) and (life := _by_its_pod(record, signs)):
         return life
     if file and (file.locked or file.beats):
         if record.outlived or (visible and signs.supervisor == "gone"):
-            return Liveness("orphaned", "its engine outlived its tfinit", True)
-        return Liveness("live", "its tfinit is running elsewhere", settling)
+            return Liveness("orphaned", Why.ENGINE_OUTLIVED, True)
+        return Liveness("live", Why.TFINIT_RUNS_ELSEWHERE, settling)
     if visible and signs.supervisor == signs.engine == "gone":
-        return Liveness("dead", "its processes are gone")
+        return Liveness("dead", Why.PROCESSES_GONE)
     if _rebooted(record, signs):
-        return Liveness("dead", "the machine has restarted since")
+        return Liveness("dead", Why.REBOOTED)
 
     silent_for = signs.now - file.touched if file else 0.0
     still = file is not None and file.still_for >= file.stops_in
     unlocked = file is not None and file.locked is False and _same_file(record, signs)
     let_go = unlocked and bool(file and (file.shares_locks or still))
     if record.held_by_init and let_go:  # the kernel ends a PID namespace with its PID 1
-        return Liveness("dead", "its container has ended")
+        return Liveness("dead", Why.CONTAINER_ENDED)
     if record.held_by_init and unlocked:
-        return Liveness("unsure", "this filesystem may not share file locks", True)
-    may_beat = bool(file) and not still and silent_for < LATELY and not let_go
+        return Liveness("unsure", Why.LOCKS_NOT_SHARED, True)
+    may_beat = bool(file) and not still and silent_for < limits.SILENCE and not let_go
     if run.ended is not None and not may_beat:
-        return Liveness("dead", "its end is on record")
+        return Liveness("dead", Why.END_ON_RECORD)
     due = run.ended is not None
     if file and assume_dead_after is not None and run.lock_id:
         if still and silent_for >= assume_dead_after:
-            why = f"it is assumed dead after {silent_for:.0f}s of silence (--assume-dead-after)"
-            return Liveness("dead", why, assumed=True)
-        due |= silent_for + SOON >= assume_dead_after
+            return Liveness("dead", because(Why.ASSUMED_DEAD, silent_for), assumed=True)
+        due |= silent_for + limits.RECOVERY >= assume_dead_after
     if may_beat:
-        return Liveness("live", "its tfinit was running elsewhere a moment ago", due, True)
+        return Liveness("live", Why.TFINIT_RAN_LATELY, due, True)
     return Liveness("unsure", _no_proof(record, signs), due)
 
 
@@ -102,12 +104,12 @@ def _by_its_pod(record: Record, signs: Signs) -> Liveness | None:
     run, file = record.run, signs.file
     if why := record.pod and pod.why_dead(record.pod, run.started, signs.pod):
         return Liveness("dead", why)
-    needs_its_token = run.backend is not None and run.backend.marks.get("login") == "pod"
+    needs_its_token = run.backend is not None and run.backend.needs_pods_token
     if not (needs_its_token and file and signs.pod.gone_for is not None) or run.backend_guessed:
         return None
     if pod.is_fenced(signs.pod, signs.now - file.touched):
-        return Liveness("dead", "its pod is deleted, and that pod's token can no longer write")
-    return Liveness("unsure", "its pod is deleted, but that pod's token may still work", True)
+        return Liveness("dead", Why.TOKEN_LAPSED)
+    return Liveness("unsure", Why.TOKEN_MAY_WORK, True)
 
 
 def source(record: Record, signs: Signs) -> Source:
@@ -120,7 +122,7 @@ def in_sight(there: Place, here: Place) -> bool:
 
 
 def _same_kernel(there: Place, here: Place) -> bool:
-    # With no namespaces there is no boot ID either, only a time that machines can share.
+    # A system with no namespaces has no boot ID either, and two machines can share a boot time.
     same_machine = bool(here.namespace) or there.machine == here.machine
     return bool(here.boot) and there.boot == here.boot and same_machine
 
@@ -145,14 +147,13 @@ def _rebooted(record: Record, signs: Signs) -> bool:
     return silent_since_boot and same_inode
 
 
-def _no_proof(record: Record, signs: Signs) -> str:
+def _no_proof(record: Record, signs: Signs) -> Reason:
     if not signs.file:
-        return "the file that shows whether its tfinit lives is missing"
+        return Why.NO_LIFE_FILE
     if signs.file.identity == LEASE or signs.pod.gone_for is not None:
-        what = "is silent" if signs.pod.gone_for is None else "is deleted"
-        return f"its pod {what}, but its container is not shown to have ended, and may still run"
+        return Why.POD_SILENT if signs.pod.gone_for is None else Why.POD_DELETED
     if not _same_kernel(record.place, signs.here):
-        return "it ran on another machine, which is silent but may only be frozen or cut off"
+        return Why.OTHER_MACHINE
     if not _same_file(record, signs):
-        return "this state directory is not shown to be the one that it used, and may be a copy"
-    return "its tfinit is gone, but its engine may still run where this tfinit cannot see it"
+        return Why.MAY_BE_A_COPY
+    return Why.OUT_OF_SIGHT

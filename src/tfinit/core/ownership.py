@@ -1,22 +1,21 @@
-"""Whose lock is it? The one place that decides.
+"""Whose lock is it? This is the one place that decides.
 
-This file is told what was observed of a run, and what a lock says of itself. It may not look at
-anything. A lock has no pid and host names repeat, so a matching ``Who`` and a time inside the run's
-life prove nothing: a twin that was queueing behind the run has both, and takes over the moment that
-the run unlocks. The proof is the lock's ID, read while the run was still at work.
+A lock has no pid, and host names repeat. So a matching ``Who`` and a time inside the run's life
+prove nothing: a twin that was queueing behind the run has both, and takes over the moment that the
+run unlocks. The proof is the lock's ID, read while the run was still at work; ``trusts`` says when
+such a read counts. Without an ID, a lock is the run's only if the run was seen holding it and was
+killed before it could unlock.
+
+``judge`` is told what was observed of a run and what a lock says, and looks at nothing itself.
 """
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tfinit.backends.base import TRAITS, keeps_locks, may_be_same
+from tfinit.core import invocation, limits
 from tfinit.core.holder import Holder
-from tfinit.core.invocation import LOCKS_AS
+from tfinit.core.reasons import Reason, Why, because
 from tfinit.core.run import IdProof, Run
-
-FRESH = 10.0  # seconds after the first sighting, in which any later one vouches for a read
-LOCKS_WITHIN = 3.0  # seconds from its start until an engine asks for the lock, as a rule
-STRAIGHT_AFTER = 10.0  # seconds after a kill, for locks that name no holder
 
 # Where the knowledge of a run comes from:
 #   watched       this tfinit saw it end
@@ -32,12 +31,12 @@ class Circumstances(NamedTuple):
     source: Source = "watched"
     others: Sequence[Run] = ()  # live runs in sight
     since_end: float = 0.0
-    doubt: str = ""  # why the lock that was read may be in another account or cluster
+    doubt: Reason | None = None  # why the lock that was read may be in another account or cluster
 
 
 class Ownership(NamedTuple):
     owner: Literal["ours", "foreign", "unknown"]
-    why: str
+    why: Reason
     may_change: bool = False  # worth asking again in a moment
 
 
@@ -57,9 +56,9 @@ class Sighting(NamedTuple):
 def may_read_early(run: Run) -> bool:
     """Whether a read could teach us the ID of this run's lock, and harm nobody."""
     backend = run.backend
-    if not backend or not keeps_locks(backend):
+    if not backend or not backend.keeps_locks:
         return False
-    if TRAITS[backend.type].probe == "state-rm" or run.backend_guessed or run.clock_stepped:
+    if not backend.shows_holder or run.backend_guessed or run.clock_stepped:
         return False
     return run.seen_holding is not None and not run.interrupts and run.ended is None
 
@@ -74,40 +73,40 @@ def trusts(run: Run, read: EarlyRead, sighting: Sighting) -> IdProof | None:
         return None
     if sighting.began is not None and sighting.began > read.ended:
         return "firm"
-    late = read.found_late and (read.holder.created or 0) > run.started + LOCKS_WITHIN
-    if read.ended > FRESH or late:
+    late = read.found_late and (read.holder.created or 0) > run.started + limits.LOCKING
+    if read.ended > limits.FRESH_EVIDENCE or late:
         return None
-    if sighting.at > read.ended + FRESH:
+    if sighting.at > read.ended + limits.FRESH_EVIDENCE:
         return "firm"
     return "prompt" if sighting.began is None else "provider"
 
 
 def judge(run: Run, holder: Holder | None, around: Circumstances) -> Ownership | None:
     """None if there is no lock, and that is shown."""
-    if around.doubt and not (holder and holder.id == run.lock_id and _names_holder(run)):
+    if around.doubt and not (has_id_of(run, holder) and _names_holder(run)):
         return Ownership("unknown", around.doubt)
     if not around.dead and run.ended is None and run.seen_holding is None:
-        return NOT_YET
+        return Ownership("unknown", Why.NOT_YET)
     if holder is None:
         return None
     if not run.locking:
-        return Ownership("foreign", "the run took no lock")
+        return Ownership("foreign", Why.TOOK_NO_LOCK)
     unrecorded = around.source != "watched" and holder.operation == "state-rm"
     if unrecorded or (run.probe_id and may_be_a_probes(run, holder)):
-        return Ownership("unknown", "it may be from a probe of tfinit's that was cut short", True)
+        return Ownership("unknown", Why.MAY_BE_A_PROBES, True)
     by_id = bool(run.lock_id) and _names_holder(run)
     misfit = None if by_id else _misfit(run, holder)
     if by_id and run.lock_id != holder.id:
-        misfit = _successor(run, holder, "the run held its lock under another ID")
+        misfit = _successor(run, holder, Why.OTHER_ID)
     if misfit and misfit.owner == "foreign":
         return misfit
     if heir := None if by_id else heir_of(run, around.others):
-        return Ownership("foreign", f"another engine (pid {heir.pid}) has taken it since")
+        return Ownership("foreign", because(Why.HEIR, heir.pid))
     if misfit:
         return misfit
     for other in around.others:
         if _is_rival(other, run, holder, by_id):
-            return Ownership("unknown", f"another live engine (pid {other.pid}) could own it", True)
+            return Ownership("unknown", because(Why.RIVAL, other.pid), True)
     return judge_end(run, around)
 
 
@@ -116,24 +115,29 @@ def judge_end(run: Run, around: Circumstances) -> Ownership:
     if run.seen_holding is None:
         return _NEVER_SEEN
     if not around.dead:
-        return Ownership("unknown", "the run and its children are not shown to be dead")
+        return Ownership("unknown", Why.NOT_DEAD)
     if run.backend_guessed:
-        return Ownership("unknown", "the saved plan is unreadable, so its backend is not known")
+        return Ownership("unknown", Why.UNREADABLE_PLAN)
     if run.lock_id and _names_holder(run):
         if not has_sure_id(run):
-            why = "the run failed so soon that it may have unlocked before its ID was read"
-            return Ownership("unknown", why)
-        return Ownership("ours", "it has the ID that the run held it under")
+            return Ownership("unknown", Why.FAILED_TOO_SOON)
+        return Ownership("ours", Why.SAME_ID)
     if run.interrupts or not run.died:
-        why = "its ID was not read in time, and the run may have unlocked and another taken over"
-        return Ownership("unknown", why)
+        return Ownership("unknown", Why.MAY_HAVE_UNLOCKED)
     if run.contested or around.source == "moved record":
-        why = "its ID was not read in time, and another tfinit may have released the run's lock"
-        return Ownership("unknown", why)
-    just_now = around.source == "watched" and around.since_end < STRAIGHT_AFTER
+        return Ownership("unknown", Why.MAY_BE_RELEASED)
+    just_now = around.source == "watched" and around.since_end < limits.FRESH_EVIDENCE
     if not _names_holder(run) and not (just_now and run.left_providers):
-        return Ownership("unknown", "it names no holder, and the run was not killed just now")
-    return Ownership("ours", "the run was seen holding it, and died before it could unlock")
+        return Ownership("unknown", Why.NAMES_NO_HOLDER)
+    return Ownership("ours", Why.DIED_HOLDING)
+
+
+def knows_id(run: Run) -> bool:
+    return bool(run.lock_id)
+
+
+def has_id_of(run: Run, holder: Holder | None) -> bool:
+    return holder is not None and holder.id == run.lock_id
 
 
 def has_sure_id(run: Run) -> bool:
@@ -143,15 +147,25 @@ def has_sure_id(run: Run) -> bool:
 
 
 def may_be_from(run: Run, holder: Holder) -> bool:
-    """Enough to tell a person, and not for a release."""
+    """This is enough to tell a person about the run, and not enough for a release."""
+    if run.lock_id:
+        return has_id_of(run, holder)
     misfit = _misfit(run, holder)
     return run.locking and (not misfit or misfit.owner != "foreign")
 
 
 def lock_as_left(run: Run) -> Holder:
     """What a probe would find if the run's own lock were still there."""
-    who, operation = "".join(run.who[:1]), LOCKS_AS.get(run.operation, "")
+    who, operation = "".join(run.who[:1]), invocation.LOCKS_AS.get(run.operation, "")
     return Holder(run.lock_id or "0", who, operation, run.version, run.seen_holding or run.started)
+
+
+def probe_id_for(run: Run) -> str:
+    """It follows from the record, so a recovery knows a stray probe even if that was not noted."""
+    import uuid
+
+    name = f"tfinit {run.key} {run.started} {run.who!a}"
+    return run.probe_id or str(uuid.uuid5(uuid.NAMESPACE_OID, name))
 
 
 def may_be_a_probes(run: Run, holder: Holder) -> bool:
@@ -159,7 +173,8 @@ def may_be_a_probes(run: Run, holder: Holder) -> bool:
 
 
 def may_share_state(one: Run, other: Run) -> bool:
-    if not other.locking or not may_be_same(other.backend, one.backend):
+    differs = one.backend and other.backend and not other.backend.may_be(one.backend)
+    if differs or not other.locking:
         return False
     # One remote workspace goes by several local names.
     return other.backend is None or other.workspace == one.workspace or not _names_holder(one)
@@ -167,7 +182,7 @@ def may_share_state(one: Run, other: Run) -> bool:
 
 def heir_of(run: Run, others: Sequence[Run]) -> Run | None:
     """A run that was seen holding the very same lock after this one, which shows that it let go."""
-    if not run.backend or not run.backend.marks or run.backend_guessed:
+    if not run.backend or not run.backend.fingerprint or run.backend_guessed:
         return None
     since = run.seen_holding or run.ended
     for other in others:
@@ -178,42 +193,42 @@ def heir_of(run: Run, others: Sequence[Run]) -> Run | None:
     return None
 
 
-NOT_YET = Ownership("unknown", "the run is not shown to be dead, and may yet take the lock")
-# The engine that came next in a script may hold it, and be seen or gone in a moment.
-_NEVER_SEEN = Ownership("unknown", "the run was never seen holding a lock", True)
+# This is worth asking again: a script's next engine may hold the lock, and will soon be sighted.
+_NEVER_SEEN = Ownership("unknown", Why.NEVER_SEEN, True)
 
 
 def _misfit(run: Run, holder: Holder) -> Ownership | None:
     """Why this lock is not, or not surely, the one that the run was seen holding."""
     if not _names_holder(run):
-        return None if run.seen_holding else Ownership("unknown", _NEVER_SEEN.why)
+        return None if run.seen_holding else Ownership("unknown", Why.NEVER_SEEN)
     if holder.created is None:
-        return Ownership("unknown", "it does not say when it was created")
+        return Ownership("unknown", Why.UNDATED)
     if holder.stamped_by_server:
         if run.started <= holder.created <= (run.seen_holding or 0) and not run.clock_stepped:
             return None
-        return Ownership("unknown", "by the server's clock it is not from the run's beginning")
+        return Ownership("unknown", Why.SERVERS_CLOCK)
 
     if holder.who not in run.who:
-        return Ownership("foreign" if "@" in holder.who else "unknown", f"{holder.who} holds it")
+        is_named = "@" in holder.who
+        return Ownership("foreign" if is_named else "unknown", because(Why.OTHER_USER, holder.who))
     if run.clock_stepped:
-        return Ownership("unknown", "the clock was set while the run began")
+        return Ownership("unknown", Why.CLOCK_STEPPED)
     if holder.created < run.started:
-        return Ownership("foreign", "it is older than the run")
+        return Ownership("foreign", Why.OLDER)
     if run.seen_holding is None and holder.created > (run.ended or holder.created):
-        return Ownership("foreign", "it was created after the run ended")
-    if holder.operation != LOCKS_AS.get(run.operation):
-        why = f"it is held for another operation ({holder.operation})"
+        return Ownership("foreign", Why.CREATED_AFTER_END)
+    if holder.operation != invocation.LOCKS_AS.get(run.operation):
+        why = because(Why.OTHER_OPERATION, holder.operation)
         # Any command takes a lock as `init` while it creates a missing state.
         return Ownership("unknown" if holder.operation == "init" else "foreign", why)
     if run.seen_holding is None:
         return _NEVER_SEEN
     if holder.created > run.seen_holding:
-        return _successor(run, holder, "it was created after the run had its own")
+        return _successor(run, holder, Why.CREATED_AFTER_OURS)
     if not run.version:
-        return Ownership("unknown", "the engine's version could not be read")
+        return Ownership("unknown", Why.NO_VERSION)
     if holder.version.partition("-")[0] != run.version.partition("-")[0]:
-        return Ownership("foreign", f"it is held by another version ({holder.version})")
+        return Ownership("foreign", because(Why.OTHER_VERSION, holder.version))
     return None
 
 
@@ -222,14 +237,14 @@ def _ended_by_itself(run: Run) -> bool:
     return run.ended is not None and not (run.interrupts or run.died or killed_at_prompt)
 
 
-def _successor(run: Run, holder: Holder, why: str) -> Ownership:
-    relocks = run.backend is not None and TRAITS[run.backend.type].relocks
+def _successor(run: Run, holder: Holder, why: Why) -> Ownership:
+    relocks = run.backend is not None and run.backend.relocks
     could_be_ours = relocks and (holder.who in run.who or not holder.who)
     return Ownership("unknown" if could_be_ours else "foreign", why)
 
 
 def _names_holder(run: Run) -> bool:
-    return run.backend is None or TRAITS[run.backend.type].names_holder
+    return run.backend is None or run.backend.names_holder
 
 
 def _is_rival(other: Run, run: Run, holder: Holder, by_id: bool) -> bool:

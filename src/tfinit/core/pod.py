@@ -1,12 +1,12 @@
-"""Which container of which pod a run was in, and what Kubernetes can prove of its death. Pure.
+"""Which container of which pod a run was in, and what Kubernetes can prove of its death.
 
 A pod that is missing, overdue or silent may still run, so none of that is proof by itself.
 """
 
 from typing import NamedTuple
 
-SILENT_FOR = 30.0
-REFUSED_AFTER = 20.0  # a deleted pod's token; the API server remembers a good one for 10 s
+from tfinit.core import limits
+from tfinit.core.reasons import Why
 
 
 class Pod(NamedTuple):
@@ -27,20 +27,20 @@ class PodSigns(NamedTuple):
 
 
 def replaces(ours: Pod, theirs: Pod) -> bool:
-    """No two pods have one name at a time."""
+    """Whether ours has taken its name, which shows that it is deleted."""
     return all(theirs[:4]) and all(ours[:4]) and ours[:3] == theirs[:3] and ours.uid != theirs.uid
 
 
-def why_dead(theirs: Pod, run_started: float, signs: PodSigns) -> str | None:
+def why_dead(theirs: Pod, run_started: float, signs: PodSigns) -> Why | None:
     ours = signs.ours
     if ours and all(theirs[3:]) and ours[3:5] == theirs[3:5] and ours.start != theirs.start:
-        return "its container has been restarted as this one"
+        return Why.CONTAINER_RESTARTED
     # The status can lag behind a restart, so it has to be of the container that had this run.
     if any(started <= run_started < finished for started, finished in signs.ended):
-        return "Kubernetes shows its container as terminated"
+        return Why.CONTAINER_TERMINATED
     return None
 
 
 def is_fenced(signs: PodSigns, silent_for: float) -> bool:
     """Whether the pod's own token is refused by now."""
-    return (signs.gone_for or 0) >= REFUSED_AFTER and silent_for >= SILENT_FOR
+    return (signs.gone_for or 0) >= limits.TOKEN_LAPSE and silent_for >= limits.SILENCE

@@ -1,6 +1,6 @@
 """What a process is, and where it is."""
 
-from typing import Literal, NamedTuple
+from tfinit.core.hints import Literal, NamedTuple
 
 HOST_PIDS = "pid:[4026531836]"  # Linux gives its first PID namespace a fixed number
 

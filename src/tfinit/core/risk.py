@@ -1,4 +1,4 @@
-"""Is a retry safe? The one place that decides. Pure.
+"""Is a retry safe? This is the one place that decides.
 
 An apply that ends badly can leave objects that its state lacks, and the next apply would make them
 again. ``risk_of`` says whether that can happen. The word for the state, the release of the lock,
@@ -11,13 +11,10 @@ There are three proofs: a success, the engine's own unlock, and a reading of the
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-from tfinit.backends import base as backends
-from tfinit.core.invocation import changes_resources
+from tfinit.core import invocation, limits
 from tfinit.core.run import Record, Run
-from tfinit.journal.compare import Ending, Journal, Objects, Untracked, compare
 
 State = Literal["saved", "uncertain", "errored", "unknown"]
-WARN_FOR = 7 * 24 * 3600
 
 
 class Cause(Enum):
@@ -42,12 +39,8 @@ class Risk(NamedTuple):
     @property
     def in_doubt(self) -> bool:
         """Whether a person should look at the state, even if a retry may go ahead."""
-        return self.cause not in (
-            Cause.NONE,
-            Cause.NO_SIGN,
-            Cause.FAILED_UNSEEN,
-            Cause.NOTHING_LOST,
-        )
+        harmless = Cause.NONE, Cause.NO_SIGN, Cause.FAILED_UNSEEN, Cause.NOTHING_LOST
+        return self.cause not in harmless
 
 
 def risk_of(run: Run) -> Risk:
@@ -58,10 +51,10 @@ def risk_of(run: Run) -> Risk:
 def _risk_of(run: Run) -> Risk:
     if run.unsaved:
         return Risk("errored", Cause.UPLOAD_FAILED, True)
-    if not changes_resources(run.operation) or run.never_began or run.succeeded:
+    if not invocation.changes_resources(run.operation) or run.never_began or run.succeeded:
         return Risk("saved", Cause.NONE)
     known, creates = run.untracked, run.creates
-    is_abrupt, may_hide_upload = _is_abrupt(run), run.read_only or run.unsearched
+    is_abrupt, may_hide_upload = ended_abruptly(run), run.read_only or run.unsearched
     is_unseen = run.ended is None or (may_hide_upload and not (is_abrupt or run.lost_providers))
     doubt: State = "unknown" if is_unseen else "uncertain"
     if known and known.harms_retry:
@@ -69,8 +62,9 @@ def _risk_of(run: Run) -> Risk:
 
     is_stopped = bool(run.interrupts or run.lost_providers)
     has_failed = is_stopped or run.status is not None
-    # An engine that never had a provider or a provisioner has made nothing.
-    was_idle = run.locking and run.seen_holding is None
+    # An engine that never had a provider or a provisioner has made nothing. A record with no end
+    # may be a moment behind, and then only a lock that was left would show that.
+    was_idle = run.locking and not run.seen_holding and bool(run.ended or lock_outlasts(run))
     is_whole = bool(known and known.complete and known.compared)
     if creates and known and is_whole:
         if known.tainted:
@@ -79,7 +73,7 @@ def _risk_of(run: Run) -> Risk:
             return Risk(doubt, Cause.NOTHING_LOST)
         return Risk("unknown", Cause.NO_SIGN) if may_hide_upload else Risk("saved", Cause.NONE)
 
-    may_not_have_saved = run.unlocked is False or (has_failed and not _has_let_go(run))
+    may_not_have_saved = run.unlocked is False or (has_failed and not has_unlocked(run))
     if may_hide_upload and has_failed and not (is_abrupt or was_idle):
         return Risk(doubt, Cause.UNSEARCHED, creates)
     if is_abrupt or (may_not_have_saved and not was_idle):
@@ -90,42 +84,27 @@ def _risk_of(run: Run) -> Risk:
     if run.lost_providers and not creates:
         return Risk(doubt, Cause.NEXT_PLAN_SHOWS)
     if creates and has_failed and not was_idle and not (known and known.complete):
-        return (
-            Risk(doubt, Cause.STOPPED_UNSEEN)
-            if is_stopped
-            else Risk("unknown", Cause.FAILED_UNSEEN)
-        )
+        stopped, failed = Risk(doubt, Cause.STOPPED_UNSEEN), Risk("unknown", Cause.FAILED_UNSEEN)
+        return stopped if is_stopped else failed
     is_shown = run.unlocked and not may_hide_upload
     return Risk("saved", Cause.NONE) if is_shown else Risk("unknown", Cause.NO_SIGN)
 
 
 def is_in_force(warning: Record, now: float) -> bool:
-    """One that blocks a retry does not lapse, unless its run was under ``--unlock own``."""
+    """A warning that blocks a retry does not lapse, unless its run was under ``--unlock own``."""
     lasts = warning.policy != "own" and risk_of(warning.run).blocks_retry
-    return lasts or now - (warning.released or 0) < WARN_FOR
-
-
-def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked:
-    """What the journal has that the state lacks. ``state`` is None if it was not read."""
-    if run.succeeded:  # even a journal with a gap has nothing to add
-        return Untracked()
-    is_abrupt = _is_abrupt(run) or "cancelled" in journal.marks
-    is_disturbed = bool(run.interrupts or run.lost_providers or "disturbed" in journal.marks)
-    cut_short = is_abrupt or is_disturbed or "closed" not in journal.marks
-    saved = _has_let_go(run) and not (is_abrupt or run.unsaved or run.read_only or run.unsearched)
-    were_absent = bool(run.untracked and run.untracked.were_absent)
-    return compare(journal, state, Ending(cut_short, saved), were_absent)
+    return lasts or now - (warning.released or 0) < limits.WARNING_LIFE
 
 
 def lock_outlasts(run: Run) -> bool:
-    return bool(run.locking and run.backend and backends.keeps_locks(run.backend))
+    return bool(run.locking and run.backend and run.backend.keeps_locks)
 
 
-def _is_abrupt(run: Run) -> bool:
+def ended_abruptly(run: Run) -> bool:
     """Whether it may have ended before its last save. A second interrupt cancels that."""
     return run.ended is None or run.died or run.interrupts > 1
 
 
-def _has_let_go(run: Run) -> bool:
-    """An engine unlocks only after its last save. Where no lock is left, its exit has to do."""
+def has_unlocked(run: Run) -> bool:
+    """An engine unlocks only after its last save. Where no lock outlasts it, it always unlocks."""
     return bool(run.unlocked) if lock_outlasts(run) else True

@@ -1,4 +1,4 @@
-"""All that was observed of one engine's life. Pure, and free of secrets: a record holds this."""
+"""All that was observed of one engine's life. A record holds this, so it has no secret."""
 
 import os
 import shlex
@@ -6,12 +6,12 @@ import signal
 import zlib
 from typing import Any, Literal, NamedTuple
 
-from tfinit.backends import state_address
+from tfinit.core.backend import Backend
 from tfinit.core.invocation import exits_2_only_in_a_crash
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.settings import Policy
-from tfinit.journal.compare import Untracked
+from tfinit.core.untracked import Untracked
 
 # off       --no-shield
 # bypassed  the engine was not called through the shield
@@ -20,14 +20,6 @@ NoJournal = Literal["off", "bypassed"]
 # that was there soon after it.
 IdProof = Literal["firm", "provider", "prompt"]
 PANIC, GO_FATAL = 11, 2
-
-
-class Backend(NamedTuple):
-    """Settings in lower case are the backend block's; in upper case, environment variables."""
-
-    type: str
-    settings: dict[str, Any]
-    marks: dict[str, str] = {}  # what else tells this place from one with the same settings
 
 
 class Run(NamedTuple):
@@ -48,7 +40,7 @@ class Run(NamedTuple):
     backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
 
     seen_holding: float | None = None  # the first sighting
-    clock_stepped: bool = False  # before that, so its times say nothing about a lock's
+    clock_stepped: bool = False  # before that sighting, so its times cannot be compared to a lock's
     lock_id: str | None = None  # trusted after the early read, or judged to be its own afterwards
     id_proof: IdProof = "firm"
     probe_id: str | None = None  # set for as long as a probe of ours may hold the lock
@@ -94,23 +86,25 @@ class Run(NamedTuple):
     @property
     def engine(self) -> str:
         """What a person types to use its state, in any checkout that is initialised for it."""
-        has_no_choice = self.backend and self.backend.type in ("cloud", "remote", "http")
-        if self.workspace == "default" and has_no_choice:
+        if self.workspace == "default" and self.backend and not self.backend.has_default_workspace:
             return self.program
         return f"TF_WORKSPACE={shlex.quote(self.workspace)} {self.program}"
 
     @property
     def state_address(self) -> str | None:
-        backend = self.backend
-        return backend and state_address.of(*backend, self.workspace, self.directory or "")
+        return self.backend and self.backend.address(self.workspace, self.directory or "")
 
     @property
     def label(self) -> dict[str, object]:
-        """The fields that tell a log's reader which run is meant."""
+        """The fields that tell a log's reader which run and lock are meant."""
+        lock = {"lock_id": self.lock_id, "holder": self.seen_holding and "".join(self.who[:1])}
+        return self.state_label | {name: value for name, value in lock.items() if value}
+
+    @property
+    def state_label(self) -> dict[str, object]:
         fields: dict[str, object] = {"run": self.operation, "run_id": self.id}
         fields |= {"state_address": self.state_address, "dir": self.directory}
         fields |= {"workspace": self.workspace != "default" and self.workspace}
-        fields |= {"lock_id": self.lock_id, "holder": self.seen_holding and "".join(self.who[:1])}
         return {name: value for name, value in fields.items() if value}
 
     @property
@@ -136,7 +130,7 @@ class Run(NamedTuple):
 
     @property
     def never_began(self) -> bool:
-        """These signals only kill an engine that has not yet set itself up."""
+        """SIGINT and SIGTERM kill an engine only while it starts, which is before it locks."""
         return self.exit_code in (-signal.SIGINT, -signal.SIGTERM) and self.seen_holding is None
 
     @property
@@ -151,6 +145,29 @@ class Run(NamedTuple):
         return code == PANIC or (code < 0 and not self.never_began)
 
 
+class Observed:
+    """The one writer of a run. Whoever learns a fact notes it here, and all read the same run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def note(self, **facts: Any) -> None:
+        if any(getattr(self.run, name) != value for name, value in facts.items()):
+            self.run = self.run._replace(**facts)
+
+    def merge(self, told: Run) -> None:
+        """Take in what the tfinit below us that owns the run knows of it."""
+        theirs = "version seen_holding lock_id forced unsaved"
+        either = "interrupts lost_providers left_providers contested clock_stepped unlock_sent"
+        self.note(
+            **{name: getattr(told, name) or getattr(self.run, name) for name in theirs.split()},
+            **{name: max(getattr(told, name), getattr(self.run, name)) for name in either.split()},
+            probe_id=told.probe_id,
+            id_proof=told.id_proof,
+            status=told.status if self.run.status is None else self.run.status,
+        )
+
+
 class Record(NamedTuple):
     """What is kept of a run, for whoever has to settle it if its tfinit is killed."""
 
@@ -163,7 +180,7 @@ class Record(NamedTuple):
     outlived: bool = False  # the engine was seen alive after its tfinit
     given_up: bool = False  # its tfinit could not settle it, and is done with it
     accepted: bool = False  # a person has dealt with its state
-    released: float | None = None  # in a warning: when its lock was
+    released: float | None = None  # when its lock was released, if this record is a warning
     pod: Pod | None = None
 
     def policy_with(self, asked: Policy) -> Policy:

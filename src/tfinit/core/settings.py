@@ -1,9 +1,10 @@
-"""What the user asked for, and how its values are spelled."""
+"""What the user asked for, and how its values are spelled. It is fixed before anything starts."""
 
 import re
 import signal
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+
+from tfinit.core.hints import Literal, NamedTuple
 
 Policy = Literal["own", "safe", "never"]
 POLICIES: tuple[Policy, ...] = ("own", "safe", "never")  # each stricter than the last
@@ -14,8 +15,8 @@ class BadInput(Exception):
     """Its text is for the user."""
 
 
-def stricter(one: Policy, other: Policy) -> Policy:
-    return max(one, other, key=POLICIES.index)
+def stricter(*policies: Policy) -> Policy:
+    return max(policies, key=POLICIES.index)
 
 
 class Settings(NamedTuple):
@@ -33,8 +34,12 @@ class Settings(NamedTuple):
     state_dir: str | None = None
     report: str | None = None
     engines: tuple[str, ...] = ()
-    shield: bool | None = None  # unless it was asked for, a run gets no session of its own
-    recovers_all: bool = True  # at its start; False if a tfinit above has, in the same directory
+    plugin_cache: str | None = None
+    shield: bool | None = None  # None is the default: shielded, but with no session of its own
+    recovers_all: bool = True  # at its start; a tfinit above may have done so in that directory
+    unlock_above: Policy = "own"  # the strictest policy above us, which holds for our own runs
+    home: Mapping[str, str] = {}  # the variables that say where the default state directory is
+    passed_down: Mapping[str, str] = {}  # for the tfinits below us
     group: bool = False
     warn_reaped: bool = False
     successes: tuple[int, ...] = ()
@@ -54,7 +59,7 @@ def parse_duration(text: str) -> float:
     """Seconds in ``90``, ``90s``, ``1.5m``, ``1h30m`` or ``500ms``."""
     rest = text.strip().lower()
     if (whole := rest.removesuffix("s")).isascii() and whole.isdecimal() and len(whole) < 8:
-        return float(whole)  # compiling the pattern would be felt in a launch
+        return float(whole)  # this spares most launches the compiling of the pattern
     parts = []
     while part := re.match(_PART, rest):
         parts.append((float(part[1]), part[2]))

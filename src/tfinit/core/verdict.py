@@ -1,36 +1,39 @@
-"""What became of a run's lock and state."""
+"""What became of a run's lock and state, and the rules that join the two.
+
+The lock says something about the state: an engine unlocks only after its last save. And the state
+decides about the lock: one that is the run's own still stays if a retry would not be safe.
+"""
 
 import os
 import shlex
 from typing import Literal, NamedTuple
 
-from tfinit.backends import base as backends
 from tfinit.core import invocation
 from tfinit.core.holder import Holder
-from tfinit.core.risk import Cause, Risk, State, lock_outlasts, risk_of
+from tfinit.core.reasons import Reason, Why
+from tfinit.core.risk import Risk, State, lock_outlasts, risk_of
 from tfinit.core.run import Run
 from tfinit.core.settings import Policy
-
-UNFOLLOWED = "this command can hold the lock for a while, and tfinit cannot tell whether it did"
-WOULD_RELEASE = "it would be released"
-PASSED_ON = "a later run has held it since"
-KEPT_BY_CHOICE = "it is the run's, but --unlock is never"
-KEPT_FROM_RETRY = "it is the run's, and it stops a retry that would not be safe"
 
 
 class LockStatus(NamedTuple):
     word: Literal["free", "released", "kept", "foreign", "unknown", "unchecked"]
-    why: str
+    why: Reason
     lock_id: str | None = None  # only of a lock that is or was ours
     holder: Holder | None = None
-    manual: str | None = None
+    manual: str | None = None  # the command that releases it
+    life: Reason | None = None  # why its run is taken for dead or not, where that matters
 
     @property
     def remains(self) -> bool:
         return self.word in ("kept", "unknown")
 
+    @property
+    def was_the_runs(self) -> bool:
+        return bool(self.lock_id)
 
-GONE_EARLIER = LockStatus("unchecked", "it was gone when the run was settled")
+
+GONE_EARLIER = LockStatus("unchecked", Why.GONE_EARLIER)
 
 
 class Verdict(NamedTuple):
@@ -50,15 +53,9 @@ class Verdict(NamedTuple):
 
     @property
     def restore(self) -> str | None:
-        """It passes the run's own lock, which goes on keeping everybody else out."""
+        """The command ignores the run's own lock, which goes on keeping everybody else out."""
         run, options = self.run, ["-lock=false"] * self.run.still_locks
         return by_hand(run, "state", "push", *options, run.unsaved) if run.unsaved else None
-
-    @property
-    def unremarkable(self) -> bool:
-        """Nothing shows that its state was saved, but nor does anything suggest otherwise."""
-        is_quiet = self.risk.cause in (Cause.NO_SIGN, Cause.FAILED_UNSEEN)
-        return is_quiet and (self.calm or not self.lock.remains)
 
     @property
     def needs_attention(self) -> bool:
@@ -88,8 +85,24 @@ class Verdict(NamedTuple):
     @property
     def crashed(self) -> bool:
         run = self.run
-        left_its_lock = run.status is None and not run.interrupts and bool(self.lock.lock_id)
+        left_its_lock = run.status is None and not run.interrupts and self.lock.was_the_runs
         return (run.died or left_its_lock) and not run.forced
+
+
+class VerdictReached(NamedTuple):
+    """News for the supervisor. If the verdict is not ``settled``, it is the one so far."""
+
+    key: str
+    verdict: Verdict | None  # None if it was no run after all, but a version manager
+    speak: bool = False
+    ended_at: float | None = None  # by the monotonic clock, if the run is one that we watch
+
+
+class ProblemFound(NamedTuple):
+    """News for the report. ``blocks`` are the runs because of which an apply was refused."""
+
+    text: str
+    blocks: tuple[Verdict, ...] = ()
 
 
 def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False) -> Run:
@@ -98,33 +111,32 @@ def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False
     ``watched``: it ended just now, so nobody can have unlocked for it by hand.
     ``disturbed``: its journal tells of an interrupt.
     """
-    if lock.lock_id:
+    if lock.was_the_runs:
         return run._replace(unlocked=False)
-    is_gone = lock.word in ("free", "foreign") or lock.why == PASSED_ON
+    is_gone = lock.word in ("free", "foreign") or lock.why is Why.PASSED_ON
     if not (is_gone and run.backend and lock_outlasts(run)):
         return run
     if watched:
         return run._replace(unlocked=True)
-    if backends.TRAITS[run.backend.type].lapses or run.unlock_sent:
+    if run.backend.lapses or run.unlock_sent:
         return run
-    was_struck = (run.died or run.ended is None) and not (
-        run.interrupts or disturbed or run.unsaved
-    )
-    if run.unlocked is False or was_struck:  # the engine cannot have, so it was a person
+    may_have_unlocked = run.interrupts or disturbed or run.unsaved
+    was_struck = (run.died or run.ended is None) and not may_have_unlocked
+    if run.unlocked is False or was_struck:  # the engine cannot have unlocked, so a person did
         return run._replace(overruled=True)
     return run._replace(unlocked=True)
 
 
-def why_unchecked(run: Run, troubled: bool) -> str | None:
+def why_unchecked(run: Run, troubled: bool) -> Why | None:
     """None if the run may have left a lock. ``troubled``: it was stopped, or died."""
     if run.died and invocation.may_lock_briefly(run.operation):
-        return UNFOLLOWED
+        return Why.MAY_LOCK_BRIEFLY
     if not run.locking:
-        return "the run takes no lock"
+        return Why.TAKES_NO_LOCK
     if run.never_began:
-        return "it was stopped before it began"
+        return Why.NEVER_BEGAN
     shown = run.succeeded and run.operation in invocation.FAILS_IF_UNLOCK_DOES
-    return "no sign of failure" if shown and not troubled and not run.probe_id else None
+    return Why.SUCCEEDED if shown and not troubled and not run.probe_id else None
 
 
 def is_in_the_way(run: Run, lock: LockStatus) -> bool:
@@ -135,14 +147,14 @@ def is_in_the_way(run: Run, lock: LockStatus) -> bool:
     return was_there_first if run.status is None else not run.succeeded
 
 
-def why_kept(run: Run, policy: Policy) -> str | None:
+def why_kept(run: Run, policy: Policy) -> Why | None:
     """Why a lock that is the run's has to stay."""
-    if run.unsaved and run.backend and not backends.TRAITS[run.backend.type].names_holder:
-        return "the engine keeps it on purpose after a failed upload"
+    if run.unsaved and run.backend and not run.backend.names_holder:
+        return Why.KEPT_BY_ENGINE
     if policy == "never":
-        return KEPT_BY_CHOICE
+        return Why.KEPT_BY_CHOICE
     if policy == "safe" and risk_of(run._replace(unlocked=False)).blocks_retry:
-        return KEPT_FROM_RETRY
+        return Why.KEPT_FROM_RETRY
     return None
 
 
@@ -152,7 +164,7 @@ def by_hand(run: Run, *arguments: str) -> str:
 
 
 def from_anywhere(run: Run, command: str | None) -> str | None:
-    """For programs: the same, but in the run's own directory for as long as that exists."""
+    """Such a command for programs: it runs in the run's own directory while that exists."""
     if not (command and run.directory and command.startswith(f"{run.engine} ")):
         return command
     data = shlex.quote(os.path.join(run.directory, run.data_dir or ".terraform"))

@@ -7,38 +7,29 @@ If tfinit was copying an engine's output, the canary then goes on with that, and
 """
 
 import os
-import select
 import signal
-import socket
 import time
 from collections.abc import Sequence
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tfinit.core.events import Signal, SignalHeard
+from tfinit.core import limits
+from tfinit.core.events import SignalHeard
 from tfinit.core.process import ProcessInfo
 from tfinit.engines.canary_process import CanaryProcess
 from tfinit.engines.engine import Engine
-from tfinit.system import host, tasks, tree
-from tfinit.system.channel import Channel
-from tfinit.system.portable import attempt, is_ready
-from tfinit.system.spawn import close_all_but, fork
+from tfinit.system import attempt, host, spawn, tasks, tree
+from tfinit.system.channel import Channel, fork_with_line
+from tfinit.system.taps import Tap
 
-if TYPE_CHECKING:
-    from tfinit.system.taps import Tap
-
-ANSWER_WITHIN = 0.25
-TO_START = 0.02  # until a new one listens
-TO_SET_UP = 0.03  # before that, a signal simply kills an engine
-TO_NOTICE = 0.5  # from a signal's arrival to the beginning of the stop, at most
 _SIGNALS: set[int] = {signal.SIGINT, signal.SIGTERM}
 
 
 class Post(NamedTuple):
     """Where a canary sits, so that the same signals reach it as reach its engines."""
 
-    group: int | None  # the command's; or none, to hear only a signal to every process
-    is_our_child: bool  # or a grandchild, to miss a signal to all our children
+    group: int | None  # the command's, or None to hear only a signal that goes to every process
+    is_our_child: bool  # or else our grandchild, which a signal to all our children misses
 
     def place(self, pid: int) -> None:
         # Group 0 has its leader outside our PID namespace. It can be inherited, but not joined.
@@ -47,7 +38,7 @@ class Post(NamedTuple):
 
 
 class Canaries:
-    def __init__(self, taps: "Sequence[Tap]") -> None:
+    def __init__(self, taps: Sequence[Tap]) -> None:
         self._taps = taps
         self._by_post: dict[Post, _Canary] = {}
         self._entrusted: dict[Engine, tuple[tuple[str, str] | None, int | None]] = {}
@@ -55,20 +46,20 @@ class Canaries:
     def guard(self, engine: Engine, command_group: int | None, title: str) -> None:
         group = command_group if tree.group_of(engine.process.pid) == command_group else None
         born = time.monotonic() - (time.time() - engine.run.started)
-        self._guard(engine, Post(group, engine.parent == os.getpid()), title, born + TO_SET_UP)
+        self._guard(engine, Post(group, engine.parent == os.getpid()), title, born + limits.EXEC)
 
     def _guard(self, engine: Engine, post: Post, title: str, since: float) -> None:
         engine.unguarded = since, inf
         if post not in self._by_post:
             self._by_post[post] = _Canary(post, title, self._taps)
         canary, outer = self._by_post[post], engine.outer and engine.outer.process
+        if canary.engines:  # a signal that it has yet to read came before this engine
+            canary.count_pending()
         canary.engines.append(engine)
         canary.channel.send("guard", engine.process, engine.is_rescue, outer)
-        # If it is slow to answer, what waits for it may be from before this engine.
-        if len(canary.engines) > 1 and canary.pending():
-            canary.ask(newcomer=engine)
         is_pending = since < time.monotonic() and _SIGNALS & signal.sigpending()
-        engine.unguarded = since, time.monotonic() + (TO_NOTICE if is_pending else TO_START)
+        doubt = limits.SLOW_ANSWER if is_pending else limits.POLL
+        engine.unguarded = since, time.monotonic() + doubt
         if engine in self._entrusted:
             self.entrust(engine, *self._entrusted[engine])
 
@@ -77,7 +68,7 @@ class Canaries:
             if not canary.channel.open:
                 del self._by_post[post]
                 for engine in canary.engines:
-                    self._guard(engine, post, canary.title, time.monotonic() - TO_NOTICE)
+                    self._guard(engine, post, canary.title, time.monotonic() - limits.SLOW_ANSWER)
 
     def count_sweep(self, walk: Sequence[ProcessInfo]) -> None:
         """How many processes a signal to each, by rising pid, passes up to an engine's canary."""
@@ -103,72 +94,73 @@ class Canaries:
                 if not canary.engines:
                     self._by_post.pop(post).dismiss()
 
-    def ask(self) -> None:
-        """Return once they have reported all that reached them so far."""
-        for canary in self._by_post.values():
-            canary.ask()
+    async def ask(self) -> None:
+        """Wait until they have reported all that has reached them so far."""
+        for canary, question in [(one, one.put_question()) for one in self._by_post.values()]:
+            await canary.wait_for_answer(question)
 
 
 class _Canary:
-    def __init__(self, post: Post, title: str, taps: "Sequence[Tap]") -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.pid = fork(lambda: _sit(post, theirs.fileno(), title, taps))
+    def __init__(self, post: Post, title: str, taps: Sequence[Tap]) -> None:
+        self.pid, self.channel = fork_with_line(lambda line: _sit(post, line, title, taps))
         post.place(self.pid)
         self.engines: list[Engine] = []
-        self.channel, self.title = Channel(ours.detach()), title
-        self._post, self._unanswered = post, 0
+        self.title, self._post = title, post
+        self._questions: list[float] = []  # when we put those that it has not answered
         self._reader = self.pid if post.is_our_child else 0  # the process that reads the signals
-        self._counted: set[int] = set()  # from outside, while it got no CPU to report them
+        self._counted: set[int] = set()  # we counted these while it had no CPU to report them
         tasks.helpers()[self.pid] = []
         tasks.start(self.channel.listen(self._on_message), "service")
 
     def dismiss(self) -> None:
-        attempt(self.channel.end.shutdown, socket.SHUT_RDWR)  # with nothing to guard, it exits
+        self.channel.hang_up()  # with nothing to guard, it then exits
         if self._post.is_our_child and self.pid in tasks.helpers():
             os.kill(self.pid, signal.SIGKILL)
 
-    def ask(self, newcomer: Engine | None = None) -> None:
-        is_stuck = bool(self._unanswered)  # then it must not hold us up again
-        self._unanswered += self.channel.send("ask")
-        deadline = time.monotonic() + (0 if is_stuck else ANSWER_WITHIN)
-        while self._unanswered and self.channel.open:
-            if not is_ready(self.channel.fd, select.POLLIN, max(0, deadline - time.monotonic())):
-                return self._count_pending(newcomer)
+    def put_question(self) -> float:
+        now = time.monotonic()
+        self._questions += [now] * self.channel.send("ask")
+        return now
+
+    async def wait_for_answer(self, question: float) -> None:
+        def is_answered() -> bool:
+            return question not in self._questions or not self.channel.open
+
+        # One that is stuck on an earlier question must not hold us up again.
+        due = min([question, *self._questions]) + limits.ANSWER
+        if not await tasks.until(is_answered, due - time.monotonic()):
+            self.count_pending()
             for message in self.channel.receive():
                 self._on_message(*message)
 
-    def pending(self) -> set[int]:
-        """The signals that have reached it, and that it has not read nor we counted."""
+    def count_pending(self) -> None:
+        """Count the signals that have reached it and that it has not read."""
         if not self._reader and (below := attempt(tree.below, self.pid)):
             self._reader = below[0].process.pid
-        uncounted = _SIGNALS - self._counted if self._reader else ()
-        return {number for number in uncounted if host.has_pending(self._reader, number)}
-
-    def _count_pending(self, newcomer: Engine | None) -> None:
-        for number in self.pending():
-            self._counted.add(number)
-            self._report(Signal(number), [one for one in self.engines if one is not newcomer])
+        for number in _SIGNALS - self._counted if self._reader else ():
+            if host.has_pending(self._reader, number):
+                self._counted.add(number)
+                self._report(SignalHeard(number), self.engines)
 
     def _on_message(self, kind: str, number: int = 0, typed: bool = False, at: float = 0) -> None:
         if kind == "answer":
-            self._unanswered -= 1
+            del self._questions[0]
         elif self.engines:
             reached = [engine for engine in self.engines if engine.run.started <= at]
-            self._report(Signal(number, typed), [] if number in self._counted else reached)
+            self._report(SignalHeard(number, typed), [] if number in self._counted else reached)
             self._counted.discard(number)
 
-    def _report(self, heard: Signal, reached: list[Engine]) -> None:
+    def _report(self, heard: SignalHeard, reached: list[Engine]) -> None:
         for engine in reached:
             engine.hear(heard.number)
-        tasks.post(SignalHeard(heard))
+        tasks.post(heard)
 
 
-def _sit(post: Post, fd: int, title: str, taps: "Sequence[Tap]") -> None:
+def _sit(post: Post, line: Channel, title: str, taps: Sequence[Tap]) -> None:
     post.place(0)
     if post.is_our_child:
-        return CanaryProcess(fd, title, taps).run()
-    child = fork(lambda: CanaryProcess(fd, title, taps).run())
-    close_all_but([])
+        return CanaryProcess(line, title, taps).run()
+    child = spawn.fork(lambda: CanaryProcess(line, title, taps).run())
+    spawn.close_all_but([])
     host.retitle(title)
     os.waitpid(child, 0)

@@ -3,30 +3,23 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tfinit.core import limits
 from tfinit.core.events import Signal
-from tfinit.core.liveness import HEARTBEAT
 from tfinit.core.process import Process
-from tfinit.engines.pipes import Pipes
-from tfinit.journal import entries as journal
-from tfinit.records.directory import Directory, journal_path
-from tfinit.records.store import note_end, note_outlived
-from tfinit.system import host, log, tasks, tree
+from tfinit.engines.pipes import Pipe, Pipes
+from tfinit.journal.writer import go_on_with
+from tfinit.records.directory import Directory
+from tfinit.records.life import note_end, note_outlived
+from tfinit.system import host, log, spawn, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.system.loop import Loop
-from tfinit.system.spawn import close_all_but
+from tfinit.system.taps import Tap
 from tfinit.system.threads import off_loop, prepare_alarm
-
-if TYPE_CHECKING:
-    from tfinit.system.taps import Tap
-
-SAME_BLOW = 0.1  # a kill of everything, one process at a time, reaches the rest within this
-TICK = 0.05
-FOR_FILES = 10.0
 
 
 class _Guarded:
@@ -39,13 +32,13 @@ class _Guarded:
 
 
 class CanaryProcess:
-    def __init__(self, fd: int, title: str, taps: "Sequence[Tap]") -> None:
-        close_all_but([fd, *(kept for tap in taps for kept in tap.forked())])
+    def __init__(self, line: Channel, title: str, taps: Sequence[Tap]) -> None:
+        spawn.close_all_but([line.fd, *(kept for tap in taps for kept in tap.forked())])
         self._taps = taps
         log.configure(verbosity=-1, json=False)
         # A pattern that matches tfinit but not the engine must not match the canary either.
         host.retitle(title)
-        self._channel = Channel(fd)
+        self._channel = line
         self._guarded: dict[Process, _Guarded] = {}
         self._loop = Loop()
 
@@ -55,7 +48,7 @@ class CanaryProcess:
             for event in self._loop.events(inf):
                 if isinstance(event, Signal):
                     self._on_signal(event)
-                elif event == "asked":  # after every signal that came before it
+                elif event == "asked":  # this is in the queue behind every earlier signal
                     self._channel.send("answer")
 
     def _on_signal(self, received: Signal) -> None:
@@ -87,23 +80,25 @@ class CanaryProcess:
         tasks.start(self._beat(), "service")
         while tasks.count("settle"):
             pipes.check_readers({engine.pid for engine in self._guarded})
-            await tasks.until(seconds=TICK)
+            await tasks.until(seconds=limits.ALERT_POLL)
         for tap in self._taps:
             tap.spool.is_awaited = True
-        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps), FOR_FILES)
+        await tasks.until(lambda: not any(tap.spool.size for tap in self._taps), limits.LAST_OUTPUT)
 
     async def _take_over_output(self) -> None:
         prepare_alarm()
         records = [one.record for one in self._guarded.values() if one.record and not one.outer]
         for tap in self._taps:
             if records and tap is self._taps[0]:
-                with suppress(OSError), tasks.patience(SAME_BLOW):
-                    tap.observe = await off_loop(_journal_writer, journal_path(records[0][1]))
+                with suppress(OSError), tasks.within(limits.MOMENT):
+                    path, name = records[0]
+                    tap.observe = await off_loop(go_on_with, Directory(path), name)
             tap.start()
 
     async def _see_through(self, guarded: _Guarded, pipes: Pipes) -> None:
-        engine, held = guarded.engine, pipes.hold(guarded.engine.pid)
-        await tasks.pause(SAME_BLOW)
+        engine, held = guarded.engine, list[Pipe]()
+        await pipes.hold(engine.pid, held)
+        await tasks.pause(limits.MOMENT)  # whoever killed tfinit may be killing everything
         noting = tasks.start(self._note(guarded, note_outlived), "record")
         while True:
             guarded.interrupts = max(guarded.interrupts, host.interrupts(engine))
@@ -111,21 +106,21 @@ class CanaryProcess:
                 break
             has_inner = any(other.outer == engine for other in self._guarded.values())
             if not guarded.spared and not has_inner and host.count_interrupt(engine, 1):
-                # Even if the count could not be kept, once is all.
+                # It is spared from now on, in case the count could not be stored.
                 guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
                 tree.send(engine, signal.SIGINT)
                 tree.send(engine, signal.SIGCONT)  # tfinit may have been holding it
-            await tasks.pause(TICK)
+            await tasks.pause(limits.ALERT_POLL)
         status = host.exit_status(engine, guarded.pidfd)
         for tap in self._taps:
             tap.catch_up()
         pipes.let_go(engine.pid, held)
         host.forget_interrupts(engine)
         del self._guarded[engine]
-        with tasks.patience(FOR_FILES):
+        with tasks.within(limits.LAST_OUTPUT):
             if await tasks.until(lambda: noting.done):
                 run = await self._note(guarded, note_end, status, guarded.interrupts)
-                await tree.end_all(run.members if run else ())  # no other container could
+                await tree.end_all(run.members if run else ())  # a later recovery may not see them
 
     async def _note(self, guarded: _Guarded, change: Any, *details: object) -> Any:
         with suppress(OSError, ValueError):
@@ -138,19 +133,4 @@ class CanaryProcess:
             for fd in self._channel.received_fds:
                 with suppress(OSError):
                     await off_loop(os.utime, fd)
-            await tasks.pause(HEARTBEAT)
-
-
-def _journal_writer(path: str) -> Callable[[bytes], object]:
-    """It keeps its gap, since tfinit may have died with some lines in hand."""
-    from tfinit.journal.progress import Progress
-
-    earlier = journal.load(path)
-    progress = Progress(earlier=earlier.steps if earlier else ())
-    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
-
-    def observe(data: bytes) -> None:
-        with suppress(Exception):  # the output has to go on
-            os.write(fd, journal.encode(progress.feed(data)))
-
-    return observe
+            await tasks.pause(limits.HEARTBEAT)

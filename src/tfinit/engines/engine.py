@@ -1,33 +1,32 @@
-"""One engine while it lives: what is seen of it. Only the tracker holds one."""
+"""One engine, from when it is found until its run is settled."""
 
 import os
 import signal
 import time
 from math import inf
-from typing import Any
 
-from tfinit.backends.base import Access
-from tfinit.core import invocation
+from tfinit.backends.access import Access
+from tfinit.core import invocation, limits
 from tfinit.core.ownership import Sighting
 from tfinit.core.process import Launch, Process, ProcessInfo
-from tfinit.core.run import Run
-from tfinit.core.run_events import Inherited
+from tfinit.core.run import Observed, Run
 from tfinit.core.settings import Policy
 from tfinit.engines import names
 from tfinit.engines.pipes import Pipe
-from tfinit.system import host, tasks, tree
+from tfinit.system import attempt, host, tasks, tree
+from tfinit.system.posix import terminal_group
 
-CLOCK_STEP = 0.05  # slewing moves the boot clock along with the wall clock; only a step does not
-EAGER_FOR = 10.0  # an engine with no sighting by then is queueing, or has no provider
-EAGER_AFTER_SIGHTING = 1.5  # until its lock's ID is known, only its providers can show a kill
+# The store of a dead tfinit whose run we take over, its name in that store, and its life file.
+Inherited = tuple[str, str, int | None]
 
 
-class Engine:
+class Engine(Observed):
     def __init__(self, info: ProcessInfo, launch: Launch) -> None:
         self.process, self.parent, self.launch = info.process, info.parent, launch
         self.asked = invocation.parse(launch.argv[1:], launch.environ or {})
         operation, started = self.asked.operation, host.started_at(info.process)
-        self.run = Run(*info.process, info.executable, operation, started, self.asked.locking)
+        super().__init__(Run(*info.process, info.executable, operation, started))
+        self.note(locking=self.asked.locking)
         self.note(detailed_exit_code=self.asked.detailed_exit_code)
         self.note(adds_nothing=operation == "apply" and not self.asked.creates)
         self.note(directory=host.directory(info.process.pid), unsearched=True)
@@ -35,6 +34,7 @@ class Engine:
         self.sightable = self.run.locking and invocation.locks_first(operation, family)
         self.access: Access | None = None
         self.locating: tasks.Task | None = None  # reads its directory
+        self.holding_pipes: tasks.Task | None = None
         self.published: object = None  # what the supervisor was last told
         self.outer: Engine | None = None  # the engine in whose provisioner it runs
         self.owned = True  # no tfinit below us owns its run
@@ -43,24 +43,20 @@ class Engine:
         self.inherited: Inherited | None = None
         self.workers: set[Process] = set()  # providers and provisioners, which it waits for
         self.pipes: list[Pipe] = []
-        self.unguarded = inf, inf  # when it had no canary, by the monotonic clock
+        self.unguarded = inf, inf  # from when to when it had no canary, by the monotonic clock
         self.has_canary = False
         self.is_held = False  # we have stopped it, until we know whether it may apply
-        self.sweep = 0
+        self.sweep = 0  # as in ``EngineSummary``
         self.reachable = tree.may_signal(info.process.pid)
-        self.lost_reader = False  # and that has been acted on
+        self.lost_reader = False  # its output has no reader, and we have acted on that
         self.pidfd: int | None = None
         self.binary: int | None = None  # its executable, in case the file is replaced
         self.prompts_count: bool | None = True if family == "terraform" else None
-        self._eager_until = time.monotonic() + EAGER_FOR
+        self._eager_until = time.monotonic() + limits.FRESH_EVIDENCE
         self._next_prompt_check = 0.0
         self._sent = self._heard = 0
         self._provisioners: set[Process] = set()
         self._at_work: set[Process] = set()  # providers and provisioners, at the last walk
-
-    def note(self, **facts: Any) -> None:
-        if any(getattr(self.run, name) != value for name, value in facts.items()):
-            self.run = self.run._replace(**facts)
 
     def stop_locating(self) -> None:
         if self.locating:
@@ -87,8 +83,6 @@ class Engine:
         os.close(now)
         return same
 
-    # Sightings
-
     def observe(self, below: list[ProcessInfo]) -> None:
         """Take in one walk of the tree."""
         children = [info for info in below if info.parent == self.process.pid and info.executable]
@@ -103,29 +97,32 @@ class Engine:
         if self.unsighted and self._at_work:
             self.sight(min(map(host.started_by, self._at_work)))
 
-    def is_prompting(self) -> bool:
+    def check_for_prompt(self) -> bool:
+        """Whether it waits for input. That takes a file for each thread, so it is rationed."""
         if time.monotonic() < self._next_prompt_check:
             return False
         if host.is_prompting(self.process.pid):
             return True
-        self._next_prompt_check = time.monotonic() + (0.02 if self.eager else 0.5)
+        rest = limits.POLL if self.eager else limits.SLOW_ANSWER
+        self._next_prompt_check = time.monotonic() + rest
         return False
 
     def sight(self, at: float) -> None:
         self._check_clock()
-        self._eager_until = time.monotonic() + EAGER_AFTER_SIGHTING
+        # Until the early read has its lock's ID, only its providers can show that it was killed.
+        self._eager_until = time.monotonic() + limits.PROBE + limits.SLOW_ANSWER
         self.note(seen_holding=at)
 
-    def sighting(self) -> Sighting | None:
+    def take_sighting(self) -> Sighting | None:
         """What shows it at work at this very moment."""
         now, to_monotonic = time.monotonic(), time.monotonic() - time.time()
         starts = [host.started_at(worker) for worker in self._at_work if tree.alive(worker)]
-        if not (starts or self.is_prompting()) or not tree.alive(self.process):
+        if not (starts or self.check_for_prompt()) or not tree.alive(self.process):
             return None
         return Sighting(now, max(starts) + to_monotonic if starts else None)
 
     def _provisioners_among(self, children: list[ProcessInfo]) -> set[Process]:
-        # Seen twice, since for an instant after starting any child the engine has both ends.
+        # It has to be seen twice, since an engine briefly has both ends of any child's pipe.
         before, pid = self._provisioners, self.process.pid
         now = {info.process for info in children if host.is_provisioner(pid, info.process.pid)}
         self._provisioners = now
@@ -133,10 +130,8 @@ class Engine:
 
     def _check_clock(self) -> None:
         moved = abs(host.started_at(self.process) - self.run.started)
-        if self.run.seen_holding is None and moved > CLOCK_STEP:
+        if self.run.seen_holding is None and moved > limits.CLOCK_STEP:
             self.note(clock_stepped=True)
-
-    # Interrupts, and its end
 
     def count_interrupts(self, sent: int = 0, at_least: int = 0) -> None:
         self._sent += sent
@@ -152,8 +147,26 @@ class Engine:
         host.count_interrupt(self.process, min(self._sent + self._heard, 2))
         self.count_interrupts()
 
+    def hold(self, command_group: int | None) -> None:
+        """Pause it until ``let_on``, unless its parent would act on that."""
+        parent, group = host.look(self.parent), tree.group_of(self.run.pid)
+        is_shells_job = terminal_group() == group and group != command_group
+        if parent and parent.name not in tree.FOLLOWERS and not is_shells_job:
+            self.is_held = True
+            attempt(tree.send, self.process, signal.SIGSTOP)
+
+    def let_on(self) -> None:
+        if self.is_held:
+            self.is_held = False
+            attempt(tree.send, self.process, signal.SIGCONT)
+
+    def note_left_behind(self, strays: set[Process]) -> None:
+        """Call it the moment that it has ended, since a provider may outlive it only briefly."""
+        self.workers |= strays
+        left = self.run.left_providers or any(map(host.exists, self.workers))
+        self.note(members=tuple(sorted({*self.run.members, *strays})), left_providers=left)
+
     def end(self, status: int | None) -> None:
         self._check_clock()
-        left = self.run.left_providers or any(map(host.exists, self.workers))
-        self.note(ended=time.time(), status=status, left_providers=left)
+        self.note(ended=time.time(), status=status)
         host.forget_interrupts(self.process)

@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
-from tfinit.backends import access
-from tfinit.backends.base import HELPER
+from tfinit.backends.calling import HELPER
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.run import Run
-from tfinit.engines import names
+from tfinit.engines import directory, names
 from tfinit.engines.engine import Engine
 from tfinit.system import host, tree
 
 # An engine that has one of these, other than from us, is some tfinit's probe or its hook's.
-_MARKS = (HELPER, "TFINIT_VERDICT")
+_HELPER_VARIABLES = (HELPER, "TFINIT_VERDICT")
 
 
 class Finder:
     def __init__(self, globs: Sequence[str], own_environ: Mapping[str, str]) -> None:
-        self._globs, self._own_environ = globs, own_environ
+        self._globs, self._environ = globs, own_environ
         self._passed_over: set[Process] = set()
 
     def sort(self, walk: list[ProcessInfo], known: dict[Process, Engine]) -> dict[Process, Engine]:
@@ -39,12 +38,9 @@ class Finder:
     def strays(self, run: Run, walk: list[ProcessInfo]) -> set[Process]:
         """The providers that a run started after the last walk, and left behind."""
         engines = {engine.pid for engine in names.engines_among(walk, self._globs)}
-        return {
-            info.process
-            for info in walk
-            if names.is_provider(info) and info.parent not in engines
-            if info.process.born >= run.born and host.directory(info.process.pid) == run.directory
-        }
+        loose = [it.process for it in walk if names.is_provider(it) and it.parent not in engines]
+        newer = [process for process in loose if process.born >= run.born]
+        return {process for process in newer if host.directory(process.pid) == run.directory}
 
     def _engine_at(
         self, info: ProcessInfo, outer: Engine | None, engines: dict[Process, Engine]
@@ -60,7 +56,7 @@ class Finder:
         if not wanted or not (launch := host.launch(info.process.pid)):
             return None
         environ = launch.environ or {}
-        if any(environ.get(mark) not in (None, self._own_environ.get(mark)) for mark in _MARKS):
+        if any(environ.get(one) not in (None, self._environ.get(one)) for one in _HELPER_VARIABLES):
             self._passed_over.add(info.process)
             return None
         engine = engines[info.process] = Engine(info, launch)
@@ -73,9 +69,9 @@ class Finder:
 
 
 def runs_in_sight(globs: Sequence[str], own_environ: Mapping[str, str]) -> list[Run]:
-    """All that can be seen from here, at one glance. It reads their directories."""
+    """The runs of all engines that can be seen from here. It reads their directories."""
     engines = Finder(globs, own_environ).sort(tree.look_at(host.pids()), {}).values()
-    return [access.for_engine(one.run, one.launch, one.asked)[0] for one in engines]
+    return [directory.locate(one.run, one.launch, one.asked).run for one in engines]
 
 
 def _is_shim_for(outer: Engine, inner: Engine) -> bool:

@@ -5,37 +5,63 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
-from tfinit.backends import access, workdir
-from tfinit.core import invocation
+from tfinit.core import invocation, limits
 from tfinit.core.process import ProcessInfo
-from tfinit.core.run import Run
-from tfinit.core.run_events import RunEnded, RunSeen
 from tfinit.core.stop import Do, Stop
+from tfinit.core.verdict import Verdict
+from tfinit.engines import directory
 from tfinit.engines.canary import Canaries
 from tfinit.engines.engine import Engine
 from tfinit.engines.finder import Finder
 from tfinit.engines.pause import Pauses
 from tfinit.engines.pipes import Pipes
-from tfinit.shield.below import Inners
-from tfinit.system import descriptors, host, log, tasks
+from tfinit.system import host, log, tasks
+from tfinit.system.posix import raise_limit
+from tfinit.system.taps import Tap
 from tfinit.system.threads import off_loop
 
-if TYPE_CHECKING:
-    from tfinit.system.taps import Tap
+INTERRUPT_NOTICE = b"Interrupt received"
 
-FOR_FILES = 2.0  # after an engine's end, for reading its directory
-INTERRUPT_NOTICE, FOR_NOTICE = b"Interrupt received", 0.2
+
+class EngineChanged(NamedTuple):
+    """News that an engine was found, or that more is known of it."""
+
+    engine: Engine
+
+
+class EngineEnded(NamedTuple):
+    engine: Engine
+    was_shim: bool = False  # it was a version manager, and so no run at all
+    was_command: bool = False
+    at: float = 0.0  # by the monotonic clock
+    verdict: Verdict | None = None  # if a tfinit below us owned the run
+    was_said: bool = False  # that tfinit has logged it where we would
+
+
+class Owners(Protocol):
+    """The tfinits between us and the engines. ``shield/below.py`` says what each call does."""
+
+    def find_above(self, engine: Engine, command_group: int | None) -> None: ...
+    def has_keeper(self, engine: Engine) -> bool: ...
+    def is_orphaned(self, engine: Engine) -> bool: ...
+    def pass_down(self, engine: Engine, step: Do) -> bool: ...
+    def follow(self, engine: Engine) -> list[Do]: ...
+    async def verdict_on(self, engine: Engine) -> tuple[Verdict | None, bool]: ...
+    def tend(self) -> None: ...
+    def forget(self, engine: Engine) -> None: ...
 
 
 class Following:
-    def __init__(self, environ: Mapping[str, str], stop: Stop, taps: "Sequence[Tap]") -> None:
-        self.finder, self.inners = Finder(stop.settings.engines, environ), Inners(stop)
+    def __init__(
+        self, environ: Mapping[str, str], stop: Stop, taps: Sequence[Tap], owners: Owners
+    ) -> None:
+        self.finder, self.owners = Finder(stop.settings.engines, environ), owners
         self.canaries, self.pipes, self.pauses = Canaries(taps), Pipes(), Pauses()
         self._stop, self._kept_open = stop, list[Engine]()
-        descriptors.raise_limit()
         self.by_key: dict[str, Engine] = {}  # until the run is settled
+        raise_limit()
 
     def begin(self, engine: Engine, command_group: int | None, title: str) -> None:
         run = engine.run
@@ -45,13 +71,14 @@ class Following:
             engine.pidfd = host.open_process(engine.process)
             engine.binary = host.open_executable(run.pid)
             if run.locking or invocation.changes_resources(run.operation):
-                engine.pipes = self.pipes.hold(run.pid)
-        self.inners.find_above(engine, command_group)
+                holding = self.pipes.hold(run.pid, engine.pipes)
+                engine.holding_pipes = tasks.start(holding, "service")
+        self.owners.find_above(engine, command_group)
         self.guard(engine, command_group, title)
 
     def guard(self, engine: Engine, command_group: int | None, title: str) -> None:
         """Post a canary, unless it has one. A shielded engine has its keeper's while that lives."""
-        if not engine.has_canary and not self.inners.has_keeper(engine):
+        if not engine.has_canary and not self.owners.has_keeper(engine):
             engine.has_canary = True
             with log.contained("start the canary"):
                 self.canaries.guard(engine, command_group, title)
@@ -61,27 +88,26 @@ class Following:
         if engine.run.seen_holding and engine.asked.chdir and engine.run.ended is None:
             # By now it has obeyed -chdir, so our guess can be checked.
             engine.asked = engine.asked._replace(chdir=None)
-            directory = host.directory(engine.run.pid)
-            if directory and (directory != engine.run.directory or engine.locating):
-                engine.note(directory=directory)
+            now_in = host.directory(engine.run.pid)
+            if now_in and (now_in != engine.run.directory or engine.locating):
+                engine.note(directory=now_in)
                 self._locate(engine)
-        ownership = engine.owned, engine.policy, engine.inherited
-        seen = RunSeen(engine.run, engine.access, engine.binary, *ownership)
-        if not engine.locating and seen != engine.published:
-            engine.published = seen
-            tasks.post(seen)
+        known = engine.run, engine.access, engine.owned, engine.policy, engine.inherited
+        if not engine.locating and known != engine.published:
+            engine.published = known
+            tasks.post(EngineChanged(engine))
 
     def tick(self, engine: Engine) -> list[Do]:
         """Returns the steps that we passed down and now have to take ourselves."""
         engine.count_interrupts()
         may_count = engine.prompts_count is not False and not engine.locating
-        if engine.unsighted and may_count and engine.run.directory and engine.is_prompting():
+        if engine.unsighted and may_count and engine.run.directory and engine.check_for_prompt():
             if engine.prompts_count:
                 engine.sight(time.time())
             else:
                 engine.prompts_count = False
                 tasks.start(self._check_prompts(engine), "service")
-        overdue = self.inners.follow(engine)
+        overdue = self.owners.follow(engine)
         self.publish(engine)
         return overdue
 
@@ -89,30 +115,27 @@ class Following:
         """Whether something is under way that only polling shows."""
         is_losing_reader = any(pipe.is_in_trouble for pipe in engine.pipes)
         ends_unseen = engine.owned and engine.pidfd is None and engine.parent != os.getpid()
-        is_orphaned = self.inners.is_orphaned(engine)
+        is_orphaned = self.owners.is_orphaned(engine)
         return (is_losing_reader and not engine.lost_reader) or ends_unseen or is_orphaned
 
-    def has_lost_reader(self, engine: Engine) -> bool:
-        """Whether to interrupt it for that. Who closed its output may have done so already."""
+    def check_reader(self, engine: Engine) -> bool:
+        """True if its output has no reader. Whoever closed that may have interrupted it too."""
         for pipe in engine.pipes:
             is_its_own = set(pipe.writers) == {engine.run.pid}
             if is_its_own and INTERRUPT_NOTICE in pipe.discarded and not engine.run.interrupts:
                 engine.hear(signal.SIGINT)
-                log.debug(
-                    "engine_interrupted",
-                    "the engine has been interrupted by another",
-                    **engine.run.label,
-                )
-        if any(time.monotonic() > pipe.lost_at + FOR_NOTICE for pipe in engine.pipes):
+                line = "the engine has been interrupted by another"
+                log.debug("engine_interrupted", line, **engine.run.label)
+        if any(time.monotonic() > pipe.lost_at + limits.ANSWER for pipe in engine.pipes):
             return True
-        return engine.outer is not None and self.has_lost_reader(engine.outer)
+        return engine.outer is not None and self.check_reader(engine.outer)
 
     def _locate(self, engine: Engine) -> None:
         async def locate() -> None:
             with log.contained("read an engine's directory"):
                 known = engine.run, engine.launch, engine.asked
-                run, engine.access = await off_loop(access.for_engine, *known)
-                engine.note(**{name: getattr(run, name) for name in access.LOCATED})
+                run, engine.access = await off_loop(directory.locate, *known)
+                engine.note(**{name: getattr(run, name) for name in directory.LOCATED.split()})
             engine.locating = None
             self.publish(engine)
 
@@ -122,74 +145,61 @@ class Following:
     async def _check_prompts(self, engine: Engine) -> None:
         """OpenTofu asks for a variable in a backend block or module source before it locks."""
         with suppress(OSError):
-            declares = await off_loop(workdir.declares_variables, engine.run.directory or "")
+            declares = await off_loop(directory.declares_variables, engine.run.directory or "")
             engine.prompts_count = not declares
 
-    # For the task that sees to a run's lock
+    async def recount(self, engine: Engine) -> None:
+        """Count every interrupt that has reached it by now."""
+        await self.canaries.ask()
+        if engine.run.ended is None:
+            engine.count_interrupts()
 
-    def recount(self, key: str) -> Run | None:
-        """The run, with every interrupt that has reached it by now. None if it has ended."""
-        self.canaries.ask()
-        if (engine := self.by_key[key]).run.ended is not None:
-            return None
-        engine.count_interrupts()
-        self.publish(engine)
-        return engine.run
-
-    def entrust(self, key: str, record: tuple[str, str] | None, life_file: int | None) -> None:
-        if engine := self.by_key.get(key):
-            self.canaries.entrust(engine, record, life_file)
-
-    def let_go(self, key: str) -> None:
-        """Not before the state is rescued: a parent that sees the pipe close may remove it."""
-        engine = self.by_key[key]
+    def let_go(self, engine: Engine) -> None:
+        """Call it only once its state is rescued, which a parent may remove when a pipe closes."""
+        if engine.holding_pipes:
+            engine.holding_pipes.cancel()
         if self._stop.pausing and not engine.outer:  # or a reader would take its next step
             self._kept_open.append(engine)
         else:
             self.pipes.let_go(engine.run.pid, engine.pipes)
 
     async def resume(self) -> None:
-        engines, self._kept_open = self._kept_open, []
+        engines, self._kept_open, sent = self._kept_open, [], self._stop.command
         with tasks.vital("resume the scripts"):
-            await self.pauses.resume(self._stop.heard)
+            await self.pauses.resume(sent.first.number if sent.went_to_group else None)
         for engine in engines:
             self.pipes.let_go(engine.run.pid, engine.pipes)
 
-    def forget(self, key: str) -> None:
-        self.let_go(key)
-        self.inners.forget(self.by_key.pop(key))
-
-    # Its end
+    def forget(self, engine: Engine) -> None:
+        self.let_go(engine)
+        self.owners.forget(self.by_key.pop(engine.run.key))
 
     def drop(self, shim: Engine) -> None:
         shim.stop_locating()
         self.canaries.forget(shim)
-        self.forget(shim.run.key)
+        self.forget(shim)
         if shim.published:
-            tasks.post(RunEnded(shim.run.key, was_shim=True))
+            tasks.post(EngineEnded(shim, was_shim=True))
         elif shim.binary is not None:
             os.close(shim.binary)
 
     def end(self, engine: Engine, status: int | None, walk: list[ProcessInfo], pid: int) -> None:
         """``pid`` is the command's."""
-        try:
-            strays = self.finder.strays(engine.run, walk)
-            engine.workers |= strays
-            engine.note(members=tuple(sorted({*engine.run.members, *strays})))
+        tasks.start(self._see_off(engine, status, engine.run.pid == pid), "settle")
+        engine.note_left_behind(self.finder.strays(engine.run, walk))
+
+    async def _see_off(self, engine: Engine, status: int | None, was_command: bool) -> None:
+        at = time.monotonic()
+        with tasks.vital("see an engine end"):
             if engine.run.seen_holding and status != 0:
-                self.canaries.ask()  # for a signal that came just before
-        finally:
+                await self.canaries.ask()  # a signal may have come just before
             engine.end(status)
             self.canaries.forget(engine)
-            tasks.start(self._see_off(engine, engine.run.pid == pid), "settle")
-
-    async def _see_off(self, engine: Engine, was_command: bool) -> None:
-        at = time.monotonic()
         if not engine.owned or engine.run.succeeded:
-            self.let_go(engine.run.key)
-        await tasks.until(lambda: not engine.locating, FOR_FILES)
+            self.let_go(engine)
+        await tasks.until(lambda: not engine.locating, limits.WIND_UP)
         engine.stop_locating()
         self.publish(engine)
-        below, was_said = await self.inners.verdict_on(engine)
+        verdict, was_said = await self.owners.verdict_on(engine)
         self.publish(engine)
-        tasks.post(RunEnded(engine.run.key, False, was_command, at, below, was_said))
+        tasks.post(EngineEnded(engine, False, was_command, at, verdict, was_said))

@@ -8,38 +8,29 @@ to them is as if the signal had only just been sent.
 import os
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from math import inf
 
+from tfinit.core import limits
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import Phase, Stop
+from tfinit.engines import scripts
 from tfinit.engines.engine import Engine
-from tfinit.engines.resume import GAP, resume_all, send, start_guard
-from tfinit.engines.scripts import (
-    Paused,
-    is_tfinit,
-    may_pause,
-    may_read,
-    outputs_of,
-    signals_for,
-    subshells,
-    without,
-)
-from tfinit.system import host, tasks, tree
-from tfinit.system.portable import attempt
-
-BLOCKED_FOR = 0.3
+from tfinit.engines.scripts import Paused
+from tfinit.system import attempt, host, spawn, tasks, tree
+from tfinit.system.channel import Channel, fork_with_line
 
 
 class Pauses:
     def __init__(self) -> None:
         self._paused: dict[Process, Paused] = {}
         self._stopped: list[Paused] = []  # those of them that have to stay so, parents first
-        self._guards: list[int] = []
+        self._guards: list[Channel] = []
         self._blocked_since = inf
 
-    def pause_above(
-        self, engines: Collection[Engine], walk: Sequence[ProcessInfo], stop: Stop, number: int
+    async def pause_above(
+        self, engines: list[Engine], walk: Sequence[ProcessInfo], stop: Stop, number: int
     ) -> None:
         """``number`` is the signal that is held back."""
         by_pid, new = {info.process.pid: info for info in walk}, dict[Process, Paused]()
@@ -48,14 +39,16 @@ class Pauses:
             while parent > 1 and (info := by_pid.get(parent)) and info not in chain:
                 chain.append(info)
                 parent = info.parent
-            outputs = outputs_of(engine, chain)
+            outputs = scripts.outputs_of(engine, chain)
             for depth, info in enumerate(reversed(chain)):
                 known, above = self._paused | new, by_pid.get(info.parent)
-                if info.process in known or is_tfinit(info):
+                if info.process in known or tree.is_tfinit(info):
                     continue
                 leader = above if above and above.name in tree.FOLLOWERS else None
-                if may_pause(info, engine, outputs) and (not leader or leader.process in known):
-                    signals, reads = signals_for(info, number), may_read(info, outputs)
+                follows_paused = not leader or leader.process in known
+                if follows_paused and scripts.may_pause(info, engine, outputs):
+                    signals = await scripts.signals_for(info, number)
+                    reads = scripts.may_read(info, outputs)
                     tied = known[leader.process] if leader else None
                     turn, reads = (tied.turn, reads or tied.reads) if tied else (depth, reads)
                     new[info.process] = Paused(info, depth, turn, signals, reads)
@@ -63,21 +56,23 @@ class Pauses:
                     break  # a server's job, or a provisioner, may yet end well
         if new:
             # These have to go on reading, but must not get to the end of their input.
-            later = [Paused(one, 0, 0, (signal.SIGTERM,), False) for one in subshells(new, walk)]
+            readers = scripts.subshells(new, walk)
+            later = [Paused(one, 0, 0, (signal.SIGTERM,), False) for one in readers]
             paused, until = [*new.values(), *later], stop.times.finish
-            self._guards.append(start_guard(paused, engines, until))
+            self._guards.append(await _start_guard(paused, engines, until))
             self._paused = {one.info.process: one for one in later} | self._paused | new
             self._stopped += sorted(new.values(), key=lambda one: one.depth)
             self.keep()
 
     def keep(self) -> None:
-        """Again and again, since systemd and `timeout` follow their SIGTERM with SIGCONT."""
+        """Call it often, since systemd and `timeout` follow their SIGTERM with SIGCONT."""
         stopped = {paused.info for paused in self._stopped}
         for paused in self._stopped:
-            send(paused.info.process, signal.SIGSTOP)
-        for paused in self._paused.values():  # nor may one that was relieved stop by itself
+            _send(paused.info.process, signal.SIGSTOP)
+        # A parent such as sudo stops itself when its child is stopped, even after ``relieve``.
+        for paused in self._paused.values():
             if paused.info.name in tree.FOLLOWERS and paused.info not in stopped:
-                send(paused.info.process, signal.SIGCONT)
+                _send(paused.info.process, signal.SIGCONT)
 
     def relieve(self, engines: Collection[Engine]) -> None:
         """The state comes first: if an engine cannot write, those that may read it go on."""
@@ -86,27 +81,125 @@ class Pauses:
             self._blocked_since = inf
         elif self._blocked_since == inf:
             self._blocked_since = time.monotonic()
-        elif time.monotonic() > self._blocked_since + BLOCKED_FOR:
+        elif time.monotonic() > self._blocked_since + limits.ANSWER:
             for paused in reversed(readers):
                 self._stopped.remove(paused)
                 if paused.info.parent == os.getpid():  # or the command would get its signal twice
                     self._paused[paused.info.process] = paused._replace(signals=paused.signals[1:])
-                send(paused.info.process, signal.SIGCONT)
+                _send(paused.info.process, signal.SIGCONT)
 
     async def resume(self, heard: int | None) -> None:
         """``heard`` is a signal that went to the whole group, and must not run a trap again."""
-        paused = [without(one, heard) for one in self._paused.values()]
+        paused = [scripts.without(one, heard) for one in self._paused.values()]
         guards = self._guards
         self._paused, self._stopped, self._guards = {}, [], []
         try:
-            for _ in resume_all(paused):
-                await tasks.pause(GAP)
+            for _ in _resume_all(paused):
+                await tasks.pause(limits.POLL)
             for guard in guards:
-                attempt(os.write, guard, b".")
+                guard.send("dismissed")
         finally:
             for guard in guards:
-                os.close(guard)
+                guard.end.close()
 
 
 def _cannot_write(engine: Engine) -> bool:
     return any(pipe.full for pipe in engine.pipes) or bool(host.is_writing(engine.process.pid))
+
+
+def _resume_all(paused: Sequence[Paused]) -> Iterator[None]:
+    """Parents first. Yields where a gap is due."""
+    for turn in sorted({one.turn for one in paused}):
+        level = sorted((one for one in paused if one.turn == turn), key=lambda one: -one.depth)
+        for _ in range(round(limits.LONGEST_SIGNAL_SPREAD / limits.POLL)):
+            if not any(map(_awaits_parent, level)):
+                break
+            yield
+        for one in level:
+            for number in (*one.signals, signal.SIGCONT):
+                _send(one.info.process, number)
+    followers = [one.info.process for one in paused if one.info.name in tree.FOLLOWERS]
+    for _ in range(4) if followers else ():  # they may yet stop, on late news of their child
+        yield
+        for follower in followers:
+            _send(follower, signal.SIGCONT)
+
+
+def _awaits_parent(paused: Paused) -> bool:
+    """A signal that its parent passes on merges with ours only while it is still paused."""
+    if not paused.signals or paused.turn != paused.depth:
+        return False
+    (pid, _), parent, number = paused.info.process, paused.info.parent, paused.signals[-1]
+    now = host.look(pid)
+    if not paused.depth or not now or now.parent != parent or host.has_pending(pid, number):
+        return False
+    return host.reacts_to(pid, number) == "catch"
+
+
+def _send(process: Process, number: int) -> None:
+    if tree.may_live(process):
+        attempt(os.kill, process.pid, number)
+
+
+async def _start_guard(paused: Sequence[Paused], engines: list[Engine], until: float) -> Channel:
+    """A helper that resumes them if we end first. Any message dismisses it."""
+    pid, line = fork_with_line(partial(_guard, paused, engines, until))
+    tasks.helpers()[pid] = []
+    if _groups(paused):  # its children have to be in those groups before anything is paused
+        await tasks.until(seconds=limits.SLOW_ANSWER, fd=line.fd)
+    return line
+
+
+def _groups(paused: Sequence[Paused]) -> set[int]:
+    """The groups that could be orphaned. The one that leads the session already is."""
+    return {tree.group_of(one.info.process.pid) or 0 for one in paused} - {0, os.getsid(0)}
+
+
+def _just_dies(paused: Paused) -> bool:
+    """Any other process may pass its signal on to the engine, kill it, or close its tunnel."""
+    reactions = {host.reacts_to(paused.info.process.pid, number) for number in paused.signals}
+    return scripts.runs_scripts(paused.info) and "default" in reactions
+
+
+def _guard(paused: Sequence[Paused], engines: list[Engine], until: float, line: Channel) -> None:
+    spawn.close_all_but([line.fd])
+    host.retitle("canary")
+    os.setpgid(0, 0)
+    # A group with a paused member gets SIGHUP when its last link to the session ends, and that
+    # kills an engine. A child of ours in each group is such a link.
+    reader, writer = os.pipe()
+    links = {group: spawn.fork(partial(_wait_for_end, reader, writer)) for group in _groups(paused)}
+    for group, link in links.items():
+        attempt(os.setpgid, link, group)
+    line.send("ready")
+    while not (is_dismissed := line.receive(limits.FOREVER)) and line.open:
+        pass
+    if not is_dismissed:
+        try:
+            _wait_until_harmless(paused, engines, until)
+        finally:
+            for _ in _resume_all(paused):
+                time.sleep(limits.POLL)
+    os.close(writer)
+    for link in links.values():
+        os.waitpid(link, 0)
+
+
+def _wait_until_harmless(paused: Sequence[Paused], engines: Collection[Engine], end: float) -> None:
+    time.sleep(limits.ANSWER)  # the kubelet has to see a preStop hook return before they end
+    end = 0 if all(map(_just_dies, paused)) else min(end, time.monotonic() + limits.SLOWEST_STOP)
+    linger = min(end, time.monotonic() + limits.TERM_AFTER_PRESTOP)
+    terms = [(one.info.process.pid, signal.SIGTERM) for one in paused]
+    while time.monotonic() < linger and not any(host.has_pending(*term) for term in terms):
+        time.sleep(limits.POLL)
+    while time.monotonic() < end and any(tree.alive(one.process) for one in engines):
+        is_blocked = any(host.is_writing(one.process.pid) is not False for one in engines)
+        for one in reversed(paused) if is_blocked else ():
+            if one.reads:
+                _send(one.info.process, signal.SIGCONT)
+        time.sleep(limits.POLL)
+
+
+def _wait_for_end(reader: int, writer: int) -> None:
+    os.close(writer)
+    os.read(reader, 1)

@@ -1,4 +1,4 @@
-"""Keeping an engine alive when the reader of its output is gone or stuck.
+"""Keeping an engine alive that has no tap of ours, when the reader of its output is gone or stuck.
 
 An engine dies of SIGPIPE whatever it inherited, and its first act on an interrupt is to write. So
 we hold a spare end of each pipe that it writes to, and read from that only when nobody else will.
@@ -7,7 +7,6 @@ closed; whether another is left is checked when output lies unread. Only Linux c
 process's pipe, so elsewhere none is held.
 """
 
-import ctypes
 import os
 import select
 import signal
@@ -17,20 +16,15 @@ import time
 from contextlib import suppress
 from math import inf
 
-from tfinit.system import host, tasks, tree
-from tfinit.system.descriptors import if_spare
-from tfinit.system.portable import attempt, is_ready, terminal_group
-from tfinit.system.threads import briefly
-
-libc = ctypes.CDLL(None)
+from tfinit.core import limits
+from tfinit.system import attempt, host, linux, tasks, tree
+from tfinit.system.posix import if_spare, is_ready, terminal_group
+from tfinit.system.threads import off_loop
 
 IN_CLOSE_NOWRITE = 0x10
-# For writing too, so that another tfinit does not take our close for a reader's. O_APPEND means
-# nothing to a pipe, and marks this end as a spare.
+# A spare is open for writing too, so that another tfinit does not take our close for a reader's.
+# O_APPEND means nothing to a pipe, and marks this end as a spare.
 SPARE = os.O_RDWR | os.O_NONBLOCK | os.O_APPEND
-UNREAD_FOR = 0.05
-CHECK_EVERY = 1.0  # without inotify
-TO_STOP = 0.2
 KEPT = 1 << 16
 
 
@@ -40,7 +34,7 @@ class Pipe:
         self.in_doubt = in_doubt  # it may have no reader
         self.writers: list[int] = []
         self.unread_since = self.lost_at = inf
-        self.discarded = b""  # the end of that
+        self.discarded = b""  # the last of the output that we have discarded
         self.draining: tasks.Task | None = None
 
     @property
@@ -66,15 +60,14 @@ class Pipes:
         self._pipes: dict[str, Pipe] = {}
         self._inotify = -1
 
-    def hold(self, pid: int) -> list[Pipe]:
-        held = []
+    async def hold(self, pid: int, held: list[Pipe]) -> None:
+        """Add that process's output pipes to ``held``."""
         for path in filter(None, (host.descriptor_path(pid, fd) for fd in (1, 2))):
             with suppress(OSError):
-                if _is_pipe(path, name := os.readlink(path)):
+                if await _is_pipe(path, name := os.readlink(path)):
                     pipe = self._pipes[name] = self._pipes.get(name) or self._open(name, path)
                     pipe.writers.append(pid)
                     held.append(pipe)
-        return held
 
     def let_go(self, pid: int, pipes: list[Pipe]) -> None:
         while pipes:
@@ -83,7 +76,7 @@ class Pipes:
             if not pipe.writers:
                 del self._pipes[pipe.name]
                 if pipe.watch >= 0:
-                    libc.inotify_rm_watch(self._inotify, pipe.watch)
+                    linux.libc("inotify_rm_watch", self._inotify, pipe.watch)
                 if pipe.draining:
                     pipe.draining.cancel()
                 os.close(pipe.fd)
@@ -103,8 +96,8 @@ class Pipes:
                 pipe.unread_since = inf
             elif pipe.unread_since == inf:
                 pipe.unread_since = now
-            elif now > pipe.unread_since + UNREAD_FOR:
-                pipe.in_doubt, pipe.unread_since = pipe.watch < 0, now + CHECK_EVERY
+            elif now > pipe.unread_since + limits.ALERT_POLL:
+                pipe.in_doubt, pipe.unread_since = pipe.watch < 0, now + limits.HEARTBEAT
                 if not _has_reader(pipe, alive.intersection(pipe.writers)):
                     pipe.lost_at = now
                     pipe.drain()
@@ -122,12 +115,12 @@ class Pipes:
 
     def _watch(self, fd: int) -> int:
         if self._inotify < 0:
-            self._inotify = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._inotify = linux.libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
             if self._inotify < 0:
                 return -1
             tasks.start(self._read_closes(), "service")
         path = b"/proc/self/fd/%d" % fd
-        return int(libc.inotify_add_watch(self._inotify, path, IN_CLOSE_NOWRITE))
+        return linux.libc("inotify_add_watch", self._inotify, path, IN_CLOSE_NOWRITE)
 
     async def _read_closes(self) -> None:
         while True:
@@ -139,10 +132,11 @@ class Pipes:
                     pipe.in_doubt, pipe.unread_since = True, inf
 
 
-def _is_pipe(path: str, name: str) -> bool:
-    # Any other file may be on a volume that hangs.
-    found = briefly(0.2, os.stat, path) if name.startswith("/") else None
-    return name.startswith("pipe:") or (found is not None and stat.S_ISFIFO(found.st_mode))
+async def _is_pipe(path: str, name: str) -> bool:
+    if not name.startswith("/"):
+        return name.startswith("pipe:")
+    with tasks.within(limits.DISK_HANG):
+        return stat.S_ISFIFO((await off_loop(os.stat, path)).st_mode)
 
 
 def _has_reader(pipe: Pipe, writers: set[int]) -> bool:
@@ -160,19 +154,19 @@ def _has_reader(pipe: Pipe, writers: set[int]) -> bool:
 
 
 def _kernel_has_reader(pipe: Pipe, writers: set[int]) -> bool:
-    """One that is out of our sight. We let go for an instant, while the writers stand still."""
+    """The kernel knows of readers that we cannot see, but we have to let go of our end to ask."""
     ours = [name for fd, name in host.descriptors(os.getpid()).items() if fd != pipe.fd]
     inherited = pipe.name in (*ours, *host.descriptors(1).values())
     if pipe.name.startswith("pipe:") and not inherited:
         return False  # all its readers would be in sight
     parents = tree.look_at(info.parent for info in tree.look_at(writers))
     if terminal_group() is not None or any(info.name in tree.FOLLOWERS for info in parents):
-        return False  # a parent would act on the stop
+        return False  # the writers have to be paused meanwhile, and their parent would act on that
     writer = os.open(f"/proc/self/fd/{pipe.fd}", os.O_WRONLY | os.O_NONBLOCK)
     try:
         for pid in writers:
             attempt(os.kill, pid, signal.SIGSTOP)
-        deadline = time.monotonic() + TO_STOP
+        deadline = time.monotonic() + limits.ANSWER
         while not all(map(host.is_stopped, writers)):
             if time.monotonic() > deadline:
                 return False

@@ -4,15 +4,15 @@ import os
 import re
 import signal
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from tfinit.core import limits
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.engines import names
 from tfinit.engines.engine import Engine
-from tfinit.system import host, tree
-from tfinit.system.files import read_small
-from tfinit.system.portable import attempt
-from tfinit.system.threads import briefly
+from tfinit.system import attempt, files, host, tasks, tree
+from tfinit.system.threads import off_loop
 
 SCRIPT_RUNNERS = {"sh", "dash", "bash", "ash", "busybox", "zsh", "ksh", "mksh", "make", "gmake"}
 _INT_TRAP = re.compile(rb"(?im)\btrap\s.*\s(?:(?:SIG)?INT|2)(?:[\s;]|$)")
@@ -21,21 +21,21 @@ _INT_TRAP = re.compile(rb"(?im)\btrap\s.*\s(?:(?:SIG)?INT|2)(?:[\s;]|$)")
 class Paused(NamedTuple):
     info: ProcessInfo
     depth: int
-    turn: int  # to be resumed: its depth, or with its parent if that one stops when it does
+    turn: int  # when it is resumed: by its depth, or with a parent that stops whenever it does
     signals: tuple[int, ...]
-    reads: bool  # perhaps an engine's output
+    reads: bool  # it may be reading an engine's output
 
 
 def outputs_of(engine: Engine, above: Sequence[ProcessInfo]) -> set[str]:
     """The pipes that its output goes through, also after a shield has copied it."""
     ours = host.descriptors(os.getpid()).values()
-    copiers = (host.descriptors(info.process.pid) for info in above if is_tfinit(info))
+    copiers = (host.descriptors(info.process.pid) for info in above if tree.is_tfinit(info))
     copies = {opened.get(fd, "") for opened in copiers for fd in (1, 2)}.difference(ours)
     return {pipe.name for pipe in engine.pipes} | {one for one in copies if one[:5] == "pipe:"}
 
 
 def may_pause(info: ProcessInfo, engine: Engine, outputs: set[str]) -> bool:
-    """Any but one that the engine may need: its output's reader, a server, another engine."""
+    """Not if the engine may need it, as it does its output's reader, a server or another engine."""
     pid, outer = info.process.pid, engine.outer
     while outer and outer.process != info.process:
         outer = outer.outer
@@ -45,7 +45,7 @@ def may_pause(info: ProcessInfo, engine: Engine, outputs: set[str]) -> bool:
         return True
     launch, ends = host.launch(pid), _ends(pid)
     if not launch or any(map(names.family, launch.argv[:2])):
-        return False  # by an engine's name, it is a wrapper with no next step
+        return False  # a program with an engine's name is a wrapper, which has no next step
     if host.is_writing(engine.process.pid) is None:  # we could not tell when to relieve it
         return False
     if info.name in tree.FOLLOWERS:
@@ -61,10 +61,6 @@ def may_read(info: ProcessInfo, outputs: set[str]) -> bool:
     has_own_input = opened.get(0) not in (os.devnull, host.descriptors(os.getpid()).get(0))
     others = {name for fd, name in opened.items() if fd > 2}
     return has_own_input or bool(_ends(info.process.pid) or others & outputs)
-
-
-def is_tfinit(info: ProcessInfo) -> bool:
-    return (launch := host.launch(info.process.pid)) is not None and tree.is_tfinit(launch.argv)
 
 
 def runs_scripts(info: ProcessInfo) -> bool:
@@ -88,11 +84,12 @@ def _ends(pid: int) -> set[str]:
     return {name for name in opened if name.startswith(("pipe:", "socket:", "/dev/ptmx"))}
 
 
-def signals_for(info: ProcessInfo, number: int) -> tuple[int, ...]:
-    """The command gets its own signal, and the rest SIGTERM. None may go on as if nothing was."""
+async def signals_for(info: ProcessInfo, number: int) -> tuple[int, ...]:
+    """The command gets its own signal and the rest get SIGTERM, so that none simply goes on."""
     pid, is_command = info.process.pid, info.parent == os.getpid()
-    if number == signal.SIGINT and briefly(0.2, _has_int_trap, pid):
-        return (number,)
+    with suppress(OSError), tasks.within(limits.ANSWER):
+        if number == signal.SIGINT and await off_loop(_has_int_trap, pid):
+            return (number,)
     if not is_command:
         return (signal.SIGTERM,)
     # Without a trap, bash forgets a SIGINT unless the program that it waits for dies of one.
@@ -102,13 +99,13 @@ def signals_for(info: ProcessInfo, number: int) -> tuple[int, ...]:
 
 
 def _has_int_trap(pid: int) -> bool:
-    """By the script's text, since a shell catches that signal with or without one."""
+    """Only the script's text shows that, since a shell catches SIGINT with or without a trap."""
     launch, folder = host.launch(pid), host.directory(pid) or "/"
     words = launch.argv[1:] if launch else []
     texts = list(map(os.fsencode, words))
     for path in [os.path.join(folder, word) for word in words] + [host.descriptor_path(pid, 255)]:
         if path and os.path.isfile(path):
-            texts.append(attempt(read_small, path) or b"")
+            texts.append(attempt(files.read_small, path) or b"")
     return any(map(_INT_TRAP.search, texts))
 
 

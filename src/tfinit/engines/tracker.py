@@ -1,57 +1,103 @@
-"""The live engines: finding them, signalling them and seeing them end.
+"""The live engines: finding them, and seeing them end.
 
-Only the tracker changes what is known of an engine. The supervisor gets frozen snapshots, as
-events. Most of this package is imported at the first engine, so a plain command pays nothing.
+The rest of this package is imported at the first engine, so that a plain command pays nothing.
 """
 
 import os
-import signal
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Sequence
 
-from tfinit.core.events import StopRequested
+from tfinit.core import limits
+from tfinit.core.events import StopRequested, Trigger
+from tfinit.core.hints import TYPE_CHECKING
 from tfinit.core.process import Process, ProcessInfo
-from tfinit.core.stop import Do, EngineSummary, Stop
-from tfinit.engines import names, schedule
-from tfinit.system import host, log, tasks, tree
+from tfinit.core.stop import Action, Do, EngineSummary, Stop
+from tfinit.engines import names
+from tfinit.system import attempt, host, log, tasks
 from tfinit.system.loop import Loop
-from tfinit.system.portable import attempt, terminal_group
 
 if TYPE_CHECKING:
     from tfinit.engines.engine import Engine
     from tfinit.engines.following import Following
-    from tfinit.system.taps import Tap
+    from tfinit.engines.steps import Steps
 
 # Lists the processes to look at, parents first, without the given helpers and all below them.
 Find = Callable[[Collection[int]], list[ProcessInfo]]
+Follow = Callable[[], "Following"]
 
-NO_READER = "the reader of an engine's output is gone"
-TO_EXECUTE = 0.1
+
+class Tempo:
+    """``share`` of a core is the most that walking the tree may take."""
+
+    def __init__(self, interval: float, share: float, full_walk: float = limits.FULL_WALK) -> None:
+        self.interval, self.share, self.full_walk = interval, share, full_walk
+
+
+EAGER = Tempo(limits.EAGER_POLL, 0.2)  # a run is yet to be seen with its lock
+ALERT = Tempo(limits.ALERT_POLL, 0.01)
+CALM = Tempo(5 * ALERT.interval, 0.005, 5 * limits.FULL_WALK)  # all is known about the engines
+ALONE = Tempo(2 * CALM.interval, CALM.share, CALM.full_walk)  # and the command is one of them
+
+
+class Schedule:
+    """When to walk the process tree. No event says that a descendant was started, so we poll.
+
+    Most polls only ask whether the kernel has handed out a pid since the last one. An engine or
+    provider cannot start without that, since it makes threads.
+    """
+
+    def __init__(self) -> None:
+        self._forks: object = None
+        self._forked = self._walked = self._cost = 0.0
+
+    def poll(self, tempo: Tempo) -> bool:
+        """True if it is time to walk the tree."""
+        now = time.monotonic()
+        if now < self._walked + min(self._cost / tempo.share, CALM.interval):
+            return False
+        return self.poll_forks() or now > self._walked + tempo.full_walk
+
+    def poll_forks(self) -> bool:
+        """True if a program can have started since the last walk."""
+        forks = host.forks()
+        if forks is None or forks != self._forks:
+            self._forks, self._forked = forks, time.monotonic()
+        return self._walked < self._forked + limits.EXEC
+
+    def note_walk(self, cpu_before: float) -> None:
+        self._walked = time.monotonic()
+        self._cost = time.process_time() - cpu_before
 
 
 class Tracker:
-    def __init__(self, environ: Mapping[str, str], loop: Loop, stop: Stop, find: Find) -> None:
+    following: "Following"  # these two exist after ``prepare``
+    steps: "Steps"
+
+    def __init__(self, loop: Loop, stop: Stop, find: Find, follow: Follow) -> None:
         self.processes: list[ProcessInfo] = []  # at the last walk
         self.engines: dict[Process, Engine] = {}
-        self._environ, self._loop, self._stop, self._find = environ, loop, stop, find
-        self.taps: Sequence[Tap] = ()  # for the canary to go on copying from, if we are killed
-        self._globs = stop.settings.engines
-        self._schedule = schedule.Schedule()
-        self._command_pid, self._title = 0, "canary"
-        # All groups from outside our PID namespace read as 0. Only what we start is known to share.
-        self._command_group = os.getpgrp() or None
+        # Every group from outside our PID namespace reads as 0, so ours is then no guide.
+        self.command_group = os.getpgrp() or None
+        self._loop, self._stop, self._find, self._follow = loop, stop, find, follow
+        self._globs, self._schedule = stop.settings.engines, Schedule()
+        self.command_pid, self._title = 0, "canary"
         self._expecting = False  # the command is an engine, and should be found at once
-        self._had_engines = self._found_one = False
+        self._is_prepared = self._had_engines = self._found_one = False
         tasks.start(self._poll(), "service")
 
-    @cached_property
-    def following(self) -> "Following":
-        from tfinit.engines.following import Following
+    def prepare(self) -> None:
+        if not self._is_prepared:
+            from tfinit.engines.steps import Steps
 
-        return Following(self._environ, self._stop, self.taps)
+            self.following = self._follow()
+            self.steps, self._is_prepared = Steps(self.following, self._stop), True
+
+    def after_steps(self, speak: Callable[[], None]) -> None:
+        """The first log line has to import its library, which must not delay an interrupt."""
+        if self.engines:
+            self.steps.take([], before_log=speak)
+        else:
+            speak()
 
     def summary(self) -> tuple[EngineSummary, ...]:
         return tuple(map(self._summarise, self.engines.values())) if self.engines else ()
@@ -61,40 +107,35 @@ class Tracker:
         facts = engine.is_rescue, has_inner, engine.saving, engine.reachable
         return EngineSummary(engine.run.key, *facts, engine.unguarded, engine.sweep)
 
-    def follows(self, key: str) -> bool:
-        """Whether that run is ours, and not yet settled."""
-        if key not in self.following.by_key:
-            self.look()
-        return key in self.following.by_key
-
-    # Finding
-
     def command_started(self, pid: int, group: int, argv: Sequence[str], is_engine: bool) -> None:
-        self._command_pid, self._command_group, self._expecting = pid, group, is_engine
+        self.command_pid, self.command_group, self._expecting = pid, group, is_engine
         self._title = " ".join((self._title, *argv))
         self.look()
-        # A plan that fails can be over in a moment. It is hidden only until exec has finished.
-        deadline = time.monotonic() + TO_EXECUTE
+        # A plan that fails can be over in a moment, so we look again as soon as exec has finished.
+        deadline = time.monotonic() + limits.MOMENT
         while is_engine and not self.engines and time.monotonic() < deadline:
             if host.launch(pid):
                 return self.look()
             time.sleep(0.0005)
 
     def make_sure(self) -> None:
-        """Before acting on there being no engine: one may have been started just now."""
-        if self._had_engines or self._globs or self._schedule.stale():
+        """Call it before acting on there being no engine, since one may have just started."""
+        if self._had_engines or self._globs or self._schedule.poll_forks():
             self.look()
 
     def look(self) -> None:
         with tasks.vital("look for engines"):
             cpu = time.process_time()
-            self.processes = self._walk()
-            self._schedule.walked(cpu)
+            self.processes = self._find(tasks.helpers())
+            self._schedule.note_walk(cpu)
             if not self._had_engines:
+                if any(info.name == "tfinit" for info in self.processes):
+                    self.prepare()  # a shield is about to start an engine, which may be brief
                 if not names.engines_among(self.processes, self._globs):
                     return
-                self._had_engines = bool(self.following)
-                self.processes = self._walk()  # the imports took a while
+                self.prepare()
+                self._had_engines = True
+                self.processes = self._find(tasks.helpers())  # the imports took a while
             self._poll_for_ends()
             before = self.engines
             self.engines = self.following.finder.sort(self.processes, before)
@@ -107,168 +148,70 @@ class Tracker:
                 self.following.publish(engine)
             self.following.canaries.count_sweep(self.processes)
 
-    def _walk(self) -> list[ProcessInfo]:
-        return self._find(tasks.helpers().keys())
-
     async def _poll(self) -> None:
         ticked = 0.0
         while True:
             tempo, self._found_one = self._tempo(), False
             with log.contained("watch the engines"):
                 # There is no use in walking over zombies.
-                if walks := not self._loop.reap_due and self._schedule.due(tempo):
+                if walks := not self._loop.reap_due and self._schedule.poll(tempo):
                     self.look()
-                is_due = time.monotonic() > ticked + schedule.TICK_WHEN_CALM
-                if self._had_engines and (
-                    walks or is_due or tempo.interval < schedule.CALM.interval
-                ):
+                is_due = time.monotonic() > ticked + limits.FULL_WALK
+                is_calm = tempo in (CALM, ALONE)
+                if self._had_engines and (walks or is_due or not is_calm):
                     ticked = time.monotonic()
                     self._tick()
             await tasks.until(lambda: self._found_one, tempo.interval)
 
-    def _tempo(self) -> schedule.Tempo:
+    def _tempo(self) -> Tempo:
         engines = self.engines.values()
         if any(engine.eager for engine in engines) or (self._expecting and not engines):
-            return schedule.EAGER
+            return EAGER
         is_calm = engines and self._stop.began is None
         is_calm = is_calm and not any(map(self.following.needs_watching, engines))
-        if is_calm and any(process.pid == self._command_pid for process in self.engines):
-            return schedule.ALONE
-        return schedule.CALM if is_calm else schedule.ALERT
+        if is_calm and any(process.pid == self.command_pid for process in self.engines):
+            return ALONE
+        return CALM if is_calm else ALERT
 
     def _tick(self) -> None:
         self._poll_for_ends()
         for engine in list(self.engines.values()):
             for step in self.following.tick(engine):
-                for say in self.take([(step, engine.run.key)]):
-                    say()
-            self.following.guard(engine, self._command_group, self._title)
-        self.following.inners.tend(self._stop.times.finish)
+                self.steps.take([Action(step, engine.run.key)])
+            self.following.guard(engine, self.command_group, self._title)
+        self.following.owners.tend()
         self.following.pauses.relieve(self.engines.values())
         self.following.pauses.keep()
         self.following.pipes.check_readers({process.pid for process in self.engines})
         for engine in list(self.engines.values()):
-            if not engine.lost_reader and self.following.has_lost_reader(engine):
+            if not engine.lost_reader and self.following.check_reader(engine):
                 self._on_lost_reader(engine)
         self.following.canaries.replace_dead()
 
     def _on_lost_reader(self, engine: "Engine") -> None:
-        """It would have died of SIGPIPE. Nothing else would, so nothing else is stopped."""
-        if engine.process.pid == self._command_pid:
-            tasks.post(StopRequested(NO_READER))
+        """Without us only this engine would have died of SIGPIPE, so only it is stopped."""
+        if engine.process.pid == self.command_pid:
+            tasks.post(StopRequested(Trigger.NO_READER))
         elif self._summarise(engine).has_inner:
             return
         elif not engine.is_rescue:
-            for say in self.take([(Do.INTERRUPT, engine.run.key)], f": {NO_READER}"):
-                say()
+            why = ": the reader of an engine's output is gone"
+            self.steps.take([Action(Do.INTERRUPT, engine.run.key)], why=why)
         engine.lost_reader = True
 
     def _begin(self, engine: "Engine") -> None:
         self._found_one = True
-        self.following.begin(engine, self._command_group, self._title)
+        self.following.begin(engine, self.command_group, self._title)
         if engine.pidfd is not None:
             tasks.start(self._wait_for_end(engine, engine.pidfd), "service")
-
-    # A stop
-
-    def take(self, steps: Sequence[tuple[Do, str]], why: str = "") -> list[Callable[[], None]]:
-        """Take steps against engines. Returns a call that logs it, for each that did anything."""
-        self.following.canaries.ask()  # a signal that has reached one counts as its interrupt
-        lines: list[Callable[[], None]] = []
-        for step, key in steps:
-            engine = self.following.by_key.get(key)
-            if not engine or engine.run.ended or not tree.may_live(engine.process):
-                continue
-            with tasks.vital(step.name.lower().replace("_", " ")):
-                passed_down = self.following.inners.pass_down(engine, step)
-                if not passed_down and (line := self._take(step, engine)):
-                    gentle = step is Do.INTERRUPT
-                    say = partial(log.warning, "engine_forced")
-                    say = partial(log.info, "engine_interrupted") if gentle else say
-                    lines.append(partial(say, line + why, **engine.run.label))
-                    engine.note(forced=engine.run.forced or (None if gentle else time.time()))
-                self.following.publish(engine)
-        return lines
-
-    def _take(self, step: Do, engine: "Engine") -> str | None:
-        if not engine.reachable and step is not Do.UNBLOCK:
-            return None
-        if step is Do.INTERRUPT and self._interrupt(engine, 1):
-            return "interrupted the engine"
-        if step is Do.UNBLOCK and self.following.pipes.unblock(engine.pipes):
-            return "nobody reads the engine's output, so it is discarded"
-        if step is Do.KILL_PROVIDERS and any(map(tree.alive, engine.run.providers)):
-            engine.note(lost_providers=True)
-            for provider in engine.run.providers:
-                tree.send(provider, signal.SIGKILL)
-            return "killed the engine's providers"
-        if step is Do.INTERRUPT_AGAIN and self._interrupt(engine, 2):
-            return "interrupted the engine again"
-        if step is Do.KILL:
-            attempt(os.kill, engine.process.pid, signal.SIGKILL)
-            return "killed the engine"
-        return None
-
-    def _interrupt(self, engine: "Engine", nth: int) -> bool:
-        """Send its first or second interrupt, unless something else has."""
-        engine.count_interrupts()
-        ours = engine.run.interrupts < nth and host.count_interrupt(engine.process, nth)
-        if ours:
-            with suppress(ProcessLookupError):
-                os.kill(engine.process.pid, signal.SIGINT)
-        engine.count_interrupts(sent=ours, at_least=nth)
-        return ours
-
-    def hold(self, key: str) -> None:
-        """Stop an engine until ``let_on``, unless its parent would act on that."""
-        engine = self.following.by_key.get(key)
-        parent = engine and host.look(engine.parent)
-        if engine and parent and parent.name not in tree.FOLLOWERS:
-            group = tree.group_of(engine.run.pid)
-            is_shells_job = terminal_group() == group and group != self._command_group
-            if not is_shells_job:
-                engine.is_held = True
-                attempt(tree.send, engine.process, signal.SIGSTOP)
-
-    def let_on(self, key: str) -> None:
-        if (engine := self.following.by_key.get(key)) and engine.is_held:
-            engine.is_held = False
-            attempt(tree.send, engine.process, signal.SIGCONT)
-
-    def pause_above(self, keys: Collection[str], number: int) -> None:
-        engines = [engine for engine in self.engines.values() if engine.run.key in keys]
-        self.following.pauses.pause_above(engines, self.processes, self._stop, number)
-
-    def out_of_reach(self) -> list[str]:
-        """What a person has to know at a stop."""
-        lines = [
-            f"{info.executable} (pid {info.process.pid}) has providers but is no known engine, so "
-            "it is not interrupted and its lock may stay; if it is one, name it with --engine"
-            for info in names.unknown_engines(self.processes, self._globs)
-        ]
-        return lines + [
-            f"the engine (pid {engine.run.pid}) is another user's, so it cannot be interrupted; "
-            "the command gets the signal instead. To protect it, run tfinit as that user"
-            for engine in self.engines.values()
-            if not engine.reachable
-        ]
-
-    def note_ctrl_c(self) -> None:
-        """The terminal sent one to our group. An engine found just now has no canary to say so."""
-        self.following.canaries.ask()
-        for engine in self.engines.values():
-            if not engine.run.interrupts and tree.group_of(engine.run.pid) == os.getpgrp():
-                engine.hear(signal.SIGINT)
-
-    # Ends
 
     def on_reaped(self, statuses: dict[int, int]) -> None:
         def ended(pid: int) -> bool:
             return pid in statuses and not os.WIFSTOPPED(statuses[pid])
 
-        self._expecting &= not ended(self._command_pid)
+        self._expecting &= not ended(self.command_pid)
         for engine in list(self.engines.values()):
-            if any(ended(worker.pid) for worker in engine.workers):  # only as an orphan is it ours
+            if any(ended(worker.pid) for worker in engine.workers):  # so it was orphaned
                 engine.note(left_providers=True)
             if ended(engine.process.pid):
                 self._end(engine, statuses[engine.process.pid])
@@ -284,7 +227,7 @@ class Tracker:
         os.close(pidfd)
 
     def _poll_for_ends(self) -> None:
-        """Where there is no pidfd. Our own children are left to the reaper, which has more."""
+        """For engines with no pidfd. Our own children are left to the reaper."""
         for engine in list(self.engines.values()):
             unwatched = engine.pidfd is None and engine.parent != os.getpid()
             if unwatched and host.presence(engine.process) == "gone":
@@ -294,10 +237,10 @@ class Tracker:
         del self.engines[engine.process]
         alone = all(other.run.directory != engine.run.directory for other in self.engines.values())
         unclear = bool(engine.run.seen_holding) and status != 0
-        walk = (attempt(self._walk) or []) if unclear and alone else []
-        self.following.end(engine, status, walk, self._command_pid)
+        walk = (attempt(self._find, tasks.helpers()) or []) if unclear and alone else []
+        self.following.end(engine, status, walk, self.command_pid)
 
     def close(self) -> None:
         for engine in self.engines.values():
-            self.let_on(engine.run.key)
+            engine.let_on()
             self.following.canaries.forget(engine)

@@ -5,174 +5,188 @@ there is something to look into, and interrupted if it has to be refused.
 """
 
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+import termios
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from tfinit.backends import access
-from tfinit.backends.access import Own
-from tfinit.core.risk import lock_outlasts
+from tfinit.backends.access import Located
+from tfinit.core import limits, risk
 from tfinit.core.run import Run
-from tfinit.core.run_events import ProblemFound, VerdictReached
-from tfinit.core.stop import Do
-from tfinit.core.verdict import GONE_EARLIER, Verdict
-from tfinit.init import question
+from tfinit.core.stop import Action, Do, Stop
+from tfinit.core.verdict import GONE_EARLIER, ProblemFound, Verdict
+from tfinit.engines.directory import locate_here
+from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
-from tfinit.init.recover import recovery_for
-from tfinit.init.supervisor import EngineDriver
 from tfinit.locks.blocks import blocks_in
-from tfinit.locks.case import Case
-from tfinit.locks.recovery import FOR_LIST, Recovery, longest
+from tfinit.locks.errand import Errand
+from tfinit.locks.live_run import WatchedRun
+from tfinit.locks.recovery import Recovery
 from tfinit.outputs import messages
 from tfinit.records.format import verdict_from_json, verdict_to_json
-from tfinit.records.store import Store, open_store
-from tfinit.shield import lookup
-from tfinit.system import log, sockets, tasks, tree
+from tfinit.records.places import open_store
+from tfinit.records.store import Store
+from tfinit.shield import lookup, turns
+from tfinit.system import attempt, log, sockets, tasks, tree
 from tfinit.system.channel import Channel
+from tfinit.system.posix import terminal_group
 from tfinit.system.threads import in_background, off_loop
 
-LONGEST_HOLD = 10.0  # a Consul session lapses after 15 s
-TO_HEAR = 0.5  # a tfinit below hangs up as soon as it has told of a refusal
+# Some CI systems give their jobs a terminal, at which nobody would ever answer.
+UNATTENDED = ("CI", "TF_IN_AUTOMATION")
 
 
-class Gate:
-    def __init__(self, driver: EngineDriver, command: Command) -> None:
-        self._driver, self._command, self._stop = driver, command, driver.stop
-        self._settings = driver.settings
+class Admission:
+    def __init__(
+        self, environ: Mapping[str, str], stop: Stop, tracker: Tracker, command: Command
+    ) -> None:
+        self._environ, self._stop, self._tracker, self._command = environ, stop, tracker, command
+        self._settings = stop.settings
         self._under_way: list[Recovery] = []
         self._spoken_of: set[str] = set()
         self._callers: list[Channel] = []
-        self._admitted: Own | None = None  # the state that the command was let onto
+        self._admitted: Run | None = None  # it has the state that the command was let onto
         self._has_rival = False  # another run on that state was alive at the time
-
-    def before_command(self, take_turn: Callable[[Own], Awaitable[None]]) -> None:
-        tasks.start(self._before_command(take_turn), "settle")
-
-    def on_new_run(self, ours: Case) -> None:
-        tasks.start(self._beside(ours), "service")
 
     async def wind_up(self) -> None:
         for recovery in self._under_way:
             await recovery.wind_up()
         # News of a refusal can come together with the command's end, and belongs in the report.
         if self._callers:
-            await tasks.until(lambda: not any(one.open for one in self._callers), TO_HEAR)
+            lines = self._callers
+            await tasks.until(lambda: not any(one.open for one in lines), limits.SLOW_ANSWER)
             await tasks.until(seconds=0)  # so that the loop takes in what they said
 
-    def hear_from_below(self, fd: int) -> Coroutine[Any, Any, None]:
-        """Of an apply that was refused, and so had no engine by which we could find its tfinit."""
+    def hear_of(self, fd: int) -> Coroutine[Any, Any, None]:
+        """An apply that was refused below us had no engine, so its tfinit has to call us."""
 
         def note(line: str, *blocks: Any) -> None:
-            self._report(line, list(map(verdict_from_json, blocks)))
+            tasks.post(ProblemFound(line, tuple(map(verdict_from_json, blocks))))
 
-        caller = Channel(fd)
-        self._callers = [one for one in self._callers if one.open] + [caller]
-        return caller.listen(note)
+        self._callers = [*(one for one in self._callers if one.open), Channel(fd)]
+        return self._callers[-1].listen(note)
 
     # An engine that is our command
 
-    async def _before_command(self, take_turn: Callable[[Own], Awaitable[None]]) -> None:
-        settings, program, tried = self._settings, self._command.program, set[str]()
+    async def before_command(self, takes_turns: bool) -> None:
+        settings, command, tried = self._settings, self._command, set[str]()
         has_directory = settings.state_dir and settings.records == "directory"
-        if has_directory and settings.recovers_all and (store := open_store(settings)):
+        if has_directory and settings.recovers_all and (store := await self._store_for(None)):
             tried = (await self._recover(store)).tried
-        if not program.uses_state or program.is_front or not (own := await self._own_state()):
+        if not command.uses_state or command.is_front or not (own := await self._own_state()):
             return
-        await take_turn(own)
-        if not own[1] or not (store := open_store(settings, own[0].state_address)):
+        if takes_turns:
+            await turns.take(own.run, self._stop, self._is_finishing, self._is_finished)
+        if not own.access or not (store := await self._store_for(own.run)):
             return
-        self._admitted, admits = own, self._is_refusable(own[0])
+        self._admitted, admits = own.run, self._is_refusable(own.run)
         if admits or not has_directory:
             await self._recover(store, own=own, admits=admits, skip=tried)
         blocks, self._has_rival = await self._blocks(store, own) if admits else ([], False)
-        if blocks and self._stop.began is None:
-            await self._ask_or_refuse(store, own, blocks)
-
-    async def _own_state(self) -> Own | None:
-        program = self._command.program
-        env, file = dict(program.env), program.file or program.argv[0]
-        with log.contained("read the engine's directory"), tasks.patience(FOR_LIST):
-            path = file if "/" in file else await off_loop(lookup.on_path, file, env)
-            if program.asked:
-                return await off_loop(
-                    access.here, os.path.abspath(path or file), program.asked, env
-                )
-        return None
-
-    async def _ask_or_refuse(self, store: Store, own: Own, blocks: list[Verdict]) -> None:
+        if not blocks or self._stop.began is not None:
+            return
         await self._tell_of(blocks)
-        asked = self._command.program.asked
-        may_ask = asked and asked.may_ask and question.can_ask(self._command.program.env)
-        if may_ask and await question.go_ahead(messages.why_refused(blocks), self._stop):
+        may_ask = command.asked and command.asked.may_ask and _can_ask(command.env)
+        if may_ask and await _go_ahead(messages.why_refused(blocks), self._stop):
             await self._recover(store, own=own, admits=True, accept=[one.run.id for one in blocks])
         elif self._stop.began is None:
-            self._command.refuse()
-            self._refuse(store, own[0], blocks)
+            command.refuse()
+            self._refuse(store, own.run, blocks)
+
+    async def _own_state(self) -> Located | None:
+        command = self._command
+        env, file = dict(command.env), command.file or command.argv[0]
+        with log.contained("read the engine's directory"), tasks.within(limits.DISK_HANG):
+            path = file if "/" in file else await off_loop(lookup.on_path, file, env)
+            if command.asked:
+                program = os.path.abspath(path or file)
+                return await off_loop(locate_here, program, command.asked, env)
+        return None
+
+    def _is_finishing(self) -> bool:
+        is_interrupted = any(engine.run.interrupts for engine in self._tracker.engines.values())
+        return is_interrupted or self._command.state == "ended" or self._stop.began is not None
+
+    def _is_finished(self) -> bool:
+        return self._command.state == "ended" and not self._tracker.following.by_key
 
     # An engine that is at work
 
-    async def _beside(self, ours: Case) -> None:
-        own, has_rival = (ours.run, ours.access), self._has_rival
-        if not own[1] or not (store := open_store(self._settings, ours.run.state_address)):
+    def on_new_run(self, ours: WatchedRun) -> None:
+        tasks.start(self._beside(ours), "service")
+
+    async def _beside(self, ours: WatchedRun) -> None:
+        run, has_rival = ours.run, self._has_rival
+        own = Located(run, ours.access)
+        if not own.access or not (store := await self._store_for(run)):
             return
-        is_admitted = self._admitted and self._admitted[0].state_address == ours.run.state_address
+        is_admitted = self._admitted and self._admitted.state_address == run.state_address
         self._admitted = None
-        if not self._is_refusable(ours.run):
+        if not self._is_refusable(run):
             if not is_admitted and not (self._settings.state_dir and store.is_trusted):
                 await self._recover(store, own=own, beside=ours)
             return
         if not is_admitted:
-            blocks, has_rival = await self._blocks(store, own, ours.run.id)
+            blocks, has_rival = await self._blocks(store, own)
             # A dead run's lock keeps out an engine that locks, unless it is gone by now.
-            are_locked = all(one.lock != GONE_EARLIER and lock_outlasts(one.run) for one in blocks)
-            if blocks and not (are_locked and ours.run.locking):
+            are_locked = all(
+                it.lock != GONE_EARLIER and risk.lock_outlasts(it.run) for it in blocks
+            )
+            if blocks and not (are_locked and run.locking):
                 return await self._hold(ours)
             tasks.start(self._recover(store, own=own, beside=ours), "service")
             has_rival |= bool(blocks)
         # It may have queued for the lock behind a run that has ended badly since.
-        if has_rival and ours.run.locking:
+        if has_rival and run.locking:
             await tasks.until(lambda: ours.run.seen_holding or ours.run.ended)
             await self._hold(ours)
 
-    async def _hold(self, ours: Case) -> None:
-        own, key, tracker = (ours.run, ours.access), ours.run.key, self._driver.tracker
-        if ours.run.ended or not (store := open_store(self._settings, ours.run.state_address)):
+    async def _hold(self, ours: WatchedRun) -> None:
+        if ours.run.ended:
             return
-        tracker.hold(key)
+        ours.engine.hold(self._tracker.command_group)
         try:
-            with tasks.patience(LONGEST_HOLD):
+            with tasks.within(limits.LONGEST_HOLD):
+                if not (store := await self._store_for(ours.run)):
+                    return
+                own = Located(ours.run, ours.access)
                 await self._recover(store, own=own, beside=ours, admits=True)
-            blocks, _ = await self._blocks(store, own, ours.run.id)
+            blocks, _ = await self._blocks(store, own)
             if blocks and self._stop.began is None and not ours.run.ended:
                 if ours.run.pid == self._command.pid:
                     self._command.refuse()
                 ours.is_refused = True
-                tracker.take([(Do.INTERRUPT, key)])
+                interrupt = Action(Do.INTERRUPT, ours.run.key)
+                step = self._tracker.steps.take([interrupt], why=None)
+                await tasks.until(lambda: step.done)
                 await self._tell_of(blocks)
                 self._refuse(store, ours.run, blocks)
         finally:
-            tracker.let_on(key)
-
-    # Either
+            ours.engine.let_on()
 
     def _is_refusable(self, run: Run) -> bool:
         return self._settings.unlock != "own" and run.creates
 
+    async def _store_for(self, run: Run | None) -> Store | None:
+        with log.contained("open the records"):
+            return await off_loop(open_store, self._settings, run and run.state_address)
+        return None
+
     async def _recover(self, store: Store, **how: Any) -> Recovery:
-        recovery = recovery_for(self._driver, store, spoken_of=self._spoken_of, **how)
+        recovery = Recovery(Errand(store, self._environ, self._stop, self._spoken_of, **how))
         self._under_way = [one for one in self._under_way if not one.is_over] + [recovery]
 
         async def work() -> None:
-            with log.contained(_reading(store)):
+            with log.contained(f"read {store.title}"):
                 in_background(store.mark_as_used)
                 await recovery.run()
 
-        task = tasks.start(work(), "settle", longest(store.is_trusted))
+        task = tasks.start(work(), "settle", recovery.longest)
         await tasks.until(lambda: task.done)
         return recovery
 
-    async def _blocks(self, store: Store, own: Own, but: str = "") -> tuple[list[Verdict], bool]:
-        with log.contained(_reading(store)), tasks.patience(FOR_LIST):
-            return await off_loop(blocks_in, store, own, but)
+    async def _blocks(self, store: Store, own: Located) -> tuple[list[Verdict], bool]:
+        with log.contained(f"read {store.title}"), tasks.within(limits.DISK_HANG):
+            return await off_loop(blocks_in, store, own)
         return [], False
 
     async def _tell_of(self, blocks: list[Verdict]) -> None:
@@ -184,18 +198,26 @@ class Gate:
     def _refuse(self, store: Store, run: Run, blocks: list[Verdict]) -> None:
         line = messages.refusal(store.path, blocks)
         log.error("apply_refused", line, state_address=run.state_address)
-        self._report(line, blocks)
+        tasks.post(ProblemFound(line, tuple(blocks)))
         self._spoken_of.clear()
-        for above, _ in tree.tfinits_above():
+        for above in tree.tfinits_above():
             sockets.tell(above.pid, sockets.REFUSING, line, *map(verdict_to_json, blocks))
 
-    def _report(self, line: str, blocks: list[Verdict]) -> None:
-        tasks.post(ProblemFound(line))
-        known = {one.run.id for one in self._driver.results.verdicts.values() if one.settled}
-        for block in blocks:
-            if block.run.id not in known:
-                tasks.post(VerdictReached(block.run.id, block))
+
+def _can_ask(environ: Mapping[str, str]) -> bool:
+    is_attended = not any(map(environ.get, UNATTENDED))
+    return is_attended and os.isatty(0) and terminal_group() == os.getpgrp()
 
 
-def _reading(store: Store) -> str:
-    return "read the state directory" if store.is_trusted else "read the records"
+async def _go_ahead(why: str, stop: Stop) -> bool:
+    """Ask the person at the terminal."""
+    text = f"\ntfinit: {log.printable(why)}.\n"
+    text += "  Apply all the same? That releases a kept lock, and deletes a rescued state.\n"
+    text += "  Only 'yes' goes ahead: "
+    with log.contained("ask"), open("/dev/tty", "r+b", buffering=0) as terminal:
+        termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed ahead is no answer to this
+        terminal.write(text.encode())
+        if await tasks.until(lambda: stop.began is not None, fd=terminal.fileno()):
+            return False
+        return (attempt(terminal.read, 1024) or b"").strip() == b"yes"
+    return False

@@ -2,56 +2,45 @@
 
 import os
 import signal
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
 
 from tfinit.core.events import Signal
+from tfinit.core.hints import TYPE_CHECKING, Literal, NoReturn
 from tfinit.system import host, log, tree
-from tfinit.system.portable import terminal_group
-from tfinit.system.spawn import exit_code, ignored_signals, spawn, start_failure_code
+from tfinit.system.posix import JOB_STOPS, give_terminal, stop_ourselves, terminal_group
+from tfinit.system.spawn import execute, exit_code, ignored_signals, spawn, start_failure_code
 
 if TYPE_CHECKING:
     from tfinit.core.invocation import Invocation
     from tfinit.system.taps import Tap
 
 REFUSED = 125
-JOB_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-
-
-class Program(NamedTuple):
-    argv: tuple[str, ...]
-    env: Mapping[str, str]
-    blocked: frozenset[int]  # the signal mask that we were started with
-    asked: "Invocation | None" = None  # if it goes by an engine's name
-    is_front: bool = False  # it is the shield, which sees to its engine itself
-    file: str | None = None  # if not argv[0]
-
-    @property
-    def is_engine(self) -> bool:
-        return self.asked is not None
-
-    @property
-    def uses_state(self) -> bool:
-        return self.asked is not None and (self.asked.locking or self.asked.creates)
 
 
 class Command:
-    """Made before the loop, which changes how we handle signals."""
+    """Make it before the loop, which changes how we handle signals."""
 
-    def __init__(self, program: Program, own_group: bool, taps: "Sequence[Tap]" = ()) -> None:
-        self.program = program
-        self.taps = list(taps)  # in front of its output
-        self.own_group = own_group
-        self.pid = 0
-        self.group = os.getpgrp()
+    def __init__(
+        self,
+        argv: tuple[str, ...],
+        env: Mapping[str, str],
+        blocked: frozenset[int],  # the signal mask that we were started with
+        asked: "Invocation | None" = None,  # if it goes by an engine's name
+        own_group: bool = False,
+    ) -> None:
+        self.argv, self.env, self.blocked, self.asked = argv, env, blocked, asked
+        self.file: str | None = None  # if not argv[0]
+        self.is_front = False  # it is the shield, which sees to its engine itself
+        self.taps: list[Tap] = []  # in front of its output
+        self.uses_state = asked is not None and (asked.locking or asked.creates)
+        self.pid, self.group, self.own_group = 0, os.getpgrp(), own_group
         self.code: int | None = None
         self.is_refused = False  # it is an apply that may not go ahead
         self.signalled = False  # since the stop began
         self.ignored = ignored_signals()
         # A closing terminal sends HUP straight to the engine, which dies of it unless it was
         # started with HUP ignored.
-        exposed = program.is_engine or terminal_group() is not None
+        exposed = asked is not None or terminal_group() is not None
         self._deafened = exposed and signal.SIGHUP not in self.ignored
 
     @property
@@ -63,27 +52,28 @@ class Command:
         return "ended" if self.code is not None else "running" if self.pid else "waiting"
 
     def start(self) -> None:
-        argv, env, blocked, _, _, file = self.program
+        # An image blocks TERM for us with `env --block-signal`; that is not for the command.
+        argv, blocked = self.argv, self.blocked - {signal.SIGTERM}
         foreground = self.own_group and terminal_group() == self.group
 
-        def prepare() -> None:
+        def become() -> NoReturn:
             if self.own_group:
                 os.setpgid(0, 0)
             if foreground:
-                _give_terminal(os.getpid())
+                give_terminal(os.getpid())
             for tap in self.taps:
                 for fd in tap.fds:
                     os.dup2(tap.inlet, fd)
+            ignored = self.ignored | ({signal.SIGHUP} if self._deafened else set())
+            execute(argv, self.env, blocked, ignored, self.file)
 
-        ignored = self.ignored | ({signal.SIGHUP} if self._deafened else set())
         try:
-            # An image blocks TERM for us with `env --block-signal`; that is not for the command.
-            self.pid = spawn(argv, env, prepare, blocked - {signal.SIGTERM}, ignored, file)
+            self.pid = spawn(become)
         except OSError as error:
             log.error("cannot_run", f"cannot run {argv[0]!r}: {error.strerror}")
             self.code = start_failure_code(error)
             if foreground:
-                _give_terminal(self.group)
+                give_terminal(self.group)
             return
         finally:
             for tap in self.taps:
@@ -112,7 +102,7 @@ class Command:
         if not self.alive:
             return
         if number == signal.SIGCONT and self.own_group and terminal_group() == os.getpgrp():
-            _give_terminal(self.group)
+            give_terminal(self.group)
         targets = [self.pid]
         if self.own_group:
             targets = [-self.group]
@@ -130,24 +120,6 @@ class Command:
         if not os.WIFSTOPPED(status):
             self.code = REFUSED if self.is_refused else exit_code(status)
             if self.own_group and terminal_group() == self.group:
-                _give_terminal(os.getpgrp())
+                give_terminal(os.getpgrp())
         elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:
             stop_ourselves(number, 0 if self.own_group else os.getpid())
-
-
-def stop_ourselves(number: int, target: int) -> None:
-    """The shell watches us, not our child.
-
-    With nobody to continue us (as PID 1, or in an orphaned group) the kernel discards the signal.
-    """
-    handler = signal.signal(number, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-    os.kill(target, number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    signal.signal(number, handler)
-
-
-def _give_terminal(group: int) -> None:
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        os.tcsetpgrp(terminal.fileno(), group)

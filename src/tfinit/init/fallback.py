@@ -9,52 +9,50 @@ import time
 from contextlib import suppress
 from math import inf
 
+from tfinit.core import limits
 from tfinit.core.events import Reaped, Signal
 from tfinit.core.stop import Stop
 from tfinit.init.command import Command
-from tfinit.system import log, tasks
-from tfinit.system.portable import CATCHABLE
-from tfinit.system.spawn import exit_code
+from tfinit.system import log, spawn, tasks
+from tfinit.system.posix import CATCHABLE
 
 KILL_AT = 0.95  # of the budget
-FOR_OUTPUT = 0.25
 _OUR_OWN = (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTIN, signal.SIGTTOU)
 
 
 def as_tini(command: Command, stop: Stop) -> int:
-    log.error(
-        "supervision_ended",
-        "from here on, signals are only passed to the command, as tini does. No engine is "
-        "interrupted and no lock released: after a stop, check the lock and the state",
-    )
+    line = "from here on, signals are only passed to the command, as tini does. No engine is "
+    line += "interrupted and no lock released: after a stop, check the lock and the state"
+    log.error("supervision_ended", line)
     signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     if stop.began is not None and not command.pid:
-        return 128 + stop.first.number
+        return 128 + stop.command.first.number
     if command.state == "waiting":
         command.taps = []
         command.start()
     events = tasks.unhandled()
-    numbers = [event.number for event in events if isinstance(event, Signal)]
+    numbers = [event.number for event in events if type(event) is Signal]
     if stop.began is not None and not command.signalled and not numbers:
-        numbers.append(stop.first.number)
+        numbers.append(stop.command.first.number)
     if stop.began is not None:  # it may be paused
         numbers.append(signal.SIGCONT)
-    statuses = [event.statuses.get(command.pid) for event in events if isinstance(event, Reaped)]
-    # Spare pipe ends would hang a writer. And whoever we paused is resumed at this.
+    statuses = [event.get(command.pid) for event in events if isinstance(event, Reaped)]
+    # Our descriptors are closed, since a spare pipe end would hang a writer. That also tells the
+    # helper to resume whatever we have paused.
     log.reopen()
     # The threads that copy an engine's output go on, or it would die of SIGPIPE.
     kept = sorted(tap.source for tap in command.taps)
     for after, before in zip([2, *kept], [*kept, 1 << 16], strict=True):
         os.closerange(after + 1, before)
 
-    code, began, grace = command.code, stop.began, stop.settings.grace or inf
+    code, began, grace = command.code, stop.began, stop.deadlines.settings.grace or inf
     while code is None:
         with suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 statuses += [child[1]] if child[0] == command.pid else []
         if ends := [one for one in statuses if one is not None and not os.WIFSTOPPED(one)]:
-            code = exit_code(ends[0])
+            code = spawn.exit_code(ends[0])
             break
         if began is None and signal.SIGTERM in numbers:
             began = time.monotonic()
@@ -69,5 +67,5 @@ def as_tini(command: Command, stop: Stop) -> int:
     for tap in command.taps:
         with suppress(Exception):
             tap.finish()
-            tap.spool.wait_until_below(1, FOR_OUTPUT)
+            tap.spool.wait_until_below(1, limits.ANSWER)
     return 0 if code in stop.settings.successes else code

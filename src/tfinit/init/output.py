@@ -5,37 +5,33 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from tfinit.core.events import StopRequested
-from tfinit.core.invocation import has_journal
-from tfinit.core.stop import TO_REPORT, Stop
-from tfinit.engines.tracker import NO_READER
+from tfinit.core import invocation, limits
+from tfinit.core.events import StopRequested, Trigger
+from tfinit.core.stop import Stop
 from tfinit.init.command import Command
-from tfinit.journal.writer import Scribe
+from tfinit.journal.writer import JournalWriter
 from tfinit.system import log, tasks
 from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm
-
-POLL = 0.1
-FOR_LAST_LINES = 1.0
 
 
 class Output:
     def __init__(self, command: Command, stop: Stop, has_front: bool) -> None:
         self._has_front, self._ended = has_front, inf
-        self._stop, self._taps, asked = stop, command.taps, command.program.asked
-        self.scribe: Scribe | None = None
-        command.taps = []  # until they are read, since the engine would hang at a full one
+        self._stop, self._taps, asked = stop, command.taps, command.asked
+        self.journal: JournalWriter | None = None
+        command.taps = []  # if this fails, the engine would hang at a tap that nobody reads
         try:
             prepare_alarm()
-            if asked and has_journal(asked.operation):
-                self.scribe = Scribe(self._taps, asked)
+            if asked and invocation.has_journal(asked.operation):
+                self.journal = JournalWriter(self._taps, asked)
             for tap in self._taps:
                 tap.start()
         except RuntimeError:
             log.warning("shield_unavailable", "no thread is to be had, so this run has no journal")
             for tap in self._taps:
                 tap.close_inlet()
-            self.scribe, self._taps = None, []
+            self.journal, self._taps = None, []
         command.taps = self._taps
         tasks.start(self._watch_readers(), "service")
 
@@ -48,14 +44,16 @@ class Output:
         tasks.start(self._empty(Tap.catch_up), "settle")
 
     async def flush(self) -> None:
-        with tasks.patience(max(TO_REPORT, self._stop.cut_off - time.monotonic())):
+        with tasks.within(max(limits.ANSWER, self._stop.deadlines.cut_off - time.monotonic())):
             await self._empty(Tap.finish)
+        for tap in self._taps if self._ended < inf and not self._has_front else ():
+            tap.leave_behind()
 
     async def _empty(self, take: Callable[[Tap], None]) -> None:
         for tap in self._taps:
             tap.spool.is_awaited = True
             take(tap)
-        while not await tasks.until(self._is_out, POLL) and tasks.time_left() > 0:
+        while not await tasks.until(self._is_out, limits.MOMENT) and tasks.time_left() > 0:
             if time.monotonic() > self._give_up_at():
                 return
 
@@ -66,8 +64,8 @@ class Output:
         """A stuck reader gets half of a stop. For a shield, the tfinit above sets the limit."""
         if self._has_front or self._stop.began is None:
             return inf
-        return max((self._stop.began + self._stop.times.force) / 2, self._ended + FOR_LAST_LINES)
+        return max((self._stop.began + self._stop.times.force) / 2, self._ended + limits.DISK_WRITE)
 
     async def _watch_readers(self) -> None:
         await tasks.until(lambda: any(tap.has_lost_reader for tap in self._taps))
-        tasks.post(StopRequested(NO_READER))
+        tasks.post(StopRequested(Trigger.NO_READER))

@@ -17,10 +17,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from tfinit.backends import workdir
-from tfinit.core import invocation
+from tfinit.core import invocation, options
+from tfinit.shield.inherited import Above
 from tfinit.system import host, log
 from tfinit.system.files import replacing
-from tfinit.system.spawn import exit_code, spawn, start_failure_code
+from tfinit.system.spawn import execute, exit_code, spawn, start_failure_code
 
 PACKAGES = "*/*/*/*/*"  # host, namespace, name, version, platform
 IS_PACKAGE = re.compile(r"/\d+\.\d+\.\d+[^/]*/[a-z]+_[a-z0-9]+$")  # we delete nothing else
@@ -30,13 +31,12 @@ FICLONE = 0x40049409
 
 def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
     """``blocked``: the signal mask to go back to, if all are blocked now."""
-    cache, argv = Path(arguments[0]), arguments[2:]
-    verbosity, is_json = map(int, arguments[1].split(","))
-    log.configure(verbosity, bool(is_json))
+    cache, argv = Path(arguments[0]), arguments[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if blocked is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     env = host.own_environ()
+    log.configure(*options.log_style(Above(env).options, env))
     directory = invocation.parse(argv[1:], env).chdir or "."
     providers = Path(workdir.data_path(directory, env.get("TF_DATA_DIR"), "providers"))
     try:
@@ -61,9 +61,8 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
             _drop_partial_packages(cache)
         _copy_in_place_of_links(providers, cache)
     except OSError as error:
-        log.warning(
-            "plugin_cache_failed", f"providers may still be links into the plugin cache: {error}"
-        )
+        line = f"providers may still be links into the plugin cache: {error}"
+        log.warning("plugin_cache_failed", line)
     fcntl.flock(turn, fcntl.LOCK_UN)  # also for an ssh master that inherited it
     return code
 
@@ -71,7 +70,8 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
 def _run(argv: list[str], env: dict[str, str]) -> int:
     ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []
     try:
-        return exit_code(os.waitpid(spawn(argv, env, ignored=ignored), 0)[1])
+        pid = spawn(lambda: execute(argv, env, ignored=ignored))
+        return exit_code(os.waitpid(pid, 0)[1])
     except OSError as error:
         log.warning("cannot_run", f"cannot run {argv[0]!r}: {error.strerror}")
         return start_failure_code(error)
@@ -79,15 +79,13 @@ def _run(argv: list[str], env: dict[str, str]) -> int:
 
 def _contents(cache: Path) -> dict[str, dict[str, int]]:
     """The size of every file in every package."""
-    return {
-        str(package.relative_to(cache)): {
-            str(file.relative_to(package)): file.lstat().st_size
-            for file in package.rglob("*")
-            if not file.is_dir()
-        }
-        for package in cache.glob(PACKAGES)
-        if package.is_dir() and not package.is_symlink() and IS_PACKAGE.search(str(package))
-    }
+    found: dict[str, dict[str, int]] = {}
+    for package in cache.glob(PACKAGES):
+        if package.is_dir() and not package.is_symlink() and IS_PACKAGE.search(str(package)):
+            files = (file for file in package.rglob("*") if not file.is_dir())
+            sizes = {str(file.relative_to(package)): file.lstat().st_size for file in files}
+            found[str(package.relative_to(cache))] = sizes
+    return found
 
 
 def _drop_partial_packages(cache: Path) -> None:

@@ -7,28 +7,16 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from math import inf
 
-from tfinit.core.events import StopRequested
+from tfinit.core import limits
+from tfinit.core.events import StopRequested, Trigger
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.settings import Settings
-from tfinit.core.stop import PRE_STOP, Stop, World
+from tfinit.core.stop import Stop
 from tfinit.engines import names
 from tfinit.engines.tracker import Find
-from tfinit.init.supervisor import EngineDriver
+from tfinit.init.supervisor import Supervisor
 from tfinit.system import host, log, sockets, tasks, tree
-from tfinit.system.portable import readable
-
-POLL = 0.05
-QUIET = 0.5  # a script's next engine, or a release, begins within this
-
-
-class Standalone(EngineDriver):
-    found_late = True
-
-    def world(self) -> World:
-        cases = self.runs.unsettled
-        unseen = any(engine.run.key not in cases for engine in self.tracker.engines.values())
-        reading = unseen or any(case.awaits_id for case in cases.values())
-        return super().world()._replace(reading=reading)
+from tfinit.system.posix import readable
 
 
 def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int:
@@ -36,7 +24,7 @@ def stop(settings: Settings, environ: Mapping[str, str], pid: int | None) -> int
     processes = find(())
     lines, covered = [], set()
     for info in processes if settings.grace else ():  # a shield may have none of its own
-        sockets.tell(info.process.pid, sockets.KEEPER, "budget", settings.grace, settings.reserve)
+        sockets.tell(info.process.pid, sockets.KEEPER, "grace", settings.grace, settings.reserve)
     for info in processes:  # parents first, so only the outermost supervisors are called
         if info.parent in covered:
             covered.add(info.process.pid)
@@ -68,9 +56,10 @@ def wait(settings: Settings, pid: int | None) -> int:
         seen.update(engines)
         if engines or any(map(_being_settled, seen)):
             busy_at = time.monotonic()
-        if time.monotonic() > busy_at + QUIET:
+        # A script's next engine, or a release, would have begun by now.
+        if time.monotonic() > busy_at + limits.SLOW_ANSWER:
             break
-        time.sleep(POLL)
+        time.sleep(limits.ALERT_POLL)
     return 0
 
 
@@ -79,7 +68,7 @@ def _stop_them(
 ) -> None:
     # The kubelet may run a hook twice; the second waits, and then finds nothing to do.
     while not (give_up := host.claim("prestop")):
-        time.sleep(POLL)
+        time.sleep(limits.ALERT_POLL)
     if names.engines_among(find(()), settings.engines):
         if log_of and (path := host.descriptor_path(log_of.process.pid, 2)):
             with suppress(OSError):  # a hook's own output is not logged
@@ -87,11 +76,11 @@ def _stop_them(
                 os.set_blocking(fd, True)
                 os.dup2(fd, 2)
                 log.reopen()
-        driver = Standalone(environ, Stop(settings), find)
+        supervisor = Supervisor(environ, Stop(settings), find)
         # A whole container is about to get SIGTERM; its scripts are resumed just after our exit.
-        driver.pauses = log_of is not None
-        tasks.post(StopRequested(PRE_STOP))
-        driver.run()
+        supervisor.pauses_scripts = log_of is not None
+        tasks.post(StopRequested(Trigger.PRE_STOP))
+        supervisor.run()
     give_up()
 
 
@@ -105,12 +94,12 @@ def _below(pid: int) -> Find:
 def _this_container(skip: Collection[int]) -> list[ProcessInfo]:
     """Containers that share a PID namespace still have their own mounts."""
     found: dict[int, ProcessInfo] = {}
-    skipped = {*skip, os.getpid()}
+    skipped, ours = {*skip, os.getpid()}, host.mounts_of(os.getpid())
     for info in tree.look_at(host.pids()):
         pid = info.process.pid
         if pid in skipped or info.parent in skipped:
             skipped.add(pid)
-        elif host.shares_our_mounts(pid):
+        elif ours and host.mounts_of(pid) == ours:
             found[pid] = info
     return list(found.values())
 

@@ -1,250 +1,369 @@
-"""The loop's one turn: take the news, ask the stop what follows, and carry that out.
+"""The supervisor. Each turn takes the news, asks the stop what follows, and carries that out.
 
-``Driver`` is all that ``recover`` needs. ``EngineDriver`` adds the engines, for ``prestop`` and for
-the init.
+The init, the shield's keeper, ``prestop`` and ``recover`` all run this one loop. They differ in
+what they give it: a command, a line to a front, a place to look for engines, or a piece of work.
+The parts that deal with runs are imported when the first run needs them.
 """
 
 import gc
 import os
+import signal
+import stat
 import time
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Mapping
 from math import inf
-from typing import TYPE_CHECKING, Any
 
-from tfinit.core.events import DeadlineGiven, Failed, Reaped, Signal, SignalHeard, StopRequested
+from tfinit.core import events, limits
+from tfinit.core.events import Signal, StopRequested, Trigger
+from tfinit.core.hints import TYPE_CHECKING, Any
+from tfinit.core.settings import Settings
 from tfinit.core.stop import Action, Do, Phase, Stop, World
+from tfinit.engines import names
 from tfinit.engines.tracker import Find, Tracker
-from tfinit.system import host, log, tasks
+from tfinit.init.command import Command
+from tfinit.init.delivery import Delivery
+from tfinit.init.fallback import as_tini
+from tfinit.system import attempt, host, log, sockets, tasks, tree
 from tfinit.system.loop import Loop
 
 if TYPE_CHECKING:
-    from tfinit.locks.case import Case
-    from tfinit.locks.live_run import Runs
+    from tfinit.engines.following import Following
+    from tfinit.init.admission import Admission
+    from tfinit.init.output import Output
+    from tfinit.locks.live_run import OwnRuns
     from tfinit.outputs.results import Results
+    from tfinit.shield.keeper import Keeper
 
-FOR_RESULTS = 10.0  # on a volume that hangs, if no deadline is nearer
+# A fault in one of these ends the loop, since the command or a preStop hook would wait for ever.
 VITAL = {Do.START_COMMAND, Do.FORWARD, Do.LET_THROUGH, Do.RESUME, Do.KILL_COMMAND}
+VITAL.add(Do.ANSWER_CALLERS)
 
 
-class Driver:
-    def __init__(self, environ: Mapping[str, str], stop: Stop) -> None:
-        self.settings, self.environ, self.stop = stop.settings, environ, stop
-        self.loop = Loop()
-        self.handlers: dict[type, Callable[[Any], object]] = {Signal: self._on_signal}
-        self.actions: dict[Do, Callable[[Action], object]] = {
-            Do.RUN_HOOK: lambda _: tasks.start(self.results.run_hook(), "hook"),
-            Do.REPORT: lambda _: tasks.start(self._finish(), "results", FOR_RESULTS),
-            Do.SHOW_PROGRESS: lambda _: self._show_progress(),
+class Supervisor:
+    def __init__(self, environ: Mapping[str, str], stop: Stop, find: Find | None = None) -> None:
+        self._environ, self._stop, self._settings, self._find = environ, stop, stop.settings, find
+        self._loop = Loop()
+        self.tracker = Tracker(self._loop, stop, find or (lambda _: []), self._follow)
+        self.pauses_scripts = True
+        self._command: Command | None = None
+        self._keeper: Keeper | None = None
+        self._output: Output | None = None
+        self._results: Results | None = None
+        self._runs: OwnRuns | None = None
+        self._admission: Admission | None = None
+        self._code = 0  # with no command
+        self._callers: dict[int, bool] = {}  # preStop hooks, and whether each has its answer
+        self._relays: list[tasks.Task] = []
+        self._is_announced = self._is_leaving = self._is_reported = False
+        self._times = stop.times
+        self._handlers: dict[type, Callable[[Any], object]] = {
+            Signal: self._on_signal,
+            events.SignalHeard: self._on_heard,
+            events.KeyPressed: self._on_key,
+            StopRequested: self._on_request,
+            events.Reaped: self._on_reaped,
         }
-        self._reported = False
-        self._announced, self._times = False, stop.times
-        if self.settings.report:  # at the deadline there would be no time for its imports
-            _ = self.results
+        self._actions: dict[Do, Callable[[Action], object]] = {
+            Do.SHOW_PROGRESS: lambda _: self.tracker.after_steps(self._show_progress),
+            Do.ANSWER_CALLERS: self._answer_callers,
+            Do.RUN_HOOK: lambda _: tasks.start(self._load_results().run_hook(), "hook"),
+            Do.REPORT: self._report,
+        }
+        if host.knows_keyboard:
+            self._actions[Do.COUNT_CTRL_C] = lambda _: self.tracker.steps.count_ctrl_c()
+
+    def perform(self, work: Awaitable[int]) -> int:
+        """Returns the work's exit code, or 1 if it has failed."""
+
+        async def do_it() -> None:
+            self._code = await work
+
+        self._code = 1
+        tasks.start(do_it(), "settle")
+        return self.run()
+
+    def take_on(self, command: Command, keeper: "Keeper | None") -> None:
+        """Be the init for that command."""
+        self._command, self._keeper = command, keeper
+        self._delivery = Delivery(command, self._stop, self.tracker)
+        self._actions |= self._delivery.actions | {Do.START_COMMAND: lambda _: self._start(command)}
+        with log.contained("listen for other tfinits"):
+            sockets.listen(sockets.STOPPING, self._serve_caller)
+            sockets.listen(sockets.NESTING, self._serve_tfinit_above)
+            sockets.listen(sockets.REFUSING, lambda fd: self._load_admission(command).hear_of(fd))
+        if keeper:
+            keeper.listen(self._stop)
+        if command.taps:
+            from tfinit.init.output import Output
+
+            self._output = Output(command, self._stop, has_front=bool(keeper))
+            self._load_runs().journal = self._output.journal
+        elif not keeper:
+            self._replace_sockets()
+        if command.uses_state:  # the run could be over before these imports are
+            self._load_runs()
+        if command.uses_state or (self._settings.state_dir and self._settings.recovers_all):
+            tasks.start(self._load_admission(command).before_command(bool(keeper)), "settle")
 
     def run(self) -> int:
+        if self._settings.report:  # at the deadline there would be no time for its imports
+            self._load_results()
         gc.freeze()  # what the launch has imported stays, so no collection need look at it
         gc.enable()
-        while self.stop.phase is not Phase.EXIT:
-            for event in self.loop.events(self.stop.wake):
-                if isinstance(event, Failed):
+        while self._stop.phase is not Phase.EXIT:
+            for event in self._loop.events(self._stop.wake):
+                if isinstance(event, events.Failed):
                     raise event.cause
-                if handle := self.handlers.get(type(event)):
-                    handle(event)
-                else:
-                    with log.contained("handle news of a run"):
-                        self._on_run_event(event)
+                self._handlers.get(type(event), self._on_news_of_run)(event)
             self._advance()
-        return self.stop.exit_code or 0
+        return self._stop.exit_code or 0
 
-    def world(self) -> World:
-        return World(tasks=self.busy())
+    # One turn
 
-    def busy(self) -> int:
-        return tasks.count("settle", "hook", "results") + self._reported * tasks.count("news")
+    def _world(self) -> World:
+        command, engines = self._command, self.tracker.summary()
+        busy = tasks.count("settle", "hook", "results") + self._is_reported * tasks.count("news")
+        if not command:
+            reading = bool(engines) and (not self._runs or self._runs.are_reading_ids)
+            return World(engines, code=self._code, tasks=busy, reading=reading)
+        callers = len(self._callers), not all(self._callers.values())
+        leftovers = bool(self._delivery.leftovers())
+        world = World(engines, command.state, command.code, busy, leftovers, *callers)
+        # A shell that dies of its signal does not wait for a shield, so we have to.
+        if self._stop.began is not None and world.command == "ended" and not engines:
+            return world._replace(keepers=bool(self._delivery.keepers()))
+        return world
 
-    def look(self) -> None:
-        """Before the stop acts on what is alive."""
-
-    def _on_signal(self, received: Signal) -> None:
-        now = time.monotonic()
-        self.look()
-        self.carry_out(self.stop.on_signal(received, self.world(), now))
+    def _look(self) -> None:
+        # Once the command has its signal, nothing depends on there being no engine.
+        command = self._command
+        if not command or (command.pid and not (command.signalled and command.alive)):
+            self.tracker.make_sure()
 
     def _advance(self) -> None:
-        self.carry_out(self.stop.advance(self.world(), time.monotonic()))
+        stop, command = self._stop, self._command
+        if command and command.alive and stop.began is None and stop.wake == inf:
+            return
+        if stop.began is None or not self.tracker.engines:
+            self._look()
+        self._carry_out(stop.advance(self._world(), time.monotonic()))
 
-    def carry_out(self, actions: list[Action]) -> None:
+    def _carry_out(self, actions: list[Action]) -> None:
+        pauses = [action for action in actions if action.do is Do.PAUSE]
+        if pauses and self.pauses_scripts:
+            self.tracker.steps.pause_above(pauses, self.tracker.processes)
+        if steps := [action for action in actions if action.engine and action not in pauses]:
+            self.tracker.steps.take(steps, before_log=self._announce)
         for action in actions:
             try:
-                self.actions.get(action.do, bool)(action)
+                self._actions.get(action.do, bool)(action)
             except Exception as fault:
                 if action.do in VITAL:
                     raise
                 log.fault(action.do.name.lower().replace("_", " "), fault)
-        if (times := self.stop.times) is not self._times:
+        if (times := self._stop.times) is not self._times:
             self._times = times
-            self.loop.limit(settle=times.finish, probe=times.finish)
-            self.loop.limit(hook=times.exit, news=times.exit, results=times.last)
-        # The first log line has to import its library, which must not delay the interrupt.
-        is_due = not self._announced and self.stop.phase is not Phase.RUN
-        if is_due and any(one.do is not Do.PAUSE for one in actions):
-            with log.contained("announce the stop"):
-                self.announce()
+            self._loop.limit(settle=times.finish, probe=times.finish)
+            self._loop.limit(hook=times.exit, news=times.exit)
+        if len(actions) > len(pauses) and not steps and self._stop.phase is not Phase.RUN:
+            self.tracker.after_steps(self._announce)
 
-    # Results
+    # News
 
-    @cached_property
-    def results(self) -> "Results":
-        from tfinit.outputs.results import Results
+    def _on_signal(self, received: Signal) -> None:
+        if self._output:
+            self._output.on_signal(received.number)
+        if self._command and self._stop.is_plain(received, bool(self.tracker.engines)):
+            self._actions[Do.FORWARD](Action(Do.FORWARD, "", received))  # this has to be quick
+        else:
+            now = time.monotonic()
+            self._look()
+            self._carry_out(self._stop.on_signal(received, self._world(), now))
 
-        return Results(self.environ, self.stop)
+    def _on_heard(self, heard: events.SignalHeard) -> None:
+        self._carry_out(self._stop.on_heard(heard, self._world(), time.monotonic()))
+        if self._keeper:
+            self._load_runs().above.tell_heard(heard)
 
-    def _on_run_event(self, event: object) -> None:
-        from tfinit.core.run_events import ProblemFound, ReleaseTimed, VerdictReached
+    def _on_key(self, key: events.KeyPressed) -> None:
+        """We miss the terminal's signal if it came before our start, or in our own session."""
+        if self._stop.began is None:
+            self._on_signal(Signal(key.number, nearby=True))
+        if key.number == signal.SIGINT and os.getsid(0) == os.getpid():
+            self._stop.on_ctrl_c(self._world(), time.monotonic())
 
-        if isinstance(event, ProblemFound):
-            self.results.problems.append(event.text)
-        elif isinstance(event, ReleaseTimed):
-            self.stop.on_release_time(event.seconds)
-        elif isinstance(event, VerdictReached):
-            if event.verdict and event.ended_at is not None:
-                crash = event.ended_at if event.verdict.crashed else -inf
-                self.stop.on_run_news(forced=bool(event.verdict.run.forced), crashed_at=crash)
-            self.results.note(event.key, event.verdict, event.speak)
+    def _on_request(self, request: StopRequested) -> None:
+        if not (request.only_before_start and self._command and self._command.state != "waiting"):
+            self.tracker.look()
+            self._stop.begin(request.trigger, self._world(), time.monotonic())
 
-    async def _finish(self) -> None:
-        with tasks.patience(self.stop.times.exit - time.monotonic()):
-            await self.wind_up()
-        if "results" in vars(self):
-            await self.results.finish()
-        with tasks.patience(self.stop.times.exit - time.monotonic()):
-            await self.close()
-        await self.flush()
-        self._reported = True
+    def _on_reaped(self, statuses: events.Reaped) -> None:
+        command = self._command
+        for pid, status in statuses.items() if command and self._settings.warn_reaped else ():
+            if command and pid != command.pid and not os.WIFSTOPPED(status):
+                log.warning("orphan_reaped", "reaped an orphan", pid=pid)
+        if command and command.alive and command.pid in statuses:
+            if command.is_front or any(one.pid == command.pid for one in self.tracker.engines):
+                self._stop.on_command_answers()
+            command.on_status(statuses[command.pid])
+            if self._output and not command.alive:
+                self._output.on_end()
+            if self._keeper and not command.alive:
+                self._keeper.tell("ended", statuses[command.pid])
+        self.tracker.on_reaped(statuses)
 
-    async def wind_up(self) -> None:
-        """Before the report."""
+    def _on_news_of_run(self, event: object) -> None:
+        with log.contained("handle news of a run"):
+            self._load_results().take(event)
+            if self._find:
+                self._load_runs().take(event)
 
-    async def flush(self) -> None:
-        """After our last word."""
+    async def _serve_caller(self, fd: int) -> None:
+        """``tfinit prestop`` asks for a stop by connecting, and has returned when it hangs up."""
+        self._callers[fd] = False
+        tasks.post(StopRequested(Trigger.PRE_STOP))
+        await tasks.until(fd=fd)
+        del self._callers[fd]
+        os.close(fd)
 
-    async def close(self) -> None:
-        await tasks.until(lambda: not tasks.count("record"))
+    async def _serve_tfinit_above(self, fd: int) -> None:
+        if await self._load_runs().above.serve(fd) and self._keeper:
+            self._keeper.abandon(Trigger.ABOVE_KILLED)
 
-    # What a person is told of the stop
+    # Actions
 
-    def announce(self) -> None:
-        cause, grace = self.stop.cause, self.settings.grace
-        if self._announced or not cause:
+    def _start(self, command: Command) -> None:
+        if self._keeper and self._keeper.is_left_behind():
+            return self._stop.begin(Trigger.ABOVE_ENDED, self._world(), time.monotonic())
+        command.start()
+        if command.pid:
+            if self._keeper:
+                self._keeper.tell("started", command.pid)
+            is_engine = command.asked is not None
+            self.tracker.command_started(command.pid, command.group, command.argv, is_engine)
+            log.debug("command_started", "started the command", pid=command.pid)
+
+    def _answer_callers(self, _: Action) -> None:
+        for fd in [fd for fd, has_answer in self._callers.items() if not has_answer]:
+            self._callers[fd] = True
+            attempt(os.write, fd, b".")
+
+    def _announce(self) -> None:
+        if self._is_announced or not (cause := self._stop.cause):
             return
-        self._announced = True
-        if self.stop.had_engines:
-            log.info(
-                "stopping",
-                f"stopping: {cause}" + (f", with {grace:g}s to do it in" if grace else ""),
-            )
-        for line in self.warnings():
-            log.warning("engine_out_of_reach", line)
-        if grace is None and os.getpid() == 1:
-            log.warning(
-                "no_deadline",
-                "this stop has no deadline; to be done before the platform's SIGKILL, "
-                "set --grace or TFINIT_GRACE to its grace period, such as 30s",
-            )
+        self._is_announced, walk = True, self.tracker.processes
+        if self._stop.deadlines.runs or os.getpid() == 1 or any(map(names.is_provider, walk)):
+            with log.contained("announce the stop"):
+                from tfinit.outputs import stopping
 
-    def warnings(self) -> list[str]:
-        return []
+                stopping.announce(self._stop, cause, self._world(), walk)
 
     def _show_progress(self) -> None:
-        self.announce()
-        world, times = self.world(), self.stop.times
-        who = f"{len(world.engines)} engines"
-        if len(world.engines) == 1:
-            who = f"the engine (pid {world.engines[0].key.partition('-')[0]})"
-        if self.stop.lets_finish(world):
-            what, then, at = f"{who} to finish", "interrupting", times.interrupt_answer
-        elif world.engines and self.stop.phase is Phase.DRAIN:
-            what, then, at = f"{who} to finish", "interrupting", times.interrupt
-        elif world.engines:
-            what, then, at = f"{who} to stop", "forcing", times.force
-        elif world.tasks:
-            what, then, at = "the backend", "giving up", times.finish
-        elif world.keepers:
-            what = "a shield to end, or for its output to be read"
-            then, at = "giving up", self.stop.keepers_until
-        else:
-            what, then, at = "the command to exit", "killing it", times.finish
-        left = f"{then} in {at - time.monotonic():.0f}s" if at < inf else "no deadline"
-        log.info("waiting", f"waiting for {what}; {left}")
+        self._announce()
+        with log.contained("show the stop's progress"):
+            from tfinit.outputs import stopping
+
+            stopping.show_progress(self._stop, self._world())
+
+    def _report(self, _: Action) -> None:
+        seconds = max(self._stop.times.last - time.monotonic(), limits.ANSWER)
+        tasks.start(self._finish(), "results", min(seconds, 2 * limits.LAST_WRITES))
+
+    async def _finish(self) -> None:
+        with tasks.within(self._stop.times.exit - time.monotonic()):
+            if self._admission:
+                await self._admission.wind_up()
+        if self._results:
+            await self._results.finish()
+        with tasks.within(self._stop.times.exit - time.monotonic()):
+            self.tracker.close()
+            runs = self._runs
+            await (runs.close() if runs else tasks.until(lambda: not tasks.count("record")))
+        self._is_leaving = True
+        await tasks.until(lambda: all(relay.done for relay in self._relays))
+        if self._output:
+            await self._output.flush()
+        self._is_reported = True
+
+    # The parts that are imported late
+
+    def _replace_sockets(self) -> None:
+        has_socket = any(stat.S_ISSOCK(os.fstat(fd).st_mode) for fd in (1, 2))
+        if has_socket and host.descriptor_path(os.getpid(), 1):
+            from tfinit.system import taps
+
+            for tap in taps.in_front_of_output(taps.is_socket_pair):
+                relay = taps.replace_our_output(tap, until=lambda: self._is_leaving)
+                self._relays.append(tasks.start(relay, "service"))
+
+    def _follow(self) -> "Following":
+        from tfinit.engines.following import Following
+        from tfinit.shield.below import TfinitsBelow
+
+        # If we are killed, a front goes on copying the output. Without one, the canary has to.
+        taps = self._command.taps if self._command and not self._keeper else ()
+        return Following(self._environ, self._stop, taps, TfinitsBelow(self._stop))
+
+    def _load_results(self) -> "Results":
+        from tfinit.outputs.results import Results
+
+        self._results = self._results or Results(self._environ, self._stop, bool(self._command))
+        return self._results
+
+    def _load_runs(self) -> "OwnRuns":
+        from tfinit.locks.live_run import OwnRuns
+
+        if not self._runs:
+            self.tracker.prepare()
+            self._runs = OwnRuns(self._stop, self.tracker, found_late=not self._command)
+            if command := self._command:
+                self._runs.on_new_run = lambda run: self._load_admission(command).on_new_run(run)
+        return self._runs
+
+    def _load_admission(self, command: Command) -> "Admission":
+        from tfinit.init.admission import Admission
+
+        if not self._admission:
+            self._admission = Admission(self._environ, self._stop, self.tracker, command)
+        return self._admission
 
 
-class EngineDriver(Driver):
-    found_late = False  # the engines were at work before we came
-    pauses = True
+def supervise(
+    settings: Settings, environ: Mapping[str, str], command: Command, keeper: "Keeper | None" = None
+) -> int:
+    """tfinit around a command: as PID 1, as a wrapper, or as the shield's keeper."""
+    stop, supervisor = Stop(settings, signal.SIGHUP in command.ignored, bool(keeper)), None
+    try:
+        supervisor = Supervisor(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
+        _become_init(settings)
+        supervisor.take_on(command, keeper)
+        code = supervisor.run()
+        if keeper:
+            keeper.tell_done(code, has_started=bool(command.pid))
+        return code
+    except Exception as fault:
+        log.fault("supervise the command", fault)
+        if supervisor:  # or their canaries would take this for our death
+            with log.contained("let go of the engines"):
+                runs = [engine.run for engine in supervisor.tracker.engines.values()]
+                command.signalled |= any(run.pid == command.pid and run.interrupts for run in runs)
+                supervisor.tracker.close()
+        return as_tini(command, stop)
 
-    def __init__(self, environ: Mapping[str, str], stop: Stop, find: Find) -> None:
-        super().__init__(environ, stop)
-        self.tracker = Tracker(environ, self.loop, stop, find)
-        self.handlers |= {
-            Reaped: self.on_reaped,
-            SignalHeard: self._on_heard,
-            StopRequested: self._on_request,
-            DeadlineGiven: lambda event: stop.limit(event.finish),
-        }
-        if host.knows_keyboard:
-            self.actions[Do.COUNT_CTRL_C] = lambda _: self.tracker.note_ctrl_c()
 
-    @cached_property
-    def runs(self) -> "Runs":
-        from tfinit.locks.live_run import Runs
+def _become_init(settings: Settings) -> None:
+    host.adopt_orphans()
+    if not host.sees_processes:
+        line = "/proc is not this PID namespace's, so no engine can be found"
+        log.warning("engine_out_of_reach", line)
+    if number := settings.parent_death:
+        parent = os.getppid()
+        # If the parent has died before the kernel was told, the poll notices.
+        if not host.signal_on_parent_death(number) or os.getppid() != parent:
+            tasks.start(_poll_parent(parent, number), "service")
 
-        return Runs(self.stop, self.tracker, self.found_late, self.on_new_run)
 
-    def on_new_run(self, ours: "Case") -> None:
-        """One of our own that takes a lock."""
-
-    def world(self) -> World:
-        return super().world()._replace(engines=self.tracker.summary())
-
-    def look(self) -> None:
-        self.tracker.make_sure()
-
-    def warnings(self) -> list[str]:
-        return self.tracker.out_of_reach()
-
-    def _on_request(self, event: StopRequested) -> None:
-        self.tracker.look()
-        self.stop.on_request(event.cause, self.world(), time.monotonic())
-
-    def on_reaped(self, event: Reaped) -> None:
-        self.tracker.on_reaped(event.statuses)
-
-    def _on_heard(self, event: SignalHeard) -> None:
-        self.carry_out(self.stop.on_heard(event.signal, self.world(), time.monotonic()))
-
-    def _advance(self) -> None:
-        if self.stop.began is None or not self.tracker.engines:
-            self.look()
-        super()._advance()
-
-    def carry_out(self, actions: list[Action]) -> None:
-        if not actions or not self.tracker.engines:
-            return super().carry_out(actions)
-        # Act first and speak afterwards: the first log line has to import its library.
-        if self.pauses and (above := [action for action in actions if action.do is Do.PAUSE]):
-            with log.contained("pause the scripts above the engines"):
-                self.tracker.pause_above({one.engine for one in above}, above[0].signal.number)
-        steps = [(one.do, one.engine) for one in actions if one.engine and one.do is not Do.PAUSE]
-        lines = self.tracker.take(steps) if steps else []
-        super().carry_out(actions)
-        for say in lines:
-            say()
-
-    def _on_run_event(self, event: object) -> None:
-        super()._on_run_event(event)
-        self.runs.handle(event)
-
-    async def close(self) -> None:
-        self.tracker.close()
-        await (self.runs.close() if "runs" in vars(self) else super().close())
+async def _poll_parent(parent: int, number: int) -> None:
+    while os.getppid() == parent:
+        await tasks.pause(limits.ALERT_POLL)
+    os.kill(os.getpid(), number)

@@ -1,11 +1,11 @@
-"""What to do about each resource at risk, and its import block. Pure."""
+"""What to do about each resource at risk, and its import block."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
 from tfinit.core import address
-from tfinit.journal.compare import Created, InFlight, Replaced, Untracked
+from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
 
 # An import of these would put wrong values into the state, or there is no object to import.
 _NO_OBJECT = r"(random|time|local|null|tls|archive)_.*|terraform_data"

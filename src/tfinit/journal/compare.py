@@ -1,63 +1,14 @@
-"""What a run did to its resources, and which of them its state lacks. Pure."""
+"""Which of the steps in a journal the state lacks. It is pure, as the rules in ``core`` are."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from tfinit.core.address import Instance, join, split
-
-Action = Literal["create", "update", "delete"]
-# gap        a line may have been missed
-# closed     the output was read to its end
-# finished   the engine said that it was done
-# disturbed  it spoke of an interrupt, or of a provider that died
-# cancelled  it spoke of a second interrupt, after which it may save nothing
-# elsewhere  it was given a file for its state
-# refreshed  it printed the objects that were there before, so any other is new
-# old_taint  it replaces a tainted object, so a taint in the state may be older than the run
-Mark = Literal[
-    "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint"
-]
-
-MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
-
-
-class Saved(NamedTuple):
-    """An object in a state."""
-
-    id: str | None
-    tainted: bool = False
-
-
-Objects = Mapping[Instance, Saved]
-
-
-class Step(NamedTuple):
-    address: str
-    action: Action
-    done: bool = False
-    id: str | None = None  # of what a create made
-    old_id: str | None = None  # of the object that was at that address before
-    provisioning: bool = False  # so the provider has answered
-
-
-class Journal(NamedTuple):
-    steps: tuple[Step, ...] = ()
-    marks: frozenset[Mark] = frozenset()
-
-    @classmethod
-    def of(cls, entries: Iterable[Step | Mark]) -> "Journal":
-        """A later entry on a step replaces the earlier."""
-        steps: dict[tuple[str, str], Step] = {}
-        marks: set[Mark] = set()
-        for entry in entries:
-            if isinstance(entry, Step):
-                steps[entry.address, entry.action] = entry
-            else:
-                marks.add(entry)
-        return cls(tuple(steps.values()), frozenset(marks))
-
-    def with_gap(self) -> "Journal":
-        return self._replace(marks=self.marks | {"gap"})
+from tfinit.core.address import join, split
+from tfinit.core.risk import ended_abruptly, has_unlocked
+from tfinit.core.run import Run
+from tfinit.core.untracked import Created, Doubled, InFlight, Named, Replaced, Untracked
+from tfinit.journal.entries import Journal, Step
+from tfinit.journal.statefile import Objects, Saved
 
 
 class Ending(NamedTuple):
@@ -65,76 +16,23 @@ class Ending(NamedTuple):
     saved: bool  # the engine is shown to have made its last save
 
 
-class Created(NamedTuple):
-    address: str
-    id: str | None
+def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked:
+    """What the journal has that the state lacks. ``state`` is None if it was not read."""
+    if run.succeeded:  # even a journal with a gap has nothing to add
+        return Untracked()
+    is_abrupt = ended_abruptly(run) or "cancelled" in journal.marks
+    is_disturbed = bool(run.interrupts or run.lost_providers or "disturbed" in journal.marks)
+    cut_short = is_abrupt or is_disturbed or "closed" not in journal.marks
+    saved = has_unlocked(run) and not (is_abrupt or run.unsaved or run.read_only or run.unsearched)
+    were_absent = bool(run.untracked and run.untracked.were_absent)
+    return compare(journal, state, Ending(cut_short, saved), were_absent)
 
 
-class InFlight(NamedTuple):
-    address: str
-    action: Action
-
-
-class Replaced(NamedTuple):
-    """The state has another object at its address."""
-
-    address: str
-    id: str | None
-    # "unknown": nothing shows that the state's object is the one that was replaced.
-    old: Literal["destroyed", "exists", "unknown"]
-
-
-class Named(NamedTuple):
-    """The state has it. Its ID is left out, since one that is read from there may be a secret."""
-
-    address: str
-
-
-class Doubled(NamedTuple):
-    """The state has one object at two addresses, and deletes it when one of them goes."""
-
-    address: str
-    other: str
-
-
-# The lists of ``Untracked``. What blocks a retry and has no import block comes first.
-KINDS = ("in_flight", "doubled", "unprovisioned", "replaced", "created", "tainted")
-
-
-class Untracked(NamedTuple):
-    created: tuple[Created, ...] = ()
-    in_flight: tuple[InFlight, ...] = ()
-    replaced: tuple[Replaced, ...] = ()
-    tainted: tuple[Named, ...] = ()  # their creates were cut off, but the state has them
-    unprovisioned: tuple[Named, ...] = ()  # saved as whole, though a provisioner was cut off
-    doubled: tuple[Doubled, ...] = ()
-    imports: str | None = None  # the file with the import blocks
-    compared: bool = True  # or the state was not read, and may have some of them
-    complete: bool = True  # the journal has no gap
-    were_absent: bool = False  # the state was seen with nothing where a create was cut off
-    omitted: int = 0  # these are only in that file
-
-    @property
-    def total(self) -> int:
-        return sum(len(getattr(self, kind)) for kind in KINDS) + self.omitted
-
-    @property
-    def harms_retry(self) -> bool:
-        """Whether the next apply would duplicate, delete or skip something."""
-        cut_off = any(step.action == "create" for step in self.in_flight)
-        return bool(cut_off or self.created or self.replaced or self.unprovisioned or self.doubled)
-
-    def bounded(self) -> "Untracked":
-        """Within ``MOST_TEXT``. What harms a retry is the last to be left out."""
-        creates = [step for step in self.in_flight if step.action == "create"]
-        entries = [("in_flight", step) for step in creates]
-        entries += [(kind, one) for kind in KINDS[1:] for one in getattr(self, kind)]
-        entries += [("in_flight", step) for step in self.in_flight if step.action != "create"]
-        kept, size = dict[str, Any](dict.fromkeys(KINDS, ())), 0
-        for kind, entry in entries:
-            if (size := size + len(ascii(entry)) + 16) < MOST_TEXT:
-                kept[kind] += (entry,)
-        return self._replace(**kept, omitted=self.total - sum(map(len, kept.values())))
+def at_a_glance(run: Run, journal: Journal | None) -> Run:
+    """The run, with what can be said without reading the state."""
+    if run.untracked or not journal:
+        return run
+    return run._replace(untracked=untracked_of(run, journal, None).bounded())
 
 
 def compare(
@@ -150,11 +48,8 @@ def compare(
     known = {(instance.type, saved.id) for instance, saved in objects.items()}
     knows_old = were_absent or "refreshed" in journal.marks
     created, replaced, tainted, unprovisioned = [], [], [], []
-    in_flight = [
-        InFlight(one.address, one.action)
-        for one in steps
-        if not one.done and one.action != "create"
-    ]
+    others = [step for step in steps if step.action != "create"]
+    in_flight = [InFlight(step.address, step.action) for step in others if not step.done]
     for step in creates:
         instance, delete = split(step.address), deletes.get(step.address)
         saved, old_id = objects.get(instance), _old_id(step, delete)
@@ -220,6 +115,5 @@ def _lost_replacement(step: Step, delete: Step | None, saved: str | None) -> Rep
         return None
     if saved and delete and delete.old_id == saved:
         return Replaced(step.address, step.id, "destroyed" if delete.done else "exists")
-    return Replaced(
-        step.address, step.id, "exists" if saved and step.old_id == saved else "unknown"
-    )
+    is_there = saved and step.old_id == saved
+    return Replaced(step.address, step.id, "exists" if is_there else "unknown")

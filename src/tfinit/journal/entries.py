@@ -1,19 +1,63 @@
-"""A journal on disk: a line of JSON for each entry, in a file that is only appended to."""
+"""A journal: the steps that a run began and finished, and marks on how far it can be believed.
+
+On disk each entry is a line of JSON, in a file that is only appended to.
+"""
 
 import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate
-from typing import get_args
+from typing import Literal, NamedTuple, get_args
 
 from tfinit.core.address import is_address
-from tfinit.journal.compare import Action, Journal, Mark, Step
-from tfinit.system.files import read_small
-from tfinit.system.portable import attempt
+from tfinit.core.liveness import Signs, source
+from tfinit.core.run import Record
+from tfinit.core.untracked import Action
+from tfinit.records.store import Store
 
 HEAD = b'{"journal": 1}\n'
-LARGEST = 64 << 20
+
+# gap        a line may have been missed
+# closed     the output was read to its end
+# finished   the engine said that it was done
+# disturbed  it spoke of an interrupt, or of a provider that died
+# cancelled  it spoke of a second interrupt, after which it may save nothing
+# elsewhere  it was given a file for its state
+# refreshed  it printed the objects that were there before, so any other is new
+# old_taint  it replaces a tainted object, so a taint in the state may be older than the run
+Mark = Literal[
+    "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint"
+]
+
+
+class Step(NamedTuple):
+    address: str
+    action: Action
+    done: bool = False
+    id: str | None = None  # of what a create made
+    old_id: str | None = None  # of the object that was at that address before
+    provisioning: bool = False  # so the provider has answered
+
+
+class Journal(NamedTuple):
+    steps: tuple[Step, ...] = ()
+    marks: frozenset[Mark] = frozenset()
+
+    @classmethod
+    def of(cls, entries: Iterable[Step | Mark]) -> "Journal":
+        """A later entry on a step replaces the earlier."""
+        steps: dict[tuple[str, str], Step] = {}
+        marks: set[Mark] = set()
+        for entry in entries:
+            if isinstance(entry, Step):
+                steps[entry.address, entry.action] = entry
+            else:
+                marks.add(entry)
+        return cls(tuple(steps.values()), frozenset(marks))
+
+    def with_gap(self) -> "Journal":
+        return self._replace(marks=self.marks | {"gap"})
 
 
 def encode(entries: Iterable[Step | Mark]) -> bytes:
@@ -29,7 +73,7 @@ def create(path: str, entries: bytes) -> int:
 
 
 def note_gap(path: str) -> None:
-    """Its run goes on unread. If even that cannot be written, it must not be believed at all."""
+    """If even the gap cannot be written, the journal is removed, so that nobody believes it."""
     with suppress(FileNotFoundError):
         try:
             with open(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW), "wb") as file:
@@ -39,18 +83,25 @@ def note_gap(path: str) -> None:
 
 
 def bounded(journal: Journal, most: int) -> bytes:
-    """What is under way comes first, then what was created last."""
+    """Within ``most`` bytes. What is under way is kept first, and then what was created last."""
     order = sorted(journal.steps, key=lambda step: (not step.done, step.action == "create"))[::-1]
     lines = [encode([step]) for step in order]
-    kept = [
-        line for line, size in zip(lines, accumulate(map(len, lines)), strict=True) if size < most
-    ]
+    kept = lines[: sum(size < most for size in accumulate(map(len, lines)))]
     marks = journal.marks if len(kept) == len(lines) else journal.with_gap().marks
     return b"".join([HEAD, *reversed(kept), encode(sorted(marks))])
 
 
-def load(path: str) -> Journal | None:
-    return decode(attempt(read_small, path, LARGEST) or b"")
+def load(store: Store, name: str) -> Journal | None:
+    return decode(store.journal(name))
+
+
+def of_dead_run(store: Store, name: str, record: Record, signs: Signs) -> Journal | None:
+    """A journal that was not closed is whole only if the engine died with its reader."""
+    journal = load(store, name)
+    if not journal or "closed" in journal.marks:
+        return journal
+    together = record.held_by_init and not record.outlived and source(record, signs) == "record"
+    return journal if together else journal.with_gap()
 
 
 def decode(data: bytes) -> Journal | None:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tfinit.core import address
-from tfinit.journal.compare import Action, Mark, Step
+from tfinit.core.untracked import Action
+from tfinit.journal.entries import Mark, Step
 
 LONGEST_LINE, LONGEST_TEXT, MOST_STEPS = 1 << 16, 2048, 100_000
 HIDDEN = ""  # in place of an old ID that is not kept

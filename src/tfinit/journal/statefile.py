@@ -1,17 +1,21 @@
 """Which objects a state has. The rest of it, secrets included, is dropped at once."""
 
 import json
-import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from tfinit.backends.base import Access
 from tfinit.core.address import Instance
-from tfinit.core.run import Run
-from tfinit.journal.compare import Objects, Saved
-from tfinit.system.files import read_small
 
-LARGEST = 128 << 20
+
+class Saved(NamedTuple):
+    """An object in a state."""
+
+    id: str | None
+    tainted: bool = False
+
+
+Objects = Mapping[Instance, Saved]
 
 
 class Snapshot(NamedTuple):
@@ -38,26 +42,8 @@ def parse(text: str) -> Snapshot | None:
                 saved = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
                 if not one.get("deposed"):
                     is_tainted = one.get("status") == "tainted"
-                    found[Instance(*parts, one.get("index_key"))] = Saved(
-                        saved and str(saved), is_tainted
-                    )
+                    instance = Instance(*parts, one.get("index_key"))
+                    found[instance] = Saved(saved and str(saved), is_tainted)
         return Snapshot(found, int(state["serial"])) if state["version"] == 4 else None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
-
-
-def read(path: str) -> Snapshot | None:
-    return parse(read_small(path, LARGEST).decode(errors="replace"))
-
-
-def read_local(run: Run, access: Access) -> Snapshot | None:
-    path = access.get("path") or "terraform.tfstate"
-    if run.workspace != "default":
-        folder = access.get("workspace_dir") or "terraform.tfstate.d"
-        path = os.path.join(folder, run.workspace, "terraform.tfstate")
-    if not run.directory or not os.path.isdir(run.directory):
-        return None
-    try:
-        return read(os.path.join(run.directory, path))
-    except FileNotFoundError:
-        return Snapshot()

@@ -7,36 +7,35 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from tfinit.core import invocation
+from tfinit.core import invocation, limits, settings
 from tfinit.core.invocation import Invocation
 from tfinit.core.run import Run
-from tfinit.core.settings import LEASES
-from tfinit.journal import entries as on_disk
-from tfinit.journal.compare import Journal, Mark, Step
+from tfinit.journal import entries
+from tfinit.journal.entries import Journal, Mark, Step
 from tfinit.journal.progress import Progress
 from tfinit.records.directory import journal_path
 from tfinit.records.store import Store
-from tfinit.system import host, log, tasks
-from tfinit.system.portable import attempt
+from tfinit.records.writer import RecordWriter
+from tfinit.system import attempt, host, log, tasks
 from tfinit.system.taps import Spool, Tap
 from tfinit.system.threads import off_loop
 
 if TYPE_CHECKING:
     from tfinit.records.leases import Leases
 
-SYNC_EVERY, TO_WRITE = 1.0, 0.2
-TO_LEASE_EVERY, TO_LEASE_PER_SECOND = 2.0, 6 << 10
+
+MOST_IN_LEASE, TO_LEASE_PER_SECOND = 64 << 10, 6 << 10  # bytes
 
 
-class Scribe:
-    """The taps' threads call it too."""
+class JournalWriter:
+    """The taps' threads call it as well as the loop."""
 
     def __init__(self, taps: list[Tap], asked: Invocation) -> None:
         self._taps, self._run_key = taps, ""
         self._entries: list[Step | Mark] = []
         self._file: Spool | None = None
         self._saving: tasks.Task | None = None
-        self._to_lease: Callable[[Journal], int] | None = None
+        self._to_lease: Callable[[bytes], None] | None = None
         self._turn = threading.Lock()
         self._note_options(asked)
         for tap in taps:
@@ -44,8 +43,8 @@ class Scribe:
         self._add([] if 1 in taps[0].fds else ["gap"])
         self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
 
-    def follows(self, run: Run, command_pid: int) -> bool:
-        """Whether it is this run's journal, which the first run to ask makes it."""
+    def attach(self, run: Run, command_pid: int) -> bool:
+        """Make it this run's journal. False if it is already another's."""
         if not self._run_key:
             self._run_key = run.key
             self._add(["old_taint"] if run.replaces_taint else [])
@@ -58,29 +57,30 @@ class Scribe:
                 self._add(["gap"])
         return self._run_key == run.key
 
-    def forget_run(self) -> None:
-        """It was only a version manager that goes by the engine's name."""
+    def detach(self) -> None:
+        """The run was only a version manager that goes by the engine's name."""
         self._run_key = ""
         if self._saving:
             self._saving.cancel()
         self._saving = self._file = self._to_lease = None
 
-    def save_to(self, store: Store, name: str) -> None:
-        if self._saving:
-            return
-        if store.path == LEASES:
-            self._to_lease = partial(cast("Leases", store).save_journal, name)
-        work = self._save_now_and_then() if self._to_lease else self._save(journal_path(name))
-        self._saving = tasks.start(work, "service")
+    def save_beside(self, record: RecordWriter) -> None:
+        async def save() -> None:
+            await tasks.until(lambda: record.exists)  # or the journal would be tidied away
+            if record.store.path != settings.LEASES:
+                return await self._save(journal_path(record.name))
+            self._to_lease = partial(cast("Leases", record.store).save_journal, record.name)
+            await self._save_now_and_then()
+
+        self._saving = self._saving or tasks.start(save(), "service")
 
     async def save_last(self) -> None:
-        """To a Lease, for a record that stays."""
-        with suppress(OSError), tasks.patience(min(1.0, tasks.time_left() / 2)):
-            if self._to_lease:
-                await off_loop(self._to_lease, Journal.of(list(self._entries)))
+        """A Lease lags behind, which matters if its record stays."""
+        with suppress(OSError), tasks.within(min(limits.DISK_WRITE, tasks.time_left() / 2)):
+            await self._save_to_lease()
 
     async def close(self) -> Journal:
-        """Once the engine has ended."""
+        """Call it once the engine has ended."""
         for tap in self._taps:
             tap.catch_up()
         self._add(["closed"])
@@ -88,7 +88,7 @@ class Scribe:
             self._saving.cancel()
         if file := self._file:
             file.is_awaited = True
-            await tasks.until(lambda: not file.size, TO_WRITE)
+            await tasks.until(lambda: not file.size, limits.ANSWER)
         with self._turn:
             return Journal.of(self._entries)
 
@@ -109,16 +109,24 @@ class Scribe:
             if news != ["gap"] or "gap" not in self._entries:
                 self._entries += news
                 if self._file:
-                    self._file.put(on_disk.encode(news))
+                    self._file.put(entries.encode(news))
+
+    async def _save_to_lease(self) -> int:
+        """Returns how many bytes that was."""
+        if not (save := self._to_lease):
+            return 0
+        data = await off_loop(entries.bounded, Journal.of(list(self._entries)), MOST_IN_LEASE)
+        await off_loop(save, data)
+        return len(data)
 
     async def _save_now_and_then(self) -> None:
         """Each write stores it whole, so a long one is written less often."""
         saved, size = -1, 0
         while self._to_lease:
-            if saved != len(entries := list(self._entries)):
+            if saved != (count := len(self._entries)):
                 with suppress(OSError):
-                    size, saved = await off_loop(self._to_lease, Journal.of(entries)), len(entries)
-            await tasks.pause(max(TO_LEASE_EVERY, size / TO_LEASE_PER_SECOND))
+                    size, saved = await self._save_to_lease(), count
+            await tasks.pause(max(limits.KUBERNETES_REQUEST, size / TO_LEASE_PER_SECOND))
 
     async def _save(self, path: str) -> None:
         with log.contained("keep the journal"):
@@ -128,24 +136,34 @@ class Scribe:
             def has_failed() -> bool:
                 return not self._file or bool(self._file.error)
 
-            def has_news() -> bool:
-                return has_failed() or len(self._entries) > synced
-
             while not has_failed():
                 synced = len(self._entries)
                 with suppress(OSError):
                     await off_loop(os.fsync, fd)
-                await tasks.until(has_failed, SYNC_EVERY)
+                await tasks.until(has_failed, limits.HEARTBEAT)
                 # The heartbeat wakes the loop each second, so this needs no timer of its own.
-                await tasks.until(has_news)
-            await off_loop(on_disk.note_gap, path)
+                await tasks.until(lambda: has_failed() or len(self._entries) > synced)  # noqa: B023
+            await off_loop(entries.note_gap, path)
 
     def _create(self, path: str) -> int:
         with self._turn:
             earlier = list(self._entries)
-        fd = on_disk.create(path, on_disk.encode(earlier))
+        fd = entries.create(path, entries.encode(earlier))
         file = Spool(fd)
         with self._turn:
-            file.put(on_disk.encode(self._entries[len(earlier) :]))
+            file.put(entries.encode(self._entries[len(earlier) :]))
             self._file = file
         return fd
+
+
+def go_on_with(store: Store, name: str) -> Callable[[bytes], object]:
+    """For whoever copies the output after its tfinit has died, perhaps with some lines in hand."""
+    earlier = entries.load(store, name)
+    progress = Progress(earlier=earlier.steps if earlier else ())
+    fd = os.open(journal_path(name), os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+
+    def observe(data: bytes) -> None:
+        with suppress(Exception):  # the output has to go on
+            os.write(fd, entries.encode(progress.feed(data)))
+
+    return observe

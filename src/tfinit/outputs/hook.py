@@ -45,7 +45,7 @@ async def run(name: str, line: str, env: dict[str, str], timeout: float, report:
             await off_loop(write, path, report)
             env["TFINIT_VERDICT"] = path
         # Its output goes to stderr, since stdout is the command's.
-        code, _ = await jobs.run(jobs.Job(["/bin/sh", "-c", line], env, ".", timeout, output=2))
+        code = (await jobs.run(jobs.Job(["/bin/sh", "-c", line], env, ".", timeout, 2))).code
     seconds = round(time.monotonic() - began, 3)
     if code is None:
         log.warning("hook_failed", f"{name} ran out of time after {seconds:.1f}s and was killed")

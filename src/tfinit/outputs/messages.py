@@ -5,30 +5,27 @@ from collections.abc import Sequence
 from typing import cast
 
 from tfinit.core.codes import Code
-from tfinit.core.ownership import NOT_YET
+from tfinit.core.liveness import Liveness
+from tfinit.core.reasons import Why, kind_of
 from tfinit.core.risk import Cause, risk_of
 from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
-from tfinit.core.verdict import GONE_EARLIER, KEPT_BY_CHOICE, WOULD_RELEASE, Verdict
+from tfinit.core.verdict import GONE_EARLIER, Verdict
 from tfinit.journal import advice
+from tfinit.outputs.wording import words
 from tfinit.system import log
 
+_NO_LOSS = "there is no sign of a loss, but"
 _UNTRACKED = "resources may be untracked"
-_UNSEARCHED = (
-    "tfinit has not been able to look for errored.tfstate in the run's directory. "
-    "If there is one, the upload failed"
-)
-_NO_JOURNAL: dict[NoJournal | None, str] = {
-    "off": "There is no journal, because the shield is off",
-    "bypassed": "There is no journal, because the engine was not called through the shield's link "
-    "on PATH",
-    None: "There is no journal",
-}
+_UNSEARCHED = "tfinit has not been able to look for errored.tfstate in the run's directory. "
+_UNSEARCHED += "If there is one, the upload failed"
+_NO_JOURNAL: dict[NoJournal | None, str] = {None: "", "off": ", because the shield is off"}
+_NO_JOURNAL["bypassed"] = ", because the engine was not called through the shield's link on PATH"
 
 
 def accept_command(store: str, runs: Sequence[Run]) -> str:
-    words = ["tfinit", "recover", "--records" if store == LEASES else "--state-dir", store]
-    return shlex.join([*words, "--accept", ",".join(run.id for run in runs)])
+    command = ["tfinit", "recover", "--records" if store == LEASES else "--state-dir", store]
+    return shlex.join([*command, "--accept", ",".join(run.id for run in runs)])
 
 
 def next_step(store: str, runs: Sequence[Run]) -> str:
@@ -42,18 +39,19 @@ def next_step(store: str, runs: Sequence[Run]) -> str:
 
 
 def lock_line(verdict: Verdict) -> str:
-    word, why, _, holder, manual = verdict.lock
+    word, reason, _, holder, manual, life = verdict.lock
+    why = words(reason, life)
     line = f"lock {word}" if word == "free" else f"lock {word}: {why}"
-    if why.startswith(WOULD_RELEASE):
+    if kind_of(reason) is Why.WOULD_RELEASE:
         return f"lock {why.removeprefix('it ')}"
     if not manual:
         return line
     # Under `--unlock never`, accepting the run would not release its lock either.
-    if verdict.state_dir and why != KEPT_BY_CHOICE:
+    if verdict.state_dir and reason is not Why.KEPT_BY_CHOICE:
         accept = f"`{accept_command(verdict.state_dir, [verdict.run])}`"
         if _is_kept_from_retry(verdict):
             return f"{line}. {next_step(verdict.state_dir, [verdict.run])}"
-        if why.startswith(NOT_YET.why) and not holder:
+        if reason is Why.NOT_YET and not holder:
             return f"{line}. Once you know that it is dead, run {accept}"
     advice = "to release it" if word == "kept" else "if it is stale, release it with"
     if verdict.risk.blocks_retry:
@@ -113,18 +111,17 @@ def _why_unknown(run: Run) -> str:
     if run.unsearched:
         return _UNSEARCHED
     if run.read_only:
-        return (
-            "there is no sign of a loss, but a failed upload leaves none in a read-only directory"
-        )
+        return f"{_NO_LOSS} a failed upload leaves none in a read-only directory"
     if run.status is None:
-        return "there is no sign of a loss, but this system hides the engine's exit code"
-    return "there is no sign of a loss, but no proof of a save either"
+        return f"{_NO_LOSS} this system hides the engine's exit code"
+    return f"{_NO_LOSS} no proof of a save either"
 
 
 def _gaps(run: Run) -> str:
     """Why the resources at risk cannot all be named."""
     if not (known := run.untracked):
-        return f"{_NO_JOURNAL[run.why_no_journal]}, so compare the run's output with the state"
+        because = _NO_JOURNAL[run.why_no_journal]
+        return f"There is no journal{because}, so compare the run's output with the state"
     parts = [] if known.compared else ["The state was not read, so it may have some of them"]
     parts += [] if known.complete else ["The journal has gaps, so there may be more"]
     return ". ".join(parts)
@@ -144,18 +141,19 @@ def resource_lines(run: Run) -> list[str]:
 
 def say(verdict: Verdict) -> None:
     lock = verdict.lock
-    alarming = lock.remains and not verdict.calm and not lock.why.startswith(WOULD_RELEASE)
+    alarming = lock.remains and not verdict.calm and kind_of(lock.why) is not Why.WOULD_RELEASE
     if lock != GONE_EARLIER:
         code = cast(Code, f"lock_{lock.word}")
         log.emit("error" if alarming else "info", code, lock_line(verdict), **verdict.label)
     say_state(verdict)
     if line := retry_line(verdict):
-        log.error("retry_blocked", line, **_label(verdict))
+        log.error("retry_blocked", line, **verdict.run.state_label)
 
 
 def say_state(verdict: Verdict) -> None:
-    is_calm = verdict.risk.cause is Cause.NONE or verdict.unremarkable
-    level, label = "info" if is_calm else "error", _label(verdict)
+    cause, lock_is_ok = verdict.risk.cause, verdict.calm or not verdict.lock.remains
+    is_calm = cause is Cause.NONE or (lock_is_ok and cause in (Cause.NO_SIGN, Cause.FAILED_UNSEEN))
+    level, label = "info" if is_calm else "error", verdict.run.state_label
     log.emit(level, cast(Code, f"state_{verdict.state}"), state_line(verdict), **label)
     for line in resource_lines(verdict.run):
         log.emit(level, "resource_at_risk", line, **label)
@@ -170,5 +168,11 @@ def refusal(store: str, blocks: Sequence[Verdict]) -> str:
     return f"apply refused: {why_refused(blocks)}. {next_step(store, [one.run for one in blocks])}"
 
 
-def _label(verdict: Verdict) -> dict[str, object]:
-    return {name: one for name, one in verdict.label.items() if name not in ("lock_id", "holder")}
+def waiting_for(life: Liveness, is_stopping: bool) -> str:
+    if life.why is Why.TOKEN_MAY_WORK:
+        return "waiting for a deleted pod's token to lapse"
+    if is_stopping:
+        return "waiting for a run that is stopping"
+    if life.condition == "orphaned":
+        return "waiting for an engine that outlived its tfinit"
+    return "waiting for a run's last sign of life"

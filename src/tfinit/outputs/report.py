@@ -7,17 +7,18 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from tfinit.core import limits
+from tfinit.core.holder import Holder
+from tfinit.core.untracked import KINDS, Untracked
 from tfinit.core.verdict import Verdict, from_anywhere
-from tfinit.journal.compare import KINDS, Untracked
+from tfinit.outputs.wording import words
 from tfinit.system.files import replacing
-from tfinit.system.portable import is_ready
-
-FOR_READER = 5.0
+from tfinit.system.posix import is_ready
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
-    run, lock, holder = verdict.run, verdict.lock, verdict.lock.holder
-    named = {name: getattr(holder, name, None) for name in ("id", "who", "operation")}
+    run, lock = verdict.run, verdict.lock
+    as_they_are = "operation state_address directory workspace executable pid interrupts"
     times = ("started", "seen_holding", "interrupted", "forced", "ended")
     return {
         "id": run.id,
@@ -25,25 +26,24 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "lock_id": lock.lock_id,
         "state": verdict.state,
         "blocks_retry": verdict.risk.blocks_retry,
-        "why": lock.why,
+        "why": words(lock.why, lock.life),
         "manual_command": from_anywhere(run, lock.manual),
         "portable_command": lock.manual,
-        "holder": holder and named | {"created": timestamp(holder.created)},
+        "holder": lock.holder and holder_as_json(lock.holder),
         "unsaved_state": run.unsaved,
         "restore_command": from_anywhere(run, verdict.restore),
         "untracked": untracked_as_json(run.untracked),
-        "operation": run.operation,
-        "state_address": run.state_address,
-        "directory": run.directory,
-        "workspace": run.workspace,
+        **{name: getattr(run, name) for name in as_they_are.split()},
         "backend": run.backend and run.backend.type,
-        "executable": run.executable,
-        "pid": run.pid,
         "exit_code": run.exit_code if (run.exit_code or 0) >= 0 else 128 - (run.exit_code or 0),
-        "interrupts": run.interrupts,
         "times": {name: timestamp(getattr(run, name)) for name in times}
         | {"settled": timestamp(verdict.settled)},
     }
+
+
+def holder_as_json(holder: Holder) -> dict[str, Any]:
+    named = {name: getattr(holder, name) for name in ("id", "who", "operation")}
+    return named | {"created": timestamp(holder.created)}
 
 
 def untracked_as_json(untracked: Untracked | None) -> dict[str, Any] | None:
@@ -55,13 +55,12 @@ def untracked_as_json(untracked: Untracked | None) -> dict[str, Any] | None:
 
 
 def write(path: str, document: bytes) -> None:
-    if path in ("/dev/stdout", "/dev/stderr") or (
-        os.path.exists(path) and not os.path.isfile(path)
-    ):
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    if is_special or path in ("/dev/stdout", "/dev/stderr"):
         # A device or pipe must not be replaced, nor waited for without end.
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            while document and is_ready(fd, select.POLLOUT, FOR_READER):
+            while document and is_ready(fd, select.POLLOUT, limits.LAST_WRITES):
                 with suppress(BlockingIOError):
                     document = document[os.write(fd, document) :]
             if document:

@@ -1,11 +1,12 @@
 """The latest verdict on each run, in bounded space, and getting it to those who asked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from math import inf
 from typing import Any
 
 from tfinit.core.stop import Stop
-from tfinit.core.verdict import Verdict
+from tfinit.core.verdict import ProblemFound, Verdict, VerdictReached
 from tfinit.outputs import hook, messages, report, termination
 from tfinit.system import log, tasks
 from tfinit.system.threads import off_loop
@@ -15,16 +16,30 @@ ON_RUN_AT_ONCE = 3  # fewer than may start together, so that there is always roo
 
 
 class Results:
-    def __init__(self, environ: Mapping[str, str], stop: Stop) -> None:
+    def __init__(self, environ: Mapping[str, str], stop: Stop, has_command: bool) -> None:
         self.verdicts: dict[str, Verdict] = {}
         self.problems: list[str] = []
         self._settings, self._environ, self._stop = stop.settings, environ, stop
+        self._has_command = has_command
         self._omitted = self._announcing = 0
         self._hook: dict[str, Any] | None = None
         self._changed = self._finished = False
         self._message = tasks.start(self._keep_termination_message(), "service")
 
-    def note(self, key: str, verdict: Verdict | None, speak: bool) -> None:
+    def take(self, event: object) -> None:
+        match event:
+            case VerdictReached(key, verdict, speak, ended_at):
+                if verdict and ended_at is not None:
+                    crashed_at = ended_at if verdict.crashed else -inf
+                    self._stop.on_verdict(bool(verdict.run.forced), crashed_at)
+                self._note(key, verdict, speak)
+            case ProblemFound(text, blocks):
+                self.problems.append(text)
+                known = {one.run.id for one in self.verdicts.values() if one.settled}
+                for block in (one for one in blocks if one.run.id not in known):
+                    self._note(block.run.id, block, speak=False)
+
+    def _note(self, key: str, verdict: Verdict | None, speak: bool) -> None:
         earlier = self.verdicts.pop(key, None)
         self._changed = True
         if not verdict:
@@ -56,11 +71,10 @@ class Results:
         await tasks.until(lambda: self._announcing < ON_RUN_AT_ONCE)
         code, reason = report.as_json(verdict)["exit_code"], verdict.reason
         env = hook.variables(self._environ, reason, code, [verdict])
-        head = {"version": 1, "reason": reason, "exit_code": code}
-        rest = {"runs": [report.as_json(verdict)], "runs_omitted": 0, "problems": [], "hook": None}
+        document = _report(reason, code, [verdict])
         self._announcing += 1
         try:
-            await hook.run("--on-run", line, env, self._settings.hook_timeout, _json(head | rest))
+            await hook.run("--on-run", line, env, self._settings.hook_timeout, document)
         finally:
             self._announcing -= 1
 
@@ -80,21 +94,21 @@ class Results:
         await tasks.until(lambda: self._message.done)
 
     def _document(self) -> bytes:
-        stop, runs = self._stop, list(map(report.as_json, self.verdicts.values()))
-        head = {"version": 1, "reason": stop.reason, "exit_code": stop.exit_code or 0, "runs": runs}
         rest = {"runs_omitted": self._omitted, "problems": self.problems, "hook": self._hook}
-        return _json(head | rest)
+        return _report(self._stop.reason, self._stop.exit_code or 0, self.verdicts.values(), **rest)
 
     async def _keep_termination_message(self) -> None:
         wanted = await off_loop(termination.wanted)
         while wanted and (self._changed or not self._finished):
             await tasks.until(lambda: self._changed)
             self._changed, stop = False, self._stop
-            ending = stop.reason, stop.exit_code, stop.has_command
+            ending = stop.reason, stop.exit_code, self._has_command
             text = termination.compose(list(self.verdicts.values()), *ending)
             with log.contained("write the termination message"):
                 await off_loop(termination.write, text)
 
 
-def _json(document: Mapping[str, Any]) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
+def _report(reason: str, code: int | None, verdicts: Iterable[Verdict], **rest: Any) -> bytes:
+    document: dict[str, Any] = {"version": 1, "reason": reason, "exit_code": code}
+    document |= {"runs": list(map(report.as_json, verdicts)), "runs_omitted": 0, "problems": []}
+    return json.dumps(document | {"hook": None} | rest, indent=2).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""Which records a start tries to settle. Pure.
+"""Which records a start tries to settle.
 
 A record that could not be settled stays, perhaps for good. It must not cost every start its time,
 nor stand in the way of one that can be.
@@ -7,7 +7,8 @@ nor stand in the way of one that can be.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-FIRST_REST, LONGEST_REST = 60.0, 24 * 3600.0
+from tfinit.core import limits
+
 RETRIES_PER_START = 4
 
 
@@ -19,8 +20,8 @@ class Entry(NamedTuple):
 
 
 def is_due(entry: Entry, now: float) -> bool:
-    rest = FIRST_REST * 2 ** min(entry.refusals - 2, 20) if entry.refusals > 1 else 0.0
-    return not 0 <= now - entry.refused < min(rest, LONGEST_REST)
+    rest = limits.FIRST_REST * 2 ** min(entry.refusals - 2, 20) if entry.refusals > 1 else 0.0
+    return not 0 <= now - entry.refused < min(rest, limits.LONGEST_REST)
 
 
 def choose(entries: Iterable[Entry], now: float) -> tuple[list[Entry], list[Entry]]:

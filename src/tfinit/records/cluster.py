@@ -1,4 +1,4 @@
-"""The pod that we are in, and requests to its API server with its service account.
+"""The pod that we are in, its API server, and what that shows of a recorded run's pod.
 
 Each call may wait, so none runs on the loop.
 """
@@ -9,18 +9,19 @@ import os
 import re
 import time
 from contextlib import suppress
+from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tfinit.core.pod import Pod
-from tfinit.system.files import read_small
-from tfinit.system.portable import attempt
+from tfinit.core import limits, pod
+from tfinit.core.pod import Pod, PodSigns
+from tfinit.core.reasons import Why
+from tfinit.system import attempt, files, host, tree
 
 if TYPE_CHECKING:
-    from http.client import HTTPSConnection
+    from tfinit.system.http import Client
 
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-TO_ANSWER = 2.0
 LARGEST = 64 << 20
 # The kubelet makes a new termination log for each start of a container, and mounts it.
 _TERMINATION_LOG = r"(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([a-z0-9-]+)/([0-9a-f]{8}) "
@@ -28,7 +29,7 @@ _TERMINATION_LOG = r"(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([a-z0-9
 
 @cache
 def our_pod() -> Pod | None:
-    mounts = os.fsdecode(attempt(read_small, "/proc/self/mountinfo") or b"")
+    mounts = os.fsdecode(attempt(files.read_small, "/proc/self/mountinfo") or b"")
     logs = set(re.findall(_TERMINATION_LOG, mounts) if "/containers/" in mounts else ())
     uid, container, start = logs.pop() if len(logs) == 1 else ("", "", "")
     with suppress(OSError, ValueError, LookupError, TypeError):
@@ -44,20 +45,11 @@ def our_pod() -> Pod | None:
 
 
 def _read(name: str) -> str:
-    return read_small(f"{ACCOUNT}/{name}").decode().strip()
+    return files.read_small(f"{ACCOUNT}/{name}").decode().strip()
 
 
 class Api:
-    def __init__(self) -> None:
-        # Here, and not in a thread: a fork in the middle of an import could not repeat it.
-        import email.utils
-        import encodings.idna  # noqa: F401
-        import http.client
-        import ssl
-
-        self._http, self._ssl, self._dates = http.client, ssl, email.utils
-        self._idle: list[HTTPSConnection] = []
-        self._ahead = 0.0
+    _ahead = 0.0  # how far the server's clock is ahead of our monotonic one
 
     def now(self) -> float:
         """By the server's clock, and never later than the truth."""
@@ -70,40 +62,89 @@ class Api:
 
     def request(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
         """The status and the reply. Raises OSError if there is none."""
+        from email.utils import parsedate_to_datetime
+
         kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {"Content-Type": f"application/{kind}", "User-Agent": "tfinit"}
+        headers = {"Content-Type": f"application/{kind}"}
         headers["Authorization"] = f"Bearer {_read('token')}"  # the kubelet renews it
-        while True:
-            connection, is_old = self._connection()
+        host, port = (os.environ.get(f"KUBERNETES_SERVICE_{one}", "") for one in ("HOST", "PORT"))
+        url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}{path}"
+        data = json.dumps(body).encode() if body else None
+        reply = _client().send(method, url, headers, data, LARGEST)
+        if reply.failure is Why.TIMED_OUT:
+            raise TimeoutError(f"the API server did not answer in {limits.KUBERNETES_REQUEST:g}s")
+        try:
+            date = parsedate_to_datetime(reply.headers.get("Date", ""))
+            self._ahead = date.timestamp() - time.monotonic()
+            return reply.status, json.loads(reply.body) if reply.status < 300 else None
+        except ValueError:
+            cause = " (its certificate was not accepted)" * (reply.failure is Why.CERTIFICATE)
+            raise OSError(f"the API server is unreachable{cause}") from None
+
+
+@cache
+def _client() -> "Client":
+    from tfinit.system import http
+
+    return http.Client(http.Route(authority=_read("ca.crt")), limits.KUBERNETES_REQUEST)
+
+
+api = cache(Api)
+_refused: set[str] = set()  # namespaces in which we may not read pods, or get no answer
+
+
+class PodWatch:
+    def __init__(self) -> None:
+        self._asked = -limits.KUBERNETES_REQUEST
+        self._gone_since: float | None = None
+        self._ended: tuple[tuple[float, float], ...] = ()
+
+    def look(self, theirs: Pod) -> PodSigns:
+        ours = our_pod()
+        if ours and pod.replaces(ours, theirs):
+            return PodSigns(ours, _our_age())
+        is_near = ours and ours.cluster and ours.cluster == theirs.cluster and theirs != ours
+        is_near = is_near and "KUBERNETES_SERVICE_HOST" in os.environ
+        if is_near and time.monotonic() > self._asked + limits.KUBERNETES_REQUEST:
+            self._asked = time.monotonic()
+            self._ask(theirs)
+        gone_for = self._gone_since and time.monotonic() - self._gone_since
+        return PodSigns(ours, gone_for, self._ended)
+
+    def _ask(self, theirs: Pod) -> None:
+        """The right to read pods is optional, so a failure only means less proof."""
+        if theirs.namespace in _refused or not all(theirs[:4]):
+            return
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            path = f"/api/v1/namespaces/{theirs.namespace}/pods/{theirs.name}"
             try:
-                connection.request(method, path, body and json.dumps(body), headers)  # type: ignore[arg-type]
-                reply = connection.getresponse()
-                data = reply.read(LARGEST)
-                self._set_clock(reply.headers["Date"] or "")
-                document = json.loads(data) if reply.status < 300 else None
+                status, found = api().request("GET", path)
             except TimeoutError:
-                connection.close()
-                raise TimeoutError(f"the API server did not answer in {TO_ANSWER:g}s") from None
-            except (OSError, ValueError, self._http.HTTPException) as error:
-                connection.close()
-                if is_old:  # the server may have closed it meanwhile
-                    continue
-                cause = getattr(error, "strerror", None) or type(error).__name__
-                raise OSError(f"the API server is unreachable ({cause})") from None
-            self._idle.append(connection)
-            return reply.status, document
+                status, found = 403, None
+            if status == 403:
+                _refused.add(theirs.namespace)
+            elif status == 404 or (found and found["metadata"]["uid"] != theirs.uid):
+                self._gone_since = self._gone_since or time.monotonic()
+            elif found:
+                self._ended = tuple(_ended(found["status"], theirs.container))
 
-    def _connection(self) -> "tuple[HTTPSConnection, bool]":
-        with suppress(IndexError):
-            return self._idle.pop(), True
-        port = os.environ.get("KUBERNETES_SERVICE_PORT", "")
-        address = (
-            os.environ.get("KUBERNETES_SERVICE_HOST", ""),
-            int(port) if port.isdigit() else 443,
-        )
-        trust = self._ssl.create_default_context(cafile=f"{ACCOUNT}/ca.crt")
-        trust.verify_flags &= ~self._ssl.VERIFY_X509_STRICT  # as other clients of that server
-        return self._http.HTTPSConnection(*address, timeout=TO_ANSWER, context=trust), False
 
-    def _set_clock(self, date: str) -> None:
-        self._ahead = self._dates.parsedate_to_datetime(date).timestamp() - time.monotonic()
+def _ended(status: Any, container: str) -> list[tuple[float, float]]:
+    kinds = ("containerStatuses", "initContainerStatuses")
+    named = [one for kind in kinds for one in status.get(kind, ()) if one["name"] == container]
+    states = [one.get(key, {}) for one in named for key in ("state", "lastState")]
+    ends = [state.get("terminated", {}) for state in states]
+    # With no times, the kubelet has only lost sight of it.
+    spans = [(end.get("startedAt"), end.get("finishedAt")) for end in ends]
+    return [(seconds(start), seconds(finish)) for start, finish in spans if start and finish]
+
+
+def seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def _our_age() -> float:
+    """Our pod is at least as old as its oldest tfinit."""
+    me = host.look(os.getpid())
+    oldest = tree.tfinits_above()[-1:] or ([me.process] if me else [])
+    return max((host.age(process) for process in oldest), default=0.0)

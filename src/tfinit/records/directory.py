@@ -19,34 +19,28 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from tfinit.core.liveness import HEARTBEAT, LATELY, LifeFile
-from tfinit.core.risk import is_in_force
+from tfinit.core import limits, risk
+from tfinit.core.liveness import LifeFile
 from tfinit.core.run import Record, Run
-from tfinit.journal import entries as journal
-from tfinit.journal.compare import Journal
 from tfinit.records.backlog import Entry
 from tfinit.records.format import decode, encode
-from tfinit.system import host, log
-from tfinit.system.files import read_small, replacing
-from tfinit.system.portable import attempt
+from tfinit.records.store import Store
+from tfinit.system import attempt, files, host, log
+
+LARGEST_JOURNAL = 64 << 20
 
 
-class Directory:
+class Directory(Store):
     """With ``owner`` and ``fd``, we go on with the records and the life file of a dead tfinit."""
 
-    is_trusted, pause, poll = True, 0.0, 0.05
+    is_trusted, pause, poll = True, 0.0, limits.ALERT_POLL
 
     def __init__(self, path: str, owner: str = "", fd: int | None = None) -> None:
         self.path, self.owner, self.fd = path, owner or os.urandom(6).hex(), fd
         self._prefix = os.path.join(path, "runs", self.owner)
         self._beaten = time.monotonic()  # when the life file was last touched
         self._making_life_file = _thread.allocate_lock()
-
-    @property
-    def files(self) -> "Directory":
-        return self
-
-    # Our own records
+        self.files = self
 
     def name_for(self, run: Run) -> str:
         return f"{self._prefix}-{run.key}.json"
@@ -58,16 +52,16 @@ class Directory:
             self.make()
             # While we had no record, a tfinit that could not see our lock may have tidied it away.
             if self.fd is None or not _leads_to(path, self.fd):
-                # Locked before it has its name, so that nobody can find it unlocked.
-                with replacing(path, 0o644, durable=False) as file:
-                    attempt(fcntl.flock, file, fcntl.LOCK_EX)  # where we cannot, nobody can
+                # It is locked before it has its name, so that nobody can find it unlocked.
+                with files.replacing(path, 0o644, durable=False) as file:
+                    attempt(fcntl.flock, file, fcntl.LOCK_EX)  # if this fails, it fails for all
                     fd = os.dup(file.fileno())
                 self.fd = fd
             return _identity(os.fstat(self.fd))
 
-    def is_beat_due(self, name: str) -> bool:
+    def claim_beat(self, name: str) -> bool:
         """All our runs share one life file, so only the first to ask is told so."""
-        if is_due := time.monotonic() > self._beaten + HEARTBEAT:
+        if is_due := time.monotonic() > self._beaten + limits.HEARTBEAT:
             self._beaten = time.monotonic()
         return is_due
 
@@ -79,8 +73,6 @@ class Directory:
         """A record that stays needs the life file, to show that it is not a copy."""
         if self.fd is not None and not any(name.startswith(self._prefix) for name in self.names()):
             attempt(os.unlink, self._prefix + ".alive")
-
-    # The directory itself
 
     def make(self) -> None:
         """Before anything is written there."""
@@ -99,8 +91,6 @@ class Directory:
         advice = "check its path, and that it is mounted"
         return f"the state directory {self.path} {what}; {advice}", exists
 
-    # The store
-
     def names(self) -> list[str]:
         return self._list("runs", ".json")
 
@@ -118,15 +108,15 @@ class Directory:
         with suppress(OSError):
             fd = os.open(_refusals_path(name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             with open(fd, "wb") as mark:
-                mark.truncate(os.fstat(fd).st_size + 1)  # which a full disk allows too
+                mark.truncate(os.fstat(fd).st_size + 1)  # this works on a full disk too
 
     def load(self, name: str) -> Record:
-        return decode(read_small(name))
+        return decode(files.read_small(name))
 
     def save(self, name: str, record: Record) -> None:
-        # Wait for the disk only once a release could rest on it: a lost node tears the rest.
+        # Only a record that a release could rest on is worth a wait for the disk.
         durable = any((record.run.seen_holding, record.run.probe_id, record.given_up))
-        with replacing(name, 0o644, durable) as file:
+        with files.replacing(name, 0o644, durable) as file:
             file.write(encode(record))
 
     def remove(self, name: str) -> None:
@@ -136,8 +126,8 @@ class Directory:
         attempt(os.unlink, journal_path(name))
 
     def claim(self, name: str) -> Callable[[], None] | None:
-        # A file of its own, because each save of the record makes a new one. Whoever may not make
-        # that file claims the whole folder, which the others share.
+        # The claim has a file of its own, because each save of the record makes a new one.
+        # Whoever may not make that file claims the whole folder, which the others share.
         name = name.removesuffix(".json") + ".claim"
         with ExitStack() as held:
             folder = os.open(os.path.dirname(name), os.O_RDONLY)
@@ -156,7 +146,7 @@ class Directory:
             return held.pop_all().close
 
     def life_file(self, name: str) -> LifeFile | None:
-        # Opened, not just looked up: only then does NFS ask its server.
+        # NFS asks its server only when a file is opened, and not for a stat.
         if (fd := attempt(os.open, _life_path(name), os.O_RDONLY | os.O_NONBLOCK)) is None:
             return None
         try:
@@ -167,7 +157,7 @@ class Directory:
         finally:
             os.close(fd)
 
-    def retire(self, name: str, warning: Record | None) -> None:
+    def _replace_with(self, name: str, warning: Record | None) -> None:
         if warning:
             self.save(kept := os.path.join(self.path, "warnings", os.path.basename(name)), warning)
             attempt(os.replace, journal_path(name), journal_path(kept))
@@ -179,7 +169,7 @@ class Directory:
             for name in self._list("warnings", ".json"):
                 with suppress(OSError, ValueError):
                     record = self.load(name)
-                    if is_in_force(record, time.time()):
+                    if risk.is_in_force(record, time.time()):
                         found[name] = record
         return found
 
@@ -188,16 +178,16 @@ class Directory:
 
     def rescue(self, run: Run, source: str) -> str:
         self.make()
-        with open(source, "rb") as state, replacing(target := self.rescued_path(run)) as copy:
+        with open(source, "rb") as state, files.replacing(target := self.rescued_path(run)) as copy:
             shutil.copyfileobj(state, copy)
         return target
 
-    def journal(self, name: str) -> Journal | None:
-        return journal.load(journal_path(name))
+    def journal(self, name: str) -> bytes:
+        return attempt(files.read_small, journal_path(name), LARGEST_JOURNAL) or b""
 
     def keep_imports(self, run: Run, text: str) -> str:
         self.make()
-        with replacing(path := os.path.join(self.path, "imports", f"{run.id}.tf")) as file:
+        with files.replacing(path := os.path.join(self.path, "imports", f"{run.id}.tf")) as file:
             file.write(text.encode())
         return path
 
@@ -205,7 +195,7 @@ class Directory:
         """Remove old warnings, and what dead supervisors with no record left behind."""
         for name in self._list("warnings", ".json"):
             with suppress(OSError, ValueError):
-                if not is_in_force(self.load(name), time.time()):
+                if not risk.is_in_force(self.load(name), time.time()):
                     self.remove(name)
         for path in self._list("runs", ".claim"):
             with suppress(OSError):
@@ -224,7 +214,7 @@ class Directory:
         file = self.life_file(path)
         if file and (file.locked or (file.locked is False and file.shares_locks)):
             return not file.locked
-        return time.time() - (file.touched if file else os.stat(path).st_mtime) > LATELY
+        return time.time() - (file.touched if file else os.stat(path).st_mtime) > limits.SILENCE
 
     def _list(self, folder: str, suffix: str | tuple[str, ...]) -> list[str]:
         try:

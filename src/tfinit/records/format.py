@@ -1,4 +1,4 @@
-"""The format that a record is stored in, and that nested tfinits speak. Pure.
+"""The format that a record is stored in, and that nested tfinits speak.
 
 The tables below are format 2. Renaming an attribute elsewhere must not change what is on disk, so
 each field is listed with the check that its value has to pass.
@@ -9,15 +9,16 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
-from tfinit.backends import base as backends
-from tfinit.core import address, holder
-from tfinit.core.holder import Holder
+from tfinit import backends
+from tfinit.core import address, settings
+from tfinit.core.backend import Backend
+from tfinit.core.holder import Holder, is_id
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
-from tfinit.core.run import Backend, IdProof, NoJournal, Record, Run
-from tfinit.core.settings import POLICIES
+from tfinit.core.reasons import Detailed, Why
+from tfinit.core.run import IdProof, NoJournal, Record, Run
+from tfinit.core.untracked import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.core.verdict import LockStatus, Verdict
-from tfinit.journal.compare import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 
 VERSION = 2
 
@@ -45,13 +46,20 @@ def _each(check: Check) -> Check:
     return lambda values: tuple(map(check, _check(lambda given: type(given) is list)(values)))
 
 
+def _one_of(literal: Any) -> Check:
+    return _check(get_args(literal).__contains__)
+
+
+def _table(*rows: tuple[str, Check]) -> dict[str, Check]:
+    return {name: check for names, check in rows for name in names.split()}
+
+
 def _fields(table: Mapping[str, Check], given: Any) -> dict[str, Any]:
     return {name: check(given[name]) for name, check in table.items()}
 
 
 _SWITCH = _check(lambda value: type(value) is bool)
 _TEXT = _check(lambda value: type(value) is str and "\0" not in value)
-_LOCK_ID = _check(holder.is_id)
 _TIME = _check(lambda value: type(value) in (int, float) and 0 <= value < 2**33)
 _PID, _TICKS = _whole(1, 2**31), _whole(0, 2**53)
 
@@ -62,9 +70,9 @@ def _process(pair: Any) -> Process:
 
 
 def _backend(given: Any) -> Backend:
-    # Through the allow-list again: a record must not bring in any other setting.
-    address = backends.address_of(_TEXT(given["type"]), given["settings"])
-    return address._replace(marks={name: _TEXT(mark) for name, mark in given["marks"].items()})
+    # The settings are filtered again, since a record must not bring in any but an address.
+    fingerprint = {name: _TEXT(part) for name, part in given["marks"].items()}
+    return backends.of(_TEXT(given["type"]), given["settings"], fingerprint)
 
 
 def _row(kind: Callable[..., Any], *checks: Check) -> Check:
@@ -72,56 +80,34 @@ def _row(kind: Callable[..., Any], *checks: Check) -> Check:
 
 
 _ADDRESS, _ID = _check(address.is_address), _optional(_TEXT)
-_UNTRACKED: dict[str, Check] = {
-    "created": _each(_row(Created, _ADDRESS, _ID)),
-    "in_flight": _each(_row(InFlight, _ADDRESS, _check(get_args(Action).__contains__))),
-    "replaced": _each(_row(Replaced, _ADDRESS, _ID, _TEXT)),
-    "tainted": _each(_row(Named, _ADDRESS)),
-    "unprovisioned": _each(_row(Named, _ADDRESS)),
-    "doubled": _each(_row(Doubled, _ADDRESS, _TEXT)),
-    "imports": _optional(_TEXT),
-    "compared": _SWITCH,
-    "complete": _SWITCH,
-    "were_absent": _SWITCH,
-    "omitted": _whole(0, 2**31),
-}
-_RUN: dict[str, Check] = {
-    "pid": _PID,
-    "born": _TICKS,
-    "executable": _TEXT,
-    "operation": _TEXT,
-    "started": _TIME,
-    "locking": _SWITCH,
-    "detailed_exit_code": _SWITCH,
-    "who": _each(_TEXT),
-    "version": _TEXT,
-    "directory": _optional(_TEXT),
-    "data_dir": _optional(_TEXT),
-    "workspace": _TEXT,
-    "backend": _optional(_backend),
-    "backend_guessed": _SWITCH,
-    "seen_holding": _optional(_TIME),
-    "clock_stepped": _SWITCH,
-    "lock_id": _optional(_LOCK_ID),
-    "id_proof": _check(lambda value: value in get_args(IdProof)),
-    "probe_id": _optional(_LOCK_ID),
-    "contested": _SWITCH,
-    "unlock_sent": _SWITCH,
-    "interrupts": _whole(0, 2**31),
-    "interrupted": _optional(_TIME),
-    "forced": _optional(_TIME),
-    "lost_providers": _SWITCH,
-    "ended": _optional(_TIME),
-    "status": _optional(_whole(0, 2**16)),
-    "left_providers": _SWITCH,
-    "unsaved": _optional(_TEXT),
-    "read_only": _SWITCH,
-    "unsearched": _SWITCH,
-    "why_no_journal": _optional(_check(get_args(NoJournal).__contains__)),
-    "adds_nothing": _SWITCH,
-    "unlocked": _optional(_SWITCH),
-    "overruled": _SWITCH,
-}
+_UNTRACKED = _table(
+    ("created", _each(_row(Created, _ADDRESS, _ID))),
+    ("in_flight", _each(_row(InFlight, _ADDRESS, _one_of(Action)))),
+    ("replaced", _each(_row(Replaced, _ADDRESS, _ID, _TEXT))),
+    ("tainted unprovisioned", _each(_row(Named, _ADDRESS))),
+    ("doubled", _each(_row(Doubled, _ADDRESS, _TEXT))),
+    ("imports", _optional(_TEXT)),
+    ("compared complete were_absent", _SWITCH),
+    ("omitted", _whole(0, 2**31)),
+)
+_RUN = _table(
+    ("pid", _PID),
+    ("born", _TICKS),
+    ("executable operation version workspace", _TEXT),
+    ("directory data_dir unsaved", _optional(_TEXT)),
+    ("started", _TIME),
+    ("seen_holding interrupted forced ended", _optional(_TIME)),
+    ("who", _each(_TEXT)),
+    ("backend", _optional(_backend)),
+    ("lock_id probe_id", _optional(_check(is_id))),
+    ("id_proof", _one_of(IdProof)),
+    ("interrupts", _whole(0, 2**31)),
+    ("status", _optional(_whole(0, 2**16))),
+    ("why_no_journal", _optional(_one_of(NoJournal))),
+    ("unlocked", _optional(_SWITCH)),
+    ("locking detailed_exit_code backend_guessed clock_stepped contested unlock_sent", _SWITCH),
+    ("lost_providers left_providers read_only unsearched adds_nothing overruled", _SWITCH),
+)
 # These fields joined format 2 later, so a record may lack them.
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
@@ -131,21 +117,18 @@ _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_
 _NAME = _check(lambda value: bool(re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,252})?", value)))
 _POD = dict.fromkeys(("cluster", "namespace", "name", "uid", "container", "start"), _NAME)
 _PLACE = {"machine": _TEXT, "boot": _TEXT, "namespace": _TEXT}
-_RECORD: dict[str, Check] = {
-    "supervisor": _process,
-    "place": lambda given: Place(**_fields(_PLACE, given)),
-    "life_file": _optional(_TEXT),
-    "held_by_init": _SWITCH,
-    "policy": _check(lambda value: value in POLICIES),
-    "outlived": _SWITCH,
-    "given_up": _SWITCH,
-    "accepted": _SWITCH,
-    "released": _optional(_TIME),
-}
+_RECORD = _table(
+    ("supervisor", _process),
+    ("place", lambda given: Place(**_fields(_PLACE, given))),
+    ("life_file", _optional(_TEXT)),
+    ("policy", _check(settings.POLICIES.__contains__)),
+    ("held_by_init outlived given_up accepted", _SWITCH),
+    ("released", _optional(_TIME)),
+)
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
-    backend = run.backend and run.backend._asdict()
+    backend = run.backend and dict(zip(("type", "settings", "marks"), run.backend, strict=True))
     fields = {name: getattr(run, name) for name in _RUN} | {"backend": backend}
     if run.untracked:
         fields["untracked"] = {name: getattr(run.untracked, name) for name in _UNTRACKED}
@@ -159,13 +142,28 @@ def run_from_json(given: Any) -> Run:
 
 
 def verdict_to_json(verdict: Verdict) -> list[Any]:
-    return [run_to_json(verdict.run), *verdict[1:]]
+    lock = verdict.lock._replace(why=_plain(verdict.lock.why), life=_plain(verdict.lock.life))
+    return [run_to_json(verdict.run), lock, *verdict[2:]]
 
 
 def verdict_from_json(given: list[Any]) -> Verdict:
-    run, (word, why, lock_id, held_by, manual), *rest = given
-    lock = LockStatus(word, why, lock_id, held_by and Holder(*held_by), manual)
+    run, (word, why, lock_id, held_by, manual, life), *rest = given
+    holder = held_by and Holder(*held_by)
+    lock = LockStatus(word, _reason(why), lock_id, holder, manual, _reason(life))
     return Verdict(run_from_json(run), lock, *rest)
+
+
+def _plain(value: Any) -> Any:
+    """A reason becomes a list of its name and its details."""
+    if isinstance(value, Detailed):
+        return [value.kind.name, *map(_plain, value.details)]
+    return [value.name] if isinstance(value, Why) else value
+
+
+def _reason(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return Detailed(Why[value[0]], tuple(map(_reason, value[1:]))) if value[1:] else Why[value[0]]
 
 
 def encode(record: Record) -> bytes:

@@ -6,12 +6,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tfinit.records import cluster, pods
-from tfinit.system import log
-from tfinit.system.portable import attempt
+from tfinit.core import limits
+from tfinit.records import cluster
+from tfinit.system import attempt, log
 
-WARN_EVERY = 3600.0
-REST = 30.0  # after the server has not answered, so that it holds up no further run
 _VERBS = {"GET": "get", "POST": "create", "PATCH": "patch", "DELETE": "delete"}
 
 
@@ -23,13 +21,14 @@ class LeaseApi:
     """``beside_run``: a failure is only a warning, and one for all the tfinits of this pod."""
 
     def __init__(self, beside_run: bool) -> None:
-        self._beside_run, self._api = beside_run, pods.api()
+        self._beside_run, self._api = beside_run, cluster.api()
         self.now = self._api.now
-        self._made: set[str] = set()  # these are never left to look dead
+        self._made: set[str] = set()  # these are written even while the server is left in peace
 
     def request(self, method: str, name: str = "", query: str = "", body: Any = None) -> Any:
         subject = body["metadata"]["name"] if method == "POST" else name
-        if self._beside_run and subject not in self._made and _has_happened("silence", REST):
+        may_be_skipped = self._beside_run and subject not in self._made
+        if may_be_skipped and _has_happened("silence", limits.OUTAGE):
             raise log.AlreadySaid(errno.EAGAIN, "the API server does not answer")
         if method == "POST":
             self._made.add(subject)
@@ -59,13 +58,11 @@ class LeaseApi:
             return OSError(f"--records kubernetes: {cause}")
         if is_silence:
             _note("silence")
-        if not _has_happened("warning", WARN_EVERY):
+        if not _has_happened("warning", limits.REPEATED_WARNING):
             _note("warning")
-            log.warning(
-                "records_unavailable",
-                f"--records kubernetes: {cause}. Runs go on, but if this pod is killed, "
-                "its lock may have to be released by hand",
-            )
+            line = f"--records kubernetes: {cause}. Runs go on, but if this pod is killed, "
+            line += "its lock may have to be released by hand"
+            log.warning("records_unavailable", line)
         return log.AlreadySaid(errno.EIO, cause)
 
 

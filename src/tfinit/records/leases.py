@@ -20,34 +20,29 @@ from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
-from tfinit.core.liveness import LEASE, LEASE_HEARTBEAT, LifeFile
-from tfinit.core.risk import is_in_force
+from tfinit.core import limits, risk, settings
+from tfinit.core.liveness import LEASE, LifeFile
 from tfinit.core.run import Record, Run
-from tfinit.core.settings import LEASES
-from tfinit.journal import entries as journal
-from tfinit.journal.compare import Journal
 from tfinit.records.backlog import Entry
-from tfinit.records.directory import Directory
+from tfinit.records.cluster import seconds
 from tfinit.records.format import decode, encode
 from tfinit.records.lease_api import Conflict, LeaseApi
-from tfinit.records.pods import seconds
+from tfinit.records.store import Files, Store
 
 STATE, KIND = "tfinit/state", "tfinit/kind"
 RECORD, JOURNAL = "tfinit/record", "tfinit/journal"
 CLAIM, REFUSED = "tfinit/claim", "tfinit/refused"
-CLAIM_FOR = 90.0  # twice as long as settling may take
-MOST_JOURNAL = 64 << 10
 PAGE = 200
 
 
-class Leases:
+class Leases(Store):
     """``files`` is for rescued state and import blocks, which no Lease may hold."""
 
-    path, fd, is_trusted = LEASES, None, False
-    pause, poll = 2.0, 1.0
+    path, title, is_trusted = settings.LEASES, "the records", False
+    pause, poll = limits.KUBERNETES_REQUEST, limits.HEARTBEAT
 
     def __init__(
-        self, files: Directory | None, owner: str = "", state: str | None = None, use: str = "run"
+        self, files: Files | None, owner: str = "", state: str | None = None, use: str = "run"
     ) -> None:
         self.files, self.owner = files, owner or os.urandom(6).hex()
         self._state = state  # the only one whose records are listed
@@ -58,35 +53,22 @@ class Leases:
         self._touched: dict[tuple[str, str], float] = {}
         self._listed = False
 
-    # Our own records
-
     def name_for(self, run: Run) -> str:
         return f"tfinit-{self.owner}-{run.key}"
 
     def show_life(self) -> str:
         return LEASE
 
-    def is_beat_due(self, name: str) -> bool:
-        return time.monotonic() > self._renewed.get(name, 1e18) + LEASE_HEARTBEAT
+    def claim_beat(self, name: str) -> bool:
+        return time.monotonic() > self._renewed.get(name, 1e18) + limits.LEASE_HEARTBEAT
 
     def beat(self, name: str) -> None:
         self._change(name, {})
 
-    def save_journal(self, name: str, whole: Journal) -> int:
-        """Returns its size."""
-        text = journal.bounded(whole, MOST_JOURNAL).decode()
-        self._change(name, {JOURNAL: text})
-        return len(text)
+    def save_journal(self, name: str, journal: bytes) -> None:
+        self._change(name, {JOURNAL: journal.decode()})
 
     def close(self) -> None:
-        pass
-
-    # The store
-
-    def complaint(self) -> tuple[str, bool]:
-        return "", True
-
-    def mark_as_used(self) -> None:
         pass
 
     def names(self) -> list[str]:
@@ -124,11 +106,10 @@ class Leases:
         metadata = {"name": name, "labels": labels, "annotations": notes}
         spec = {"holderIdentity": os.uname().nodename, "renewTime": _stamp()}
         try:
-            self._api.request(
-                "POST", "", "fieldManager=tfinit", {"metadata": metadata, "spec": spec}
-            )
+            lease = {"metadata": metadata, "spec": spec}
+            self._api.request("POST", "", "fieldManager=tfinit", lease)
             self._renewed[name] = time.monotonic()
-        except Conflict:  # by the tfinit that we took over from, or a request that got no answer
+        except Conflict:  # it was made by a tfinit that we took over from, or by a lost request
             self._change(name, notes, labels)
 
     def remove(self, name: str) -> None:
@@ -140,13 +121,10 @@ class Leases:
     def claim(self, name: str) -> Callable[[], None] | None:
         self._seen[name] = lease = self._api.request("GET", name)
         with suppress(ValueError):
-            if (
-                0
-                < float(self._note(name, CLAIM).rpartition(" ")[2]) - self._api.now()
-                < 2 * CLAIM_FOR
-            ):
+            left = float(self._note(name, CLAIM).rpartition(" ")[2]) - self._api.now()
+            if 0 < left < 2 * limits.LEASE_CLAIM:
                 return None
-        until = self._api.now() + CLAIM_FOR
+        until = self._api.now() + limits.LEASE_CLAIM
         metadata = {"annotations": {CLAIM: f"{os.uname().nodename} {until:.0f}"}}
         metadata["resourceVersion"] = lease["metadata"]["resourceVersion"]
         try:
@@ -156,7 +134,7 @@ class Leases:
 
         def give_up() -> None:
             with suppress(OSError):
-                if self._api.now() < until - 5:  # after that, it may be somebody else's
+                if self._api.now() < until - limits.RELEASE:  # later, it may be another's claim
                     self._change(name, {CLAIM: None})
 
         return give_up
@@ -167,7 +145,7 @@ class Leases:
         touched = self._touched.setdefault(beat, time.time() - silence)
         return LifeFile(LEASE, None, False, touched, still_for=silence)
 
-    def retire(self, name: str, warning: Record | None) -> None:
+    def _replace_with(self, name: str, warning: Record | None) -> None:
         if warning:
             self._change(name, {RECORD: _compact(warning)}, {KIND: "warning"})
             self._renewed.pop(name, None)
@@ -179,23 +157,21 @@ class Leases:
         for name in self._list("warning"):
             with suppress(ValueError):
                 record = decode(self._note(name, RECORD).encode())
-                if is_in_force(record, time.time()):
+                if risk.is_in_force(record, time.time()):
                     found[name] = record
         return found
 
-    def journal(self, name: str) -> Journal | None:
+    def journal(self, name: str) -> bytes:
         if name not in self._seen:
             self._seen[name] = self._api.request("GET", name)
-        return journal.decode(self._note(name, JOURNAL).encode())
+        return self._note(name, JOURNAL).encode()
 
     def tidy(self) -> None:
         """Old warnings, of those that were listed."""
         for name in self._list("warning") if self._listed else ():
             with suppress(OSError, ValueError):
-                if not is_in_force(decode(self._note(name, RECORD).encode()), self._api.now()):
+                if not risk.is_in_force(decode(self._note(name, RECORD).encode()), self._api.now()):
                     self.remove(name)
-
-    # Leases
 
     def _list(self, kind: str) -> list[str]:
         """One listing serves every question."""
@@ -233,7 +209,7 @@ class Leases:
                 self._seen[name] = changed
         except FileNotFoundError:
             if name in self._renewed:
-                self._renewed[name] = -inf  # so that the next heartbeat, which notices, is now
+                self._renewed[name] = -inf  # an early heartbeat then makes the Lease again
             raise
 
     def _silence(self, lease: Any) -> float:

@@ -3,12 +3,13 @@
 import os
 from contextlib import suppress
 
-from tfinit.core.liveness import HEARTBEAT
+from tfinit.core import limits
+from tfinit.core.ownership import knows_id
 from tfinit.core.process import Process
 from tfinit.core.run import Record, Run
 from tfinit.core.settings import Policy
 from tfinit.records import cluster
-from tfinit.records.store import Store, retire
+from tfinit.records.store import Store
 from tfinit.system import host, log, tasks
 from tfinit.system.threads import off_loop
 
@@ -22,16 +23,16 @@ def open_records() -> set[str]:
 class RecordWriter:
     """``inherited``: a dead tfinit has written the record, and we do not know with what."""
 
-    def __init__(self, store: Store, run: Run, inherited: bool = False) -> None:
+    def __init__(self, store: Store, run: Run, policy: Policy, inherited: bool) -> None:
         self.store, self.name = store, store.name_for(run)
         self.life_file: str | None = None
         me = host.look(os.getpid())
-        self._wanted = Record(run, me.process if me else Process(os.getpid(), 0), host.place())
+        supervisor = me.process if me else Process(os.getpid(), 0)
+        self._wanted = Record(run, supervisor, host.place(), policy=policy)
         self._tried: Record | None = None
-        self._saved = False  # that attempt worked
-        self._shows_kill = (
-            inherited and store.is_trusted
-        )  # the stored record may, with no ID beside it
+        self.exists = False  # that attempt worked
+        # Whether the stored record may show a kill, and yet have no ID for the run's lock.
+        self._shows_kill = inherited and store.is_trusted
         self._keep: bool | None = None
         self._is_awaited = False
         # A shim's record, which is being removed, can have the same name.
@@ -42,28 +43,24 @@ class RecordWriter:
     def _behind(self) -> bool:
         return self._tried is not self._wanted
 
-    @property
-    def exists(self) -> bool:
-        return self._saved
-
     def write(self, run: Run, policy: Policy, held_by_init: bool = False) -> None:
         held_by_init = self._wanted.held_by_init or (held_by_init and self.store.fd is not None)
         self._wanted = self._wanted._replace(run=run, policy=policy, held_by_init=held_by_init)
 
-    async def written(self, seconds: float) -> bool:
+    async def written(self) -> bool:
         self._is_awaited = self._behind
-        return await tasks.until(lambda: not self._behind, seconds) and self._saved
+        return await tasks.until(lambda: not self._behind) and self.exists
 
     async def cannot_mislead(self) -> bool:
-        """After a failed write: a kill on record, with no ID, would fit the lock's next holder."""
+        """A kill on record with no ID would fit the lock's next holder, so such a record goes."""
         if self._shows_kill and not self._behind:
-            with suppress(OSError), tasks.patience(1):
+            with suppress(OSError), tasks.within(limits.DISK_WRITE):
                 await off_loop(self.store.remove, self.name)
                 self._shows_kill = False
         return not self._shows_kill
 
     async def close(self, keep: bool, seconds: float) -> None:
-        """``keep`` it for a later recovery."""
+        """``keep`` says whether the record stays for a later recovery."""
         self._keep = keep
         await tasks.until(lambda: self._task.done, seconds)
 
@@ -74,24 +71,24 @@ class RecordWriter:
     async def _write_changes(self, earlier: tasks.Task | None) -> None:
         await tasks.until(lambda: not earlier or earlier.done)
         while self._keep is None:
-            if self._behind or not self._saved:
+            if self._behind or not self.exists:
                 await self._write()
                 if self.store.pause:  # so that changes gather
                     await tasks.until(self._is_urgent, self.store.pause)
-            if self.store.is_beat_due(self.name):
+            if self.store.claim_beat(self.name):
                 with log.contained("show that the runs live"):
                     try:
                         await off_loop(self.store.beat, self.name)
                     except FileNotFoundError:  # somebody has removed it
-                        self._saved = False
-            await tasks.until(lambda: self._behind or self._keep is not None, HEARTBEAT)
+                        self.exists = False
+            await tasks.until(lambda: self._behind or self._keep is not None, limits.HEARTBEAT)
         record = self._whole(self._wanted)._replace(given_up=True)
         with log.contained("close a run record"):
             if self._keep and self.life_file:
                 await off_loop(self.store.save, self.name, record)
             elif self.life_file:
                 try:
-                    await off_loop(retire, self.store, self.name, record)
+                    await off_loop(self.store.retire, self.name, record)
                 except OSError:
                     await off_loop(self.store.save, self.name, record)
                     raise
@@ -110,9 +107,9 @@ class RecordWriter:
             self.life_file = self.life_file or await off_loop(self.store.show_life)
             record, self._is_awaited = self._wanted, False
             run = record.run
-            shows_kill = self.store.is_trusted and run.died and not (run.lock_id or run.contested)
+            shows_kill = self.store.is_trusted and run.died and not (knows_id(run) or run.contested)
             self._shows_kill |= shows_kill
-            if not (self._saved and record == self._tried):
+            if not (self.exists and record == self._tried):
                 await off_loop(self.store.save, self.name, self._whole(record))
             saved, before = True, shows_kill
-        self._tried, self._saved, self._shows_kill = record, saved, before
+        self._tried, self.exists, self._shows_kill = record, saved, before

@@ -1,14 +1,14 @@
-"""Tfinits above us: their requests, and our news for them. ``watch/inner.py`` is their side."""
+"""Tfinits above us: their requests, and our news for them. ``below.py`` is their side."""
 
 import os
 import time
 from typing import Any
 
-from tfinit.core.events import DeadlineGiven, Signal
+from tfinit.core import limits
+from tfinit.core.events import Signal
 from tfinit.core.run import Run
-from tfinit.core.run_events import OuterJoined, OuterLeft, OuterSettings, OuterUsesLeases
 from tfinit.core.settings import Policy
-from tfinit.core.stop import Do
+from tfinit.core.stop import Action, Do, Stop
 from tfinit.core.verdict import Verdict
 from tfinit.engines.tracker import Tracker
 from tfinit.records.format import run_to_json, verdict_to_json
@@ -17,13 +17,12 @@ from tfinit.system import host, sockets, tasks, tree
 from tfinit.system.channel import Channel
 
 REMEMBERED = 100  # verdicts, for one that asks late
-TO_DIE = 0.2  # after its descriptors are closed
 
 
-class Outers:
-    def __init__(self, tracker: Tracker) -> None:
+class TfinitsAbove:
+    def __init__(self, tracker: Tracker, stop: Stop) -> None:
         self.pids: dict[Channel, int] = {}
-        self._tracker = tracker
+        self._tracker, self._stop = tracker, stop
         self._settled: dict[str, Verdict] = {}
         self._untold: list[str] = []  # runs that we recovered before anybody had called
 
@@ -34,7 +33,7 @@ class Outers:
         return [pid for outer, pid in self.pids.items() if outer.send(*news, fd=fd)]
 
     def tell_heard(self, heard: Signal) -> None:
-        """They post no canary beside a shielded engine."""
+        """They have no canary of their own beside a shielded engine."""
         for outer in self.pids:
             outer.send("heard", os.getpgrp(), *heard)
 
@@ -50,7 +49,8 @@ class Outers:
         if not self.pids:
             self._untold = [*self._untold[-REMEMBERED:], key]
 
-    async def serve(self, fd: int) -> None:
+    async def serve(self, fd: int) -> bool:
+        """Until it hangs up. True if it has died; one that has only had a fault hangs up too."""
         outer = Channel(fd)
         self.pids[outer] = sockets.peer(outer.end)[0]
         info = host.look(self.pids[outer])
@@ -58,23 +58,19 @@ class Outers:
             outer.send("verdict", key, verdict_to_json(self._settled[key]))
         await outer.listen(lambda *message: self._on_message(outer, *message))
         del self.pids[outer]
-        await tasks.pause(TO_DIE)
-        if info and not tree.may_live(info.process):  # one that has failed hangs up too
-            tasks.post(OuterLeft())
+        await tasks.pause(limits.ANSWER)
+        return info is not None and not tree.may_live(info.process)
 
     def _on_message(self, outer: Channel, kind: str, *details: Any) -> None:
-        if kind == "settings":
-            tasks.post(OuterJoined(*details))
-        elif kind == "leases":
-            tasks.post(OuterUsesLeases())
-        elif kind == "more settings":
-            tasks.post(OuterSettings(*details[:4]))
-        elif kind == "deadline":
-            tasks.post(DeadlineGiven(time.monotonic() + details[0]))
-        elif kind == "step" and self._tracker.follows(details[0]):
+        if kind == "deadline":
+            self._stop.limit(time.monotonic() + details[0])
+            return
+        key, followed = details[0], self._tracker.following.by_key
+        if key not in followed:
+            self._tracker.look()
+        if kind == "step" and key in followed:
             outer.send("took", *details)
-            for say in self._tracker.take([(Do[details[1]], details[0])]):
-                say()
-        elif kind == "ask" and not self._tracker.follows(details[0]):
-            verdict = self._settled.get(details[0])
-            outer.send("verdict", details[0], verdict and verdict_to_json(verdict))
+            self._tracker.steps.take([Action(Do[details[1]], key)])
+        elif kind == "ask" and key not in followed:
+            verdict = self._settled.get(key)
+            outer.send("verdict", key, verdict and verdict_to_json(verdict))

@@ -1,7 +1,7 @@
 """Tfinits below us. The innermost owns a run: it signals, records and settles it.
 
-When we find an engine, we call each tfinit in between. We send them our settings, our deadline and
-the steps of our stop. They send news of each run, and its verdict. With the news comes their locked
+When we find an engine, we call each tfinit in between. We send them our deadline and the steps of
+our stop. They send news of each run, and its verdict. With the news comes their locked
 life file, so that we can go on with the same record if they die.
 """
 
@@ -10,36 +10,29 @@ import time
 from math import inf
 from typing import Any
 
-from tfinit.core.events import Signal, SignalHeard
+from tfinit.backends import pending
+from tfinit.core import limits
+from tfinit.core.events import SignalHeard
 from tfinit.core.process import Process
+from tfinit.core.reasons import Why, because
 from tfinit.core.run import Run
-from tfinit.core.run_events import Inherited, VerdictReached
 from tfinit.core.settings import LEASES, Policy, stricter
 from tfinit.core.stop import Do, Phase, Stop
-from tfinit.core.verdict import LockStatus, Verdict
-from tfinit.engines.engine import Engine
+from tfinit.core.verdict import LockStatus, Verdict, VerdictReached
+from tfinit.engines.engine import Engine, Inherited
 from tfinit.records.format import run_from_json, verdict_from_json
-from tfinit.system import host, log, sockets, tasks, tree
+from tfinit.system import attempt, host, sockets, tasks, tree
 from tfinit.system.channel import Channel
-from tfinit.system.portable import attempt
-
-ANSWERS_WITHIN = 0.5  # one that has not taken a step by then is stuck
-ASK_EVERY = 1.0
-PATIENCE, UNREACHABLE_PATIENCE = 40.0, 10.0  # for a verdict, once we would like to exit
-POLL = 0.02
-
-_ITS_WORD = "version seen_holding lock_id forced unsaved"
-_EITHER = "interrupts lost_providers left_providers contested clock_stepped unlock_sent"
 
 
 class Inner:
-    """Without a channel, as in another network namespace, it tells us nothing."""
+    """One tfinit below us. In another network namespace it has no channel, and tells us nothing."""
 
     def __init__(self, process: Process, channel: Channel | None, group: int | None) -> None:
         self.process, self.channel = process, channel
         self._command_group = group  # ours
         # A keeper's canary serves us too, and it stops its engine by itself if we are killed.
-        self.is_keeper = bool(channel) and sockets.tell(process.pid, sockets.KEEPER, "")
+        self.is_keeper = bool(channel) and sockets.is_keeper(process.pid)
         self.news: dict[str, Run] = {}  # of the runs that it has not settled, by their keys
         self.verdicts: dict[str, Verdict | None] = {}  # None if it does not know that run
         self.steps_due: dict[tuple[str, str], float] = {}
@@ -52,17 +45,17 @@ class Inner:
         theirs, ours = (attempt(os.readlink, f"/proc/{pid}/fd/2") for pid in (process.pid, "self"))
         self.shares_our_log = theirs is not None and theirs == ours
 
-    @property
-    def alive(self) -> bool:
+    def check_alive(self) -> bool:
+        """If it is gone, its last messages are taken in."""
         if host.presence(self.process) != "gone":
             return True
-        for message in self.channel.receive() if self.channel else ():  # its last words
+        for message in self.channel.receive() if self.channel else ():
             self.on_message(*message)
         return False
 
-    def disowns(self, key: str) -> bool:
+    def check_disowned(self, key: str) -> bool:
         """Whether it has died without a verdict on that run, or says that it knows none such."""
-        alive = self.alive
+        alive = self.check_alive()
         return self.verdicts[key] is None if key in self.verdicts else not alive
 
     def send(self, *message: object) -> bool:
@@ -78,7 +71,7 @@ class Inner:
             elif where and where[0] == LEASES:
                 self.store = LEASES, where[1], None
         elif kind == "heard" and details[0] == self._command_group:
-            tasks.post(SignalHeard(Signal(*details[1:])))
+            tasks.post(SignalHeard(*details[1:]))
         elif kind == "took":
             self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
@@ -86,7 +79,7 @@ class Inner:
             self.verdicts[details[0]] = details[1] and verdict_from_json(details[1])
 
 
-class Inners:
+class TfinitsBelow:
     def __init__(self, stop: Stop) -> None:
         self._stop = stop
         self._all: dict[Process, Inner] = {}
@@ -122,33 +115,33 @@ class Inners:
         owner, key = self._owner(engine), engine.run.key
         if not owner or owner.stuck or not owner.send("step", key, step.name):
             return False
-        owner.steps_due[key, step.name] = time.monotonic() + ANSWERS_WITHIN
+        owner.steps_due[key, step.name] = time.monotonic() + limits.SLOW_ANSWER
         return True
 
     def follow(self, engine: Engine) -> list[Do]:
         """Take in its owner's news, or its run. Returns the steps that the owner has not taken."""
         key, overdue = engine.run.key, []
         while owner := self._owner(engine):
-            disowned = owner.disowns(key)
+            disowned = owner.check_disowned(key)
             for (run, step), due in list(owner.steps_due.items()):
                 if run == key and (disowned or time.monotonic() > due):
                     del owner.steps_due[run, step]
                     owner.stuck |= not disowned
                     overdue.append(Do[step])
             if told := owner.news.get(key):
-                _merge(engine, told)
+                engine.merge(told)
             if not disowned:
                 # It may not take this program for an engine, or a message may have been lost.
                 in_doubt = not told or engine.run.ended
-                if in_doubt and time.monotonic() > engine.owner_asked + ASK_EVERY:
+                if in_doubt and time.monotonic() > engine.owner_asked + limits.HEARTBEAT:
                     engine.owner_asked = time.monotonic()
                     owner.send("ask", key)
                 break
             self._take_over(engine, owner)
         return overdue
 
-    async def verdict_on(self, engine: Engine) -> tuple[Verdict | str | None, bool]:
-        """Its owner's, and whether that was logged. None if the run is ours to settle after all."""
+    async def verdict_on(self, engine: Engine) -> tuple[Verdict | None, bool]:
+        """Its owner's verdict, and whether that was logged. None if the run is ours after all."""
         key, limit = engine.run.key, inf
         engine.owner_asked = -inf
         self.follow(engine)
@@ -157,29 +150,31 @@ class Inners:
                 return verdict, owner.shares_our_log
             reachable = owner.channel is not None and owner.channel.open
             if not reachable or self._stop.phase is not Phase.RUN:
-                patience = PATIENCE if tasks.time_left() == inf else inf
-                wait = patience if reachable else UNREACHABLE_PATIENCE
+                wait = limits.OUTAGE + limits.REQUEST if tasks.time_left() == inf else inf
+                wait = wait if reachable else limits.REQUEST
                 limit = min(limit, time.monotonic() + wait)
             if time.monotonic() > limit or tasks.time_left() <= 0:
-                run, why = engine.run, f"it is left to the tfinit below (pid {owner.process.pid})"
-                if reachable or run.died:
-                    return f"{why}, which has not finished", False
-                return Verdict(run, LockStatus("unchecked", why)), False
-            await tasks.until(lambda: key in owner.verdicts, POLL)
+                if reachable or engine.run.died:
+                    why = because(Why.UNFINISHED_BELOW, owner.process.pid)
+                    return pending(engine.run, why, engine.access), False
+                why = because(Why.LEFT_BELOW, owner.process.pid)
+                return Verdict(engine.run, LockStatus("unchecked", why)), False
+            await tasks.until(lambda: key in owner.verdicts, limits.POLL)
             self.follow(engine)
         return None, False
 
-    def tend(self, deadline: float) -> None:
+    def tend(self) -> None:
         """Pass our deadline on, and forget what no run of ours needs."""
+        deadline = self._stop.times.finish
         in_use = {inner for inners in self._owners.values() for inner in inners}
         followed = {engine.run.key for engine in self._owners}
         for process, inner in list(self._all.items()):
             if deadline < inner.deadline:
                 inner.deadline = deadline
-                inner.send("deadline", deadline - time.monotonic() - 0.1)
-            gone = inner not in in_use and not inner.alive
+                inner.send("deadline", deadline - time.monotonic() - limits.MOMENT)
+            gone = inner not in in_use and not inner.check_alive()
             for key in inner.verdicts.keys() - followed:
-                if verdict := inner.verdicts.pop(key):  # of a run too brief to see, or recovered
+                if verdict := inner.verdicts.pop(key):  # its run was recovered, or too brief to see
                     speak = verdict.is_news and not inner.shares_our_log
                     tasks.post(VerdictReached(key, verdict, speak))
             # Its life file has to stay locked for as long as an engine of its lives.
@@ -202,29 +197,11 @@ class Inners:
             engine.note(contested=True)
 
     def _call(self, process: Process, command_group: int | None) -> Inner | None:
-        line, launch = sockets.call(process.pid, sockets.NESTING), host.launch(process.pid)
-        if not line and not (launch and tree.is_tfinit(launch.argv)):
+        line, info = sockets.call(process.pid, sockets.NESTING), host.look(process.pid)
+        if not line and not (info and tree.is_tfinit(info)):
             return None
-        inner = self._all[process] = Inner(
-            process, Channel(line.detach()) if line else None, command_group
-        )
+        channel = Channel(line.detach()) if line else None
+        inner = self._all[process] = Inner(process, channel, command_group)
         if inner.channel:
             tasks.start(inner.channel.listen(inner.on_message), "service")
-            settings = self._stop.settings
-            state_dir = settings.state_dir if host.shares_our_mounts(process.pid) else None
-            if settings.records == "kubernetes":
-                inner.send("leases")
-            inner.send("settings", state_dir, settings.unlock, settings.no_early_probe)
-            inner.send("more settings", settings.grace, settings.reserve, *log.style())
         return inner
-
-
-def _merge(engine: Engine, told: Run) -> None:
-    run = engine.run
-    engine.note(
-        **{name: getattr(told, name) or getattr(run, name) for name in _ITS_WORD.split()},
-        **{name: max(getattr(told, name), getattr(run, name)) for name in _EITHER.split()},
-        probe_id=told.probe_id,
-        id_proof=told.id_proof,
-        status=told.status if run.status is None else run.status,
-    )

@@ -1,62 +1,115 @@
-"""The options that a shield, or any nested tfinit, takes on from the tfinits above it.
+"""How settings get from a tfinit to the tfinits below it, such as the shield's.
 
-They are read from those processes, so they are known before the engine starts. A tfinit that may
-not be looked at sends its settings later, by its socket.
+The command's environment has to stay as it was, and the tfinit above may be too busy to answer. So
+each tfinit leaves a small file that is named after its process. One that starts reads the file of
+its nearest ancestor that has one, before it starts anything. The file holds no secret, but:
+
+    TFINIT_NAME      the value of an option, spelled as its variable would be
+    was TFINIT_NAME  a checksum of that variable, by which we see whether a script has changed it
+    strictest        the strictest --unlock of that tfinit and those above it
+    user, mounts     where it runs, since its paths may mean nothing elsewhere
+    HOME and others  the variables that say where the default state directory is
 """
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 
-from tfinit.cli import options, quick
-from tfinit.system import host, tree
+from tfinit.core import options
+from tfinit.core.hints import Any
+from tfinit.core.process import Process
+from tfinit.core.settings import POLICIES, Policy
+from tfinit.system import attempt, host, log, tree
 
-_NAMES = "grace reserve unlock no_early_probe assume_dead_after records state_dir"
-_NAMES += " log_format verbose quiet"
-INHERITED = {name: options.variable_of(name) for name in _NAMES.split()}
-
-
-def from_above(environ: Mapping[str, str]) -> dict[str, Any]:
-    """Less those whose variable has been given another value on the way down."""
-    given: dict[str, Any] = {}
-    for process, (argv, theirs, _) in reversed(tree.tfinits_above()):
-        directory = host.directory(process.pid)
-        is_elsewhere = host.knows_mounts and not host.shares_our_mounts(process.pid)
-        if theirs is None or not directory or is_elsewhere:
-            continue
-        variables = {name: theirs.get(name, "") for name in INHERITED.values()}
-        variables["TFINIT_STATE_DIR"] = _from(directory, variables["TFINIT_STATE_DIR"])
-        with suppress(Exception):
-            typed = _typed(_anchored(tree.arguments_of_tfinit(argv) or [], directory))
-            found = options.from_variables(variables, given | typed)
-            given = {
-                name: found[name]
-                for name, variable in INHERITED.items()
-                if name in found and environ.get(variable) in (None, "", theirs.get(variable))
-            }
-    return given
+PASSED_DOWN = """grace reserve engine unlock no_early_probe assume_dead_after records state_dir
+    log_format verbose quiet"""
+HOME = ("HOME", "XDG_STATE_HOME", "TMPDIR")
+_CAUTIOUSLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # anybody may write to those folders
 
 
-def _anchored(words: list[str], directory: str) -> list[str]:
-    """With a state directory that does not depend on ours."""
-    found = []
-    for before, word in zip(["", *words], words, strict=False):
-        option = "--state-dir=" if word.startswith("--state-dir=") else ""
-        is_path = option or before == "--state-dir"
-        found.append(option + _from(directory, word.removeprefix(option)) if is_path else word)
-    return found
+class Above:
+    """What the nearest tfinit above us has left. It is all empty if there is none."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ, self._left = environ, dict[str, str]()
+        with log.contained("read the settings of the tfinit above"):
+            self._left = _read()
+        has_our_mounts = self._left.get("mounts") == host.mounts_of(os.getpid())
+        self.is_known = "user" in self._left
+        self.strictest: Policy = options.POLICY.parse(self._left.get("strictest", "own"))
+        # A script may give each run a new HOME, and they must still find each other's records.
+        is_at_home = has_our_mounts and self._left.get("user") == str(os.getuid())
+        source = self._left if is_at_home else environ
+        self.home = {name: source[name] for name in HOME if name in source}
+        names = [name for name in PASSED_DOWN.split() if has_our_mounts or name != "state_dir"]
+        variables = [options.variable_of(name) for name in names]
+        kept = [one for one in variables if not environ.get(one) or self.had(one)]
+        kept.append("TFINIT_NO_EARLY_PROBE")  # a script cannot switch that off
+        self.options = options.from_variables({one: self._left.get(one, "") for one in kept})
+
+    def had(self, variable: str) -> bool:
+        """Whether that variable, which is set here, had the same value there."""
+        return self._left.get(f"was {variable}") == _checksum(self._environ[variable])
+
+    def extended(self, given: Mapping[str, Any], strictest: Policy) -> dict[str, str]:
+        """What we leave in our turn."""
+        values = {name: given[name] for name in PASSED_DOWN.split() if given.get(name)}
+        ours = {options.variable_of(name): _spelled(value) for name, value in values.items()}
+        variables = filter(self._environ.get, (option.variable or "" for option in options.ALL))
+        ours |= {f"was {one}": _checksum(self._environ[one]) for one in variables}
+        where = {"user": str(os.getuid()), "mounts": host.mounts_of(os.getpid())}
+        return ours | where | self.home | {"strictest": strictest}
 
 
-def _from(directory: str, path: str) -> str:
-    return path and os.path.join(directory, os.path.expanduser(path))
+@contextmanager
+def left_for_those_below(entries: Mapping[str, str]) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        with log.contained("pass the settings down"):
+            _write(entries, cleanup)
+        yield
 
 
-def _typed(words: list[str]) -> dict[str, Any]:
-    if found := quick.parse(words):
-        return found[0]
-    if not words or not words[0].startswith("-"):
-        return {}
-    from tfinit.cli import parameters
+def _write(entries: Mapping[str, str], cleanup: ExitStack) -> None:
+    data = os.fsencode("\0".join(f"{name}={value}" for name, value in entries.items()))
+    for path in _paths(me.process) if (me := host.look(os.getpid())) else ():
+        with suppress(OSError), open(path, "xb", buffering=0) as file:
+            cleanup.callback(attempt, os.unlink, path)
+            os.fchmod(file.fileno(), 0o644)  # the command may change to another user
+            if file.write(data) == len(data):
+                return
 
-    return parameters.typed_among(words)
+
+def _read() -> dict[str, str]:
+    ours, unread = host.mounts_of(os.getpid()), None
+    for info in tree.ancestors(os.getppid()):
+        pid = info.process.pid
+        root = "" if host.mounts_of(pid) in ("", ours) else f"/proc/{pid}/root"
+        for path in _paths(info.process, is_likely=info.name == "tfinit"):
+            with suppress(OSError), open(os.open(root + path, _CAUTIOUSLY), "rb") as file:
+                launch, text = host.launch(pid), os.fsdecode(file.read(1 << 16))
+                left = dict(one.partition("=")[::2] for one in text.split("\0"))
+                is_its_own = launch and os.fstat(file.fileno()).st_uid in (0, launch.uid)
+                if is_its_own and left.get("strictest") in POLICIES:  # that is the last entry
+                    return left
+        unread = unread or (pid if info.name == "tfinit" else None)
+    if unread:
+        line = f"the options of the tfinit above (pid {unread}) are lost, so no lock is released"
+        log.warning("setting_ignored", f"{line}; give both a writable /dev/shm or /tmp")
+    return {"strictest": "never"} if unread else {}
+
+
+def _paths(process: Process, is_likely: bool = True) -> list[str]:
+    """TMPDIR may be on a volume that hangs, so it comes last, and only for a likely tfinit."""
+    name = f".tfinit-{_checksum(host.address('') or '')}-{process.pid}-{process.born}"
+    places = ["/dev/shm", "/tmp", *(["/var/tmp", os.environ.get("TMPDIR", "")] * is_likely)]
+    return [os.path.join(place, name) for place in places if os.path.isabs(place)]
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return f"{value:f}" if isinstance(value, float) else str(value)
+
+
+def _checksum(text: str) -> str:
+    return str(int.from_bytes(os.fsencode(text)) % 4294967291)  # the largest prime of 32 bits

@@ -8,7 +8,7 @@ import os
 # For a wrapper that looks for its engine on PATH, and so finds us again: the pid that ran it, a
 # digest of that call, and the files that have been tried. A real engine does not get it.
 TRIED = "TFINIT_TRIED"
-BY_DEFAULT = ".by-default"  # this is beside the links that tfinit makes, unless with --shield
+BY_DEFAULT = ".by-default"  # tfinit puts this beside its links, unless it was given --shield
 OURSELVES = ".tfinit"  # each of those links leads here, and this to our program
 MOST_TRIES = 8
 SMALLEST_ENGINE = 30 << 20  # a smaller program of that name may be a wrapper
@@ -36,14 +36,14 @@ def find(
     return path, env
 
 
-def link_meant_by(called: str) -> str:
-    """A script may have linked a name of its own to what it took for the engine."""
+def our_link_behind(called: str) -> str | None:
+    """The link that a tfinit has made, if it is one. A script may have linked a name to that."""
     path = called
     while os.path.islink(path):
-        if (target := os.readlink(path)) == OURSELVES:
+        if (target := os.readlink(path)).removeprefix("../") == OURSELVES:
             return path
         path = os.path.join(os.path.dirname(path), target)
-    return called
+    return None
 
 
 def on_path(name: str, environ: dict[str, str]) -> str | None:
@@ -63,7 +63,7 @@ def first_on_path(name: str, environ: dict[str, str]) -> str | None:
 
 
 def first_word(link: str, path: str) -> str:
-    """A program that has many names tells by this which one is meant."""
+    """A program that has many names, as tenv has, reads in this which one is meant."""
     return link if path.endswith(".real") else path
 
 
@@ -115,16 +115,15 @@ def _digest(arguments: list[str]) -> str:
 
 
 def _tried(variable: str) -> list[str]:
-    """The digest and the files. None count if an engine has run since: its provisioner calls."""
+    """The digest and the files. They do not count for a call from an engine's provisioner."""
     from tfinit.engines import names
-    from tfinit.system import host
+    from tfinit.system import host, tree
 
     caller, digest, *paths = variable.split("\n") + [""] * ("\n" not in variable)
-    pid = os.getpid()
-    while paths and (info := host.look(pid)):
-        if pid != os.getpid() and info.executable not in paths and names.runs_engine(info, ()):
+    for info in tree.ancestors(os.getpid()) if paths else ():
+        is_other = (pid := info.process.pid) != os.getpid() and info.executable not in paths
+        if is_other and names.runs_engine(info, ()):
             return [""]
         if str(pid) == caller:
             return [digest, *paths]
-        pid = info.parent
     return [""] if host.sees_processes else [digest, *paths]

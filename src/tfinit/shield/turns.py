@@ -11,23 +11,18 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
+from tfinit.core import limits
 from tfinit.core.run import Run
 from tfinit.core.stop import Stop
-from tfinit.system import host, log, sockets, tasks, tree
-from tfinit.system.portable import attempt
+from tfinit.system import attempt, host, log, sockets, tasks, tree
 
+Condition = Callable[[], bool]
 SEATS = 8  # keepers on one state that can be found; all but one would be queueing for its lock
-TO_ANSWER, TO_NOTICE = 2.0, 0.02
 
 
-async def take(
-    run: Run,
-    stop: Stop,
-    is_finishing: Callable[[], bool],
-    is_finished: Callable[[], bool],
-) -> None:
+async def take(run: Run, stop: Stop, is_finishing: Condition, is_finished: Condition) -> None:
     async def answer(fd: int) -> None:
-        await tasks.pause(TO_NOTICE)  # the news of our front's death may be just behind the call
+        await tasks.pause(limits.POLL)  # the news of our front's death may be just behind the call
         if is_finishing() and not is_finished():
             attempt(os.write, fd, b".")
             await tasks.until(is_finished)
@@ -52,13 +47,11 @@ async def _wait_for(seat: str, stop: Stop) -> None:
         line.setblocking(False)
         if line.connect_ex(seat) or sockets.peer(line)[1] not in (0, os.getuid()):
             return
-        if any(above.pid == sockets.peer(line)[0] for above, _ in tree.tfinits_above()):
-            return  # it waits for us
-        await tasks.until(is_stopping, TO_ANSWER, line.fileno())
+        if any(above.pid == sockets.peer(line)[0] for above in tree.tfinits_above()):
+            return  # we are its hook or its provisioner, so it is waiting for us
+        await tasks.until(is_stopping, limits.WIND_UP, line.fileno())
         if attempt(line.recv, 1):
             pid = sockets.peer(line)[0]
-            log.info(
-                "waiting",
-                f"waiting for an earlier run on this state to finish (its tfinit is pid {pid})",
-            )
+            what = "an earlier run on this state to finish"
+            log.info("waiting", f"waiting for {what} (its tfinit is pid {pid})")
             await tasks.until(is_stopping, fd=line.fileno())

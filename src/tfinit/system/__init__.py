@@ -3,11 +3,12 @@
 import os
 import sys
 
-from tfinit.system.portable import Portable
+from tfinit.system.interface import Host
+from tfinit.system.posix import attempt as attempt
 
-is_single_file = getattr(sys, "frozen", False)  # which is for Linux only, and has no psutil
+is_single_file = getattr(sys, "frozen", False)  # that is for Linux only, and has no psutil
 
-host: Portable
+host: Host
 if is_single_file or (sys.platform == "linux" and not os.environ.get("TFINIT_PORTABLE")):
     from tfinit.system.linux import Linux, is_gvisor
 
@@ -18,4 +19,6 @@ if is_single_file or (sys.platform == "linux" and not os.environ.get("TFINIT_POR
     else:
         host = Linux()
 else:
+    from tfinit.system.portable import Portable
+
     host = Portable()

@@ -1,46 +1,58 @@
-"""JSON messages between two of our processes. Sending never waits."""
+"""A line between two of our processes, for messages in JSON. Sending never waits.
 
+The kernel closes a line when the process at its other end dies, however that happens. This is how
+each of our processes learns that a tfinit has died.
+"""
+
+import _socket  # `socket` itself would add a quarter of a megabyte to the shield's front
 import json
 import os
-import socket
+import select
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tfinit.system import tasks
+from tfinit.system import spawn, tasks
+from tfinit.system.posix import attempt, is_ready
+
+_RIGHTS = _socket.SOL_SOCKET, _socket.SCM_RIGHTS
 
 
 class Channel:
     def __init__(self, fd: int) -> None:
         self.fd, self.open = fd, True
         self.received_fds: list[int] = []
-        self.end = socket.socket(fileno=fd)
+        self.end = _socket.socket(fileno=fd)
         self.end.setblocking(False)
         self._partial = b""
-        self._sent_fds: set[int] = set()
+        self._sent_fds: set[int | None] = {None}
 
     def send(self, *message: object, fd: int | None = None) -> bool:
         """The descriptor goes along, unless it has before."""
-        data, fds = json.dumps(message).encode() + b"\n", [] if fd is None else [fd]
+        data = json.dumps(message).encode() + b"\n"
+        rights = [] if fd in self._sent_fds else [(*_RIGHTS, struct.pack("i", fd))]
         with suppress(OSError):
-            if socket.send_fds(self.end, [data], list({*fds} - self._sent_fds)) == len(data):
-                self._sent_fds.update(fds)
+            if self.end.sendmsg([data], rights) == len(data):
+                self._sent_fds.add(fd)
                 return True
-            self.end.shutdown(socket.SHUT_WR)  # nothing that follows half a line could be read
+            self.end.shutdown(_socket.SHUT_WR)  # nothing that follows half a line could be read
         return False
 
-    def receive(self) -> list[list[Any]]:
-        """All that has arrived."""
+    def receive(self, seconds: float = 0) -> list[list[Any]]:
+        """All that has arrived. It blocks for up to ``seconds`` until there is something."""
+        if seconds:
+            is_ready(self.fd, select.POLLIN | select.POLLHUP, seconds)
         while self.open:
             try:
-                data, fds, _, _ = socket.recv_fds(self.end, 1 << 16, 1)
+                data, rights, _, _ = self.end.recvmsg(1 << 16, _socket.CMSG_LEN(4))
             except BlockingIOError:
                 break
             except OSError:
-                data, fds = b"", []
-            for fd in fds:
+                data, rights = b"", []
+            for (fd,) in (struct.unpack("i", packed) for _, _, packed in rights if packed):
                 os.set_inheritable(fd, False)
-            self.received_fds += fds
+                self.received_fds.append(fd)
             self._partial, self.open = self._partial + data, bool(data)
         *lines, self._partial = self._partial.split(b"\n")
         return [json.loads(line) for line in lines]
@@ -55,3 +67,20 @@ class Channel:
         finally:
             self.open = False
             self.end.close()
+
+    def hang_up(self) -> None:
+        attempt(self.end.shutdown, _socket.SHUT_RDWR)
+
+
+def fork_with_line(child: Callable[[Channel], int | None]) -> tuple[int, Channel]:
+    """Start a process that has the other end of the returned line."""
+    ours, theirs = _socket.socketpair()
+
+    def begin() -> int | None:
+        ours.close()
+        return child(Channel(theirs.detach()))
+
+    try:
+        return spawn.fork(begin), Channel(ours.detach())
+    finally:
+        theirs.close()

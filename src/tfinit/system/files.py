@@ -6,10 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
 
-from tfinit.system.portable import attempt
-from tfinit.system.threads import in_background, off_loop
+from tfinit.system.posix import attempt
+from tfinit.system.threads import acquire, in_background
 
 _ROOM = 1 << 16  # for what a hook or an engine is given, or writes, in a scratch directory
 
@@ -61,7 +62,8 @@ async def scratch_off_loop(secrets: Mapping[str, str]) -> AbstractContextManager
             in_background(cleanup.close)
 
     cleanup = ExitStack()
-    return made(await off_loop(cleanup.enter_context, scratch(secrets)))
+    make = partial(cleanup.enter_context, scratch(secrets))
+    return made(await acquire(make, give_back=lambda _: cleanup.close()))
 
 
 def _hide(path: str, text: str, cleanup: ExitStack) -> None:

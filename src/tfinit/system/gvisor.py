@@ -3,8 +3,8 @@
 import time
 
 from tfinit.core.process import Place, Process
+from tfinit.system.interface import Host
 from tfinit.system.linux import PARENT, Linux, _link, _read
-from tfinit.system.portable import Portable
 
 
 class Gvisor(Linux):
@@ -38,6 +38,6 @@ class Gvisor(Linux):
     def exit_status(self, process: Process, fd: int | None) -> int | None:
         return None  # a zombie's reads 0, however it ended
 
-    interrupts = Portable.interrupts
-    count_interrupt = Portable.count_interrupt
-    claim = Portable.claim
+    interrupts = Host.interrupts
+    count_interrupt = Host.count_interrupt
+    claim = Host.claim

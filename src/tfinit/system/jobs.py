@@ -1,32 +1,35 @@
 """Work that uses the network or runs a program, each in a process that can be killed."""
 
 import os
+import pickle
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tfinit.system import host, tasks
-from tfinit.system.portable import attempt
-from tfinit.system.spawn import close_all_but, execute, exit_code, fork, start_failure_code
+from tfinit.core import limits
+from tfinit.system import host, spawn, tasks
+from tfinit.system.posix import attempt
 
-# An engine takes tens of megabytes, so only a few start at once. One that has run for a second
+# An engine takes tens of megabytes, so only a few start at once. One that has run for a while
 # is waiting for its backend, and does not hold up the rest.
-FRESH_JOBS, FRESH_FOR, MOST_JOBS = 4, 1.0, 16
+FRESH_JOBS, MOST_JOBS = 4, 16
 MOST_OUTPUT = 1 << 16
 
 _started: dict[int, float] = {}  # by pid
+Wanted = Callable[[], bool]
+always: Wanted = lambda: True  # noqa: E731
 
 
 class Job(NamedTuple):
-    work: Sequence[str] | Callable[[], str]  # a command line, or a function to call in a fork
+    work: Sequence[str] | Callable[[], object]  # a command line, or a function to call in a fork
     env: Mapping[str, str] = {}
     directory: str = "/"
     timeout: float = inf
     output: int | None = None  # a descriptor to write to, in place of `Result.output`
-    admit: Callable[[], bool] = lambda: True  # asked just before it starts
+    admit: Wanted = always  # asked just before it starts
     dies_with_us: bool = False
     most_output: int = MOST_OUTPUT  # the end of it is kept
 
@@ -34,11 +37,12 @@ class Job(NamedTuple):
 class Result(NamedTuple):
     code: int | None  # None if it ran out of time, or was not admitted
     output: str = ""
+    value: Any = None  # what a function has returned
 
 
 async def run(job: Job) -> Result:
     while not _has_room() and tasks.time_left() > 0:
-        await tasks.until(_has_room, FRESH_FOR / 10)
+        await tasks.until(_has_room, limits.MOMENT)
     if tasks.time_left() <= 0 or not job.admit():
         return Result(None)
     status, parent = list[int](), os.getpid()
@@ -47,14 +51,17 @@ async def run(job: Job) -> Result:
             reader, writer = os.pipe()
             cleanup.callback(os.close, reader)
             with open(writer, "wb"):  # closes our copy
-                pid = fork(lambda: _perform(job, writer, parent))
+                pid = spawn.fork(lambda: _perform(job, writer, parent))
         except OSError as error:
-            return Result(start_failure_code(error))
+            return Result(spawn.start_failure_code(error))
         tasks.helpers()[pid], _started[pid] = status, time.monotonic()
         cleanup.callback(_end, pid)
-        with tasks.patience(job.timeout):
+        with tasks.within(job.timeout):
             output = await _collect(reader, status, job.most_output)
-        return Result(exit_code(status[0]) if status else None, output.decode(errors="replace"))
+    code = spawn.exit_code(status[0]) if status else None
+    if callable(job.work):
+        return Result(code, value=pickle.loads(output) if code == 0 else None)
+    return Result(code, output.decode(errors="replace"))
 
 
 def _end(pid: int) -> None:
@@ -65,19 +72,21 @@ def _end(pid: int) -> None:
 
 def _has_room() -> bool:
     now = time.monotonic()
-    fresh = sum(now - started < FRESH_FOR for started in _started.values())
+    fresh = sum(now - started < limits.PROBE for started in _started.values())
     return len(_started) < MOST_JOBS and fresh < FRESH_JOBS
 
 
 async def _collect(fd: int, status: list[int], most: int) -> bytearray:
     output = bytearray()
     os.set_blocking(fd, False)
-    while not status and tasks.time_left() > 0:
+    while tasks.time_left() > 0:
         await tasks.until(lambda: status, fd=fd)
         if (data := attempt(os.read, fd, MOST_OUTPUT)) is not None:
             output += data
             del output[:-most]
             fd = fd if data else -1
+        if status and not data:  # a job can end long before we have read all that it wrote
+            break
     return output
 
 
@@ -88,16 +97,17 @@ def _perform(job: Job, writer: int, parent: int) -> int:
         if os.getppid() != parent:  # it died before the kernel was told
             return 1
     if callable(job.work):
-        close_all_but([writer])
+        spawn.close_all_but([writer])
         os.environ.clear()
         os.environ.update(job.env)
-        os.write(writer, job.work().encode())
+        with open(writer, "wb") as answer:
+            pickle.dump(job.work(), answer)
         return 0
     try:
         os.chdir(job.directory)
         output = os.dup(writer if job.output is None else job.output)
         for source, fd in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
             os.dup2(source, fd)
-        execute(job.work, job.env)
+        spawn.execute(job.work, job.env)
     except OSError as error:
-        return start_failure_code(error)
+        return spawn.start_failure_code(error)

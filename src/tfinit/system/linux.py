@@ -1,6 +1,10 @@
-"""The system seam on Linux: /proc, signalfd, pidfd and prctl."""
+"""The host on Linux: /proc, signalfd, pidfd and prctl.
 
-import ctypes
+psutil reads /proc too, but all of this is on the path of a launch or of a signal, where importing
+it would cost as much as the launch does.
+"""
+
+import _ctypes  # `ctypes` itself would add a twentieth to a launch
 import errno
 import fcntl
 import os
@@ -13,12 +17,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from math import inf
 
+from tfinit.core import limits
 from tfinit.core.events import Signal
+from tfinit.core.hints import Any
 from tfinit.core.process import HOST_PIDS, Launch, Place, Process, ProcessInfo
-from tfinit.system.descriptors import if_spare
-from tfinit.system.portable import FROM_TERMINAL, Portable, attempt, is_ready
+from tfinit.system.interface import Host
+from tfinit.system.posix import FROM_TERMINAL, attempt, if_spare, is_ready
 
-libc = ctypes.CDLL(None, use_errno=True)
+_C: Any = _ctypes
 
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 SI_KERNEL = 0x80
@@ -42,6 +48,10 @@ READ_CALL, WRITE_CALL = _CALLS.get(os.uname().machine, (None, None))
 # Fields of /proc/PID/stat, counted from the one after the name.
 STATE, PARENT, FLAGS, THREADS, START = 0, 1, 6, 17, 19
 ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 45, 46, 48, 49
+
+
+def libc(name: str, *arguments: int | bytes) -> int:
+    return int(_C.call_function(_C.dlsym(_C.dlopen(None), name), arguments))
 
 
 def _read(path: str) -> bytes:
@@ -88,14 +98,13 @@ def _calls(pid: int) -> list[list[bytes]]:
 
 
 def is_gvisor() -> bool:
-    """Linux tells a process where its own environment ends."""
+    """Linux tells a process where its own environment ends, and gVisor does not."""
     return _stat(os.getpid())[1][ENV_END : ENV_END + 1] == [b"0"]
 
 
 def _pidfd(pid: int) -> int | None:
-    # Not os.pidfd_open, which a Python built against old headers lacks.
-    fd: int = libc.syscall(SYS_PIDFD_OPEN, pid, 0)
-    return fd if fd >= 0 else None
+    # A Python that was built against old headers has no os.pidfd_open.
+    return fd if (fd := libc("syscall", SYS_PIDFD_OPEN, pid, 0)) >= 0 else None
 
 
 def _has_ended(pid: int) -> bool:
@@ -106,8 +115,8 @@ def _has_ended(pid: int) -> bool:
     return ended
 
 
-class Linux(Portable):
-    knows_keyboard = knows_mounts = True
+class Linux(Host):
+    knows_keyboard = True
     _signals_at_once = 16
 
     def __init__(self) -> None:
@@ -117,7 +126,8 @@ class Linux(Portable):
         self._load: int | None = None
 
     def own_environ(self) -> dict[str, str]:
-        # Python adds LC_CTYPE to its own copy. The kernel's has been cut up by the C library.
+        # Python may add LC_CTYPE to its own copy of the environment. The kernel's copy cannot
+        # take its place, because the C library cuts up GLIBC_TUNABLES there.
         environ, first = dict(os.environ), _environ(_read("/proc/self/environ"))
         if "LC_CTYPE" in first:
             environ["LC_CTYPE"] = first["LC_CTYPE"]
@@ -126,24 +136,25 @@ class Linux(Portable):
         return environ
 
     def adopt_orphans(self) -> None:
-        libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        libc("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def signal_on_parent_death(self, number: int) -> bool:
-        return bool(libc.prctl(PR_SET_PDEATHSIG, int(number), 0, 0, 0) == 0)
+        return libc("prctl", PR_SET_PDEATHSIG, int(number), 0, 0, 0) == 0
 
     def retitle(self, title: str) -> None:
         text = os.fsencode(title)
-        libc.prctl(PR_SET_NAME, text.partition(b" ")[0], 0, 0, 0)
+        libc("prctl", PR_SET_NAME, text.partition(b" ")[0], 0, 0, 0)
         fields = _stat(os.getpid())[1]
         begin, end = int(fields[ARGS_BEGIN]), int(fields[ARGS_END])
         if begin and end > begin:
-            ctypes.memmove(begin, text[: end - begin - 1].ljust(end - begin, b"\0"), end - begin)
+            address = type("Pointer", (_C._SimpleCData,), {"_type_": "P"})(begin)
+            padded = text[: end - begin - 1].ljust(end - begin, b"\0")
+            _C.call_function(_C._memmove_addr, (address, padded, end - begin))
 
     def open_signals(self) -> int:
-        # Not sigtimedwait: stopped and continued past its timeout, Python's invents a signal.
-        fd: int = libc.signalfd(-1, b"\xff" * 128, os.O_NONBLOCK | os.O_CLOEXEC)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), "signalfd failed")
+        # Python's sigtimedwait invents a signal if it is stopped and continued past its timeout.
+        if (fd := libc("signalfd", -1, b"\xff" * 128, os.O_NONBLOCK | os.O_CLOEXEC)) < 0:
+            raise OSError("signalfd failed")
         return fd
 
     def read_signals(self, fd: int) -> list[Signal]:
@@ -162,7 +173,6 @@ class Linux(Portable):
         return Place(name, boot, _link("/proc/self/ns/pid"))
 
     def booted(self) -> float:
-        # psutil's answer is in whole seconds.
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
     def spare_memory(self) -> float:
@@ -171,10 +181,8 @@ class Linux(Portable):
             _, controllers, path = line.split(":", 2)
             while controllers in MEMORY_FILES:  # a limit on any group above ours counts too
                 root, limit_in, used_in, idle_key = MEMORY_FILES[controllers]
-                limit, used, stat = (
-                    _read(f"{root}{path}/memory.{name}").split()
-                    for name in (limit_in, used_in, "stat")
-                )
+                names = limit_in, used_in, "stat"
+                limit, used, stat = (_read(f"{root}{path}/memory.{one}").split() for one in names)
                 if limit and used and limit[0].isdigit():
                     idle = dict(zip(stat[::2], stat[1::2], strict=False)).get(idle_key, 0)
                     spare = min(spare, int(limit[0]) - int(used[0]) + int(idle))
@@ -323,8 +331,8 @@ class Linux(Portable):
         if fd is None:
             return None
         # Linux 6.15 and later keep the status once the parent has collected it.
-        for patience in (0, 0.02):
-            is_ready(fd, select.POLLHUP, patience)  # waits for that
+        for seconds in (0, limits.POLL):
+            is_ready(fd, select.POLLHUP, seconds)
             info = bytearray(struct.pack("Q56x", PIDFD_INFO_EXIT))
             with suppress(OSError):
                 fcntl.ioctl(fd, PIDFD_GET_INFO, info)
@@ -336,8 +344,8 @@ class Linux(Portable):
     def in_container(self) -> bool:
         return _link("/proc/self/ns/pid") not in ("", HOST_PIDS)
 
-    def shares_our_mounts(self, pid: int) -> bool:
-        return _link(f"/proc/{pid}/ns/mnt") == _link("/proc/self/ns/mnt")
+    def mounts_of(self, pid: int) -> str:
+        return _link(f"/proc/{pid}/ns/mnt")
 
     def descriptor_path(self, pid: int, fd: int) -> str | None:
         return f"/proc/{pid}/fd/{fd}" if self.sees_processes else None

@@ -5,10 +5,11 @@ import select
 import stat
 from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
 
+from tfinit.core.hints import TYPE_CHECKING, Any
 from tfinit.system import host
-from tfinit.system.portable import is_ready
+from tfinit.system.posix import is_ready
 
 if TYPE_CHECKING:
     from tfinit.core.codes import Code
@@ -25,7 +26,6 @@ class _Stderr:
 
     verbosity = 1
     json = False
-    chosen = False, False  # whether the user has set each of those
     fd = 2
     logger: Any = None
 
@@ -38,28 +38,15 @@ class _Stderr:
 
 
 _stderr = _Stderr()
-_faults: set[tuple[str, str]] = set()
+_faults: set[tuple[str, object]] = set()
 
 
-def configure(verbosity: int | None, json: bool | None) -> None:
-    _stderr.chosen = verbosity is not None, json is not None
-    _stderr.verbosity, _stderr.json = 1 if verbosity is None else verbosity, bool(json)
-
-
-def style() -> tuple[int, bool]:
-    return _stderr.verbosity, _stderr.json
-
-
-def inherit(verbosity: int, json: bool) -> None:
-    """Another tfinit's ``style``, where the user has not set ours."""
-    _stderr.verbosity = _stderr.verbosity if _stderr.chosen[0] else verbosity
-    if not _stderr.chosen[1] and json != _stderr.json:
-        _stderr.json = json
-        reopen()
+def configure(verbosity: int, json: bool) -> None:
+    _stderr.verbosity, _stderr.json = verbosity, json
 
 
 def reopen() -> None:
-    """Descriptor 2 has been replaced."""
+    """Call it when descriptor 2 has been replaced."""
     if _stderr.fd != 2:
         os.close(_stderr.fd)
     _stderr.fd, _stderr.logger = 2, None
@@ -79,7 +66,7 @@ def _render_text(_: Any, level: str, event: MutableMapping[str, Any]) -> str:
 
 
 def _logger() -> Any:
-    # Imported at the first line: it costs more than all the rest, and most runs log nothing.
+    # This import costs more than the whole launch, and most runs log nothing.
     import structlog
 
     path = host.descriptor_path(os.getpid(), 2)
@@ -87,11 +74,8 @@ def _logger() -> Any:
         # Making descriptor 2 itself non-blocking would change it for the command too.
         with suppress(OSError):
             _stderr.fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    as_json: list[Any] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso"),
-        structlog.processors.JSONRenderer(),
-    ]
+    steps = structlog.processors
+    as_json: list[Any] = [steps.add_log_level, steps.TimeStamper(fmt="iso"), steps.JSONRenderer()]
     processors = as_json if _stderr.json else [_render_text]
     return structlog.wrap_logger(_stderr, processors, structlog.BoundLogger)
 
@@ -115,36 +99,22 @@ def _render_bare(level: str, event: dict[str, object]) -> str:
     return json.dumps(event | {"level": level}, default=str)
 
 
-def debug(code: "Code", event: str, /, **fields: object) -> None:
-    emit("debug", code, event, **fields)
+debug, info = partial(emit, "debug"), partial(emit, "info")
+warning, error = partial(emit, "warning"), partial(emit, "error")
 
 
-def info(code: "Code", event: str, /, **fields: object) -> None:
-    emit("info", code, event, **fields)
+def fault(what: str, cause: BaseException) -> None:
+    """Log a failure to do ``what``, unless that very failure has been logged before."""
+    if isinstance(cause, OSError):
+        kind, text = cause.errno or str(cause), str(cause)
+    else:  # the text of any other exception could quote a credential
+        kind = text = f"{type(cause).__name__} at {_place_of(cause)}; this is a bug in tfinit"
+    if (what, kind) not in _faults and not isinstance(cause, AlreadySaid):
+        _faults.add((what, kind))
+        error("fault", f"could not {what}: {text}")
 
 
-def warning(code: "Code", event: str, /, **fields: object) -> None:
-    emit("warning", code, event, **fields)
-
-
-def error(code: "Code", event: str, /, **fields: object) -> None:
-    emit("error", code, event, **fields)
-
-
-def fault(what: str, cause: Exception) -> None:
-    """Log a failure to do ``what``, once for each kind of failure."""
-    kind = what, type(cause).__name__
-    if kind not in _faults and not isinstance(cause, AlreadySaid):
-        _faults.add(kind)
-        if isinstance(cause, OSError):
-            return error("fault", f"could not {what}: {cause}")
-        # The text of any other exception could quote a credential.
-        error(
-            "fault", f"could not {what}: {kind[1]} at {_place_of(cause)}; this is a bug in tfinit"
-        )
-
-
-def _place_of(cause: Exception) -> str:
+def _place_of(cause: BaseException) -> str:
     place, step = "an unknown place", cause.__traceback__
     while step:
         if (module := step.tb_frame.f_globals.get("__name__", "")).startswith("tfinit."):
@@ -155,7 +125,7 @@ def _place_of(cause: Exception) -> str:
 
 @contextmanager
 def contained(what: str) -> Iterator[None]:
-    """The init outlives its own faults."""
+    """Log a fault in this block and go on, since the init has to outlive its own faults."""
     try:
         yield
     except Exception as cause:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from math import inf
 
+from tfinit.core import limits
 from tfinit.core.events import Reaped
 from tfinit.system import host, tasks
 
@@ -47,7 +48,7 @@ class Loop:
                 tasks.post(received)
 
     def limit(self, **deadlines: float) -> None:
-        """For the tasks of each kind."""
+        """Set a deadline for all tasks of each kind."""
         self._state.limits |= deadlines
 
     def _drain(self) -> Iterator[object]:
@@ -60,7 +61,7 @@ class Loop:
             return 0
         for task in self._state.tasks:
             until = -inf if task.wait.condition() else min(until, task.wait.until, task.deadline)
-        return min(max(until - time.monotonic(), 0), 3600)
+        return min(max(until - time.monotonic(), 0), limits.FOREVER)
 
     def _run_tasks(self, ready: set[int]) -> bool:
         """True if any could go on."""
@@ -76,7 +77,7 @@ class Loop:
         return moved
 
     def _reap(self) -> None:
-        statuses, helpers = {}, self._state.helpers
+        statuses, helpers = Reaped(), self._state.helpers
         self.reap_due = True
         for _ in range(REAP_AT_ONCE):
             try:
@@ -91,4 +92,4 @@ class Loop:
             elif not os.WIFSTOPPED(status):
                 helpers.pop(pid).append(status)
         if statuses:
-            tasks.post(Reaped(statuses))
+            tasks.post(statuses)

@@ -5,11 +5,13 @@ import os
 import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
 
+from tfinit.core.hints import Any
 from tfinit.system import host, tasks
 
-STOPPING, NESTING, KEEPER, REFUSING = "stop", "nest", "keep", "refuse"
+# A tfinit listens for `prestop`, for the tfinits above it, and for news of refusals from below.
+# The number is that of the messages' form, so that two releases do not misread each other.
+STOPPING, NESTING, REFUSING, KEEPER = "stop", "nest2", "refuse2", "keep2"
 Serve = Callable[[int], Coroutine[Any, Any, None]]
 
 
@@ -45,6 +47,10 @@ def call(pid: int, purpose: str) -> _socket.socket | None:
             return line
         line.close()
     return None
+
+
+def is_keeper(pid: int) -> bool:
+    return tell(pid, KEEPER, "hello")
 
 
 def tell(pid: int, purpose: str, *message: object) -> bool:

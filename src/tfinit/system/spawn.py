@@ -1,7 +1,7 @@
 """The one way to start a process.
 
-Not ``subprocess``: beside an init's ``waitpid(-1)`` it loses exit codes, and it would pass on our
-blocked signals and close the descriptors that the command should inherit.
+``subprocess`` loses exit codes beside an init's ``waitpid(-1)``. It would also pass on our blocked
+signals, and close the descriptors that the command should inherit.
 """
 
 # The C module behind `signal`, which spends milliseconds of a launch on turning sets into enums.
@@ -9,14 +9,16 @@ import _signal as signal  # type: ignore[import-not-found]
 import errno
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NoReturn
 
-from tfinit.system.descriptors import restore_limit
-from tfinit.system.portable import CATCHABLE
+from tfinit.core.hints import NoReturn
+from tfinit.system.posix import CATCHABLE, restore_limit
 
 
 def fork(child: Callable[[], int | None]) -> int:
-    """Run ``child`` in a new process, with every signal blocked."""
+    """Run ``child`` in a new process, with every signal blocked.
+
+    It must import nothing, since a thread of ours may be holding that module's lock.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
     try:
         if pid := os.fork():
@@ -31,21 +33,13 @@ def fork(child: Callable[[], int | None]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def spawn(
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    prepare: Callable[[], object] = lambda: None,
-    blocked: Collection[int] = (),
-    ignored: Collection[int] = (),
-    file: str | None = None,
-) -> int:
-    """Start a program, and return once it runs. Raises OSError if it could not start."""
+def spawn(become: Callable[[], NoReturn]) -> int:
+    """``become`` ends in ``execute``. Returns once the program runs, or raises OSError."""
     reader, writer = os.pipe()
 
     def child() -> None:
         try:
-            prepare()
-            execute(argv, env, blocked, ignored, file)
+            become()
         except (OSError, ValueError) as error:
             os.write(writer, b"%d" % (getattr(error, "errno", None) or errno.ENOENT))
 
@@ -54,7 +48,7 @@ def spawn(
             pid = fork(child)
         if failure := news.read(16):
             os.waitpid(pid, 0)
-            raise OSError(int(failure), os.strerror(int(failure)), argv[0])
+            raise OSError(int(failure), os.strerror(int(failure)))
     return pid
 
 
@@ -65,12 +59,11 @@ def execute(
     ignored: Collection[int] = (),
     file: str | None = None,  # if not argv[0]
 ) -> NoReturn:
-    """In a fork. Searches and falls back as the C library's execvp does."""
+    """Call it in a fork. It searches PATH and falls back on sh as execvp does."""
     # exec resets handlers, but too late for a signal that is let in just before it.
     for number in CATCHABLE:
-        if signal.getsignal(number) != (
-            wanted := signal.SIG_IGN if number in ignored else signal.SIG_DFL
-        ):
+        wanted = signal.SIG_IGN if number in ignored else signal.SIG_DFL
+        if signal.getsignal(number) != wanted:
             signal.signal(number, wanted)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     restore_limit()
@@ -90,7 +83,7 @@ def execute(
 
 
 def ignored_signals() -> set[int]:
-    """Those that we were started with. Python ignores two by itself, and their setting is lost."""
+    """The signals that we were started ignoring. Python always ignores two, which hides theirs."""
     ignored = {n for n in CATCHABLE if signal.getsignal(n) == signal.SIG_IGN}
     return ignored - {signal.SIGPIPE, signal.SIGXFSZ}
 

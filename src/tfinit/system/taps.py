@@ -1,9 +1,12 @@
 """A pipe or pseudo-terminal of our own in front of a child's output, and the copying from it.
 
-The copying is done by threads. A write to the real output can block, and making that descriptor
-non-blocking would change it for everyone who shares it.
+An engine dies of SIGPIPE when its output has no reader, so as its parent we become that reader.
+Threads do the copying, because a write to the real output can block, and making that descriptor
+non-blocking would change it for everyone who shares it. Where the copying has to outlast us, it is
+handed to a helper process.
 """
 
+import _socket
 import errno
 import fcntl
 import os
@@ -14,16 +17,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from tfinit.system import log
-from tfinit.system.portable import attempt, is_ready
+from tfinit.core import limits
+from tfinit.system import host, log, spawn, tasks
+from tfinit.system.channel import Channel, fork_with_line
+from tfinit.system.posix import attempt, is_ready
 from tfinit.system.threads import wake_loop
 
 CAPACITY = 256 << 10  # of the pipe
 AHEAD = 1 << 20  # how far we read ahead of a slow reader
 # In a flood of short lines, waking for each would cost more than the copying does.
-FLOOD, REST = 50, 0.01
+FLOOD, REST = 50, limits.POLL / 2
+threading.excepthook = lambda it: log.fault("copy the output", it.exc_value or OSError())
 
 
 class Spool:
@@ -31,7 +37,7 @@ class Spool:
 
     def __init__(self, fd: int) -> None:
         self.fd, self.size, self.error = fd, 0, 0
-        self.is_awaited = False  # so wake the loop when all is written
+        self.is_awaited = False  # if so, the loop is woken when all is written
         self._chunks: deque[bytes] = deque()
         self._changed = threading.Condition()
         threading.Thread(target=self._write_all, daemon=True).start()
@@ -63,7 +69,7 @@ class Spool:
             try:
                 data = data[os.write(self.fd, data) :]
             except BlockingIOError:
-                is_ready(self.fd, select.POLLOUT, 3600)
+                is_ready(self.fd, select.POLLOUT, limits.FOREVER)
             except OSError as error:  # a full disk may have room again for the next
                 self.error = error.errno or errno.EIO
                 return wake_loop()
@@ -129,9 +135,11 @@ class Tap:
     def leave_behind(self) -> None:
         """At our exit. A filter that a wrapper has started may still be writing."""
         if not self.is_at_end:
-            from tfinit.system import relay
+            attempt(self.hand_over)
 
-            attempt(relay.leave_behind, self.source, self.fds[0])
+    def hand_over(self) -> tuple[int, Channel]:
+        """A helper copies from now on. It answers a message once all earlier output is out."""
+        return fork_with_line(lambda line: _copy_alone(self.source, os.dup(self.fds[0]), line))
 
     def forked(self) -> list[int]:
         """Make it fit to be started in this new process. Returns the descriptors that it needs."""
@@ -159,20 +167,72 @@ class Tap:
                 self.spool.wait_until_below(AHEAD)
             streak = streak + 1 if is_ready(self.source, select.POLLIN, REST) else 0
             if not streak:
-                is_ready(self.source, select.POLLIN, 3600)
+                is_ready(self.source, select.POLLIN, limits.FOREVER)
             if (count := self._take()) is None:
                 return
             if streak > FLOOD and count < CAPACITY // 8 and not self._is_terminal:
                 time.sleep(REST)
 
 
-def in_front_of_output(always: bool) -> list[Tap]:
-    """Of stdout and stderr. Unless ``always``, only where a reader could go away."""
+def in_front_of_output(wanted: Callable[[int], bool] = lambda _: True) -> list[Tap]:
+    """A tap for each file that stdout and stderr lead to."""
     by_file: dict[tuple[int, int], list[int]] = {}
-    with log.contained("put a pipe in front of the engine's output"):
+    with log.contained("put a pipe in front of the output"):
         for fd in filter(os.get_inheritable, (1, 2)):  # any other was closed when we started
-            file = os.fstat(fd)
-            if always or stat.S_ISFIFO(file.st_mode) or stat.S_ISSOCK(file.st_mode):
-                by_file.setdefault((file.st_dev, file.st_ino), []).append(fd)
+            if wanted(fd):
+                by_file.setdefault((os.fstat(fd).st_dev, os.fstat(fd).st_ino), []).append(fd)
         return [Tap(same) for same in by_file.values()]
     return []
+
+
+def can_lose_reader(fd: int) -> bool:
+    return stat.S_ISFIFO(mode := os.fstat(fd).st_mode) or stat.S_ISSOCK(mode)
+
+
+def is_socket_pair(fd: int) -> bool:
+    """A Node parent gives us one of these. A socket with a name, such as journald's, is none."""
+    if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+        return False
+    with closing(_socket.socket(fileno=os.dup(fd))) as end:
+        is_stream = (end.family, end.type) == (_socket.AF_UNIX, _socket.SOCK_STREAM)
+        return is_stream and not end.getsockname() and attempt(end.getpeername) == ""
+
+
+async def replace_our_output(tap: Tap, until: Callable[[], object]) -> None:
+    """Have all that we start write to a pipe, since no spare end of a socket can be held."""
+    socket, status = os.dup(tap.fds[0]), list[int]()
+    helper, line = tap.hand_over()
+    tasks.helpers()[helper] = status
+    for fd in tap.fds:
+        os.dup2(tap.inlet, fd)
+    tap.close_inlet()
+    os.close(tap.source)
+    log.reopen()
+    await tasks.until(until)
+    for fd in tap.fds:
+        os.dup2(socket, fd)
+    log.reopen()
+    # The end of a container would take the helper with it, and our parent may not reap it.
+    if line.send("flush"):
+        await tasks.until(fd=line.fd)
+    await tasks.until(lambda: status, limits.MOMENT)
+
+
+def _copy_alone(source: int, target: int, line: Channel) -> None:
+    """It ends with the last writer, or with the reader, whom the writers then find gone."""
+    spawn.close_all_but([source, target, line.fd])
+    host.retitle("relay")
+    poll = select.poll()
+    for fd, event in ((source, select.POLLIN), (line.fd, select.POLLIN), (target, 0)):
+        poll.register(fd, event)
+    while target not in (ready := dict(poll.poll())):
+        if source in ready:
+            if not (data := os.read(source, 1 << 20)):
+                return
+            while data:
+                is_ready(target, select.POLLOUT, limits.FOREVER)
+                with suppress(BlockingIOError):
+                    data = data[os.write(target, data) :]
+        if line.fd in ready:
+            poll.unregister(line.fd)
+            line.hang_up()

@@ -11,14 +11,14 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
-from typing import Any, Literal
 
 from tfinit.core.events import Failed
+from tfinit.core.hints import Any, Literal
 from tfinit.system import log
 
 # A service runs for as long as it likes, and holds nothing up. The stop waits for tasks that
 # settle a run, run the hook or write the results, and sets a limit for each of those kinds.
-# For news it waits only at the very end.
+# It waits for news, which is --on-run, only at the very end.
 Kind = Literal["service", "probe", "record", "settle", "news", "hook", "results"]
 
 
@@ -33,7 +33,7 @@ class _Wait:
 class Task:
     def __init__(self, work: Coroutine[Any, Any, object], kind: Kind, deadline: float) -> None:
         self.work, self.kind, self.own_deadline = work, kind, deadline
-        self.block_deadline = inf  # of the `patience` that it is in
+        self.block_deadline = inf  # of the `within` that it is in
         self.wait = _Wait(bool, -inf)
         self.done = self._cancelled = False
 
@@ -112,7 +112,7 @@ def post(event: object) -> None:
 
 @contextmanager
 def vital(what: str) -> Iterator[None]:
-    """The system may refuse us, and that is logged. A bug here ends the loop."""
+    """An OSError in this block is logged. Any other fault ends the loop, for the fallback."""
     try:
         yield
     except OSError as error:
@@ -142,7 +142,7 @@ def time_left() -> float:
 
 
 @contextmanager
-def patience(seconds: float) -> Iterator[None]:
+def within(seconds: float) -> Iterator[None]:
     """Bring the task's deadline forward, for this block."""
     task, before = _state.current, _state.current.block_deadline
     task.block_deadline = min(before, time.monotonic() + seconds)
@@ -153,7 +153,7 @@ def patience(seconds: float) -> Iterator[None]:
 
 
 def extend(seconds: float) -> None:
-    """The time that the task was started with. A `patience` and a stop still limit it."""
+    """Add to the time that the task was started with. ``within`` and a stop still limit it."""
     _state.current.own_deadline += seconds
 
 

@@ -5,15 +5,16 @@ import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from functools import partial
 
+from tfinit.core import limits
+from tfinit.core.hints import Any, ParamSpec, TypeVar
 from tfinit.system import tasks
-from tfinit.system.portable import attempt
+from tfinit.system.posix import attempt
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-FOR_CLEAN_UP = 3.0
 
 _alarm: list[int] = []  # the pipe by which a thread wakes the loop
 _resting: list[Callable[[Callable[[], None]], None]] = []  # hands a call to an idle thread
@@ -30,35 +31,52 @@ def prepare_alarm() -> None:
 
 
 def wake_loop() -> None:
-    """From a thread, to have the tasks' conditions tested."""
+    """A thread calls this to have the tasks' conditions tested."""
     for fd in _alarm[1:]:
         attempt(os.write, fd, b".")
 
 
 async def off_loop(work: Callable[P, T], *arguments: P.args, **more: P.kwargs) -> T:
     """Raises TimeoutError at the task's deadline, though the call itself may still go through."""
+    return await acquire(partial(work, *arguments, **more), lambda _: None)
+
+
+async def acquire(work: Callable[[], T], give_back: Callable[[T], object]) -> T:
+    """As ``off_loop``, but what comes after we have stopped waiting for it is given back."""
     values: list[T] = []
     errors: list[Exception] = []
+    is_wanted = True
+
+    def discard() -> None:
+        with suppress(Exception):  # the list is empty if the other thread was first
+            give_back(values.pop())
 
     def call() -> None:
         try:
-            values.append(work(*arguments, **more))
+            values.append(work())
         except Exception as error:
             errors.append(error)
+        if not is_wanted:
+            discard()
         with suppress(Exception):  # the loop's next turn finds the answer anyway
             wake_loop()
 
     prepare_alarm()
     _start(call)
-    if not await tasks.until(lambda: values or errors):
-        raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")
-    if errors:
-        raise errors[0]
-    return values[0]
+    try:
+        if not await tasks.until(lambda: values or errors):
+            raise TimeoutError(errno.ETIMEDOUT, "the filesystem did not answer in time")
+        if errors:
+            raise errors[0]
+        return values.pop()
+    finally:
+        is_wanted = False
+        if values:
+            _start(discard)
 
 
 def briefly(seconds: float, work: Callable[..., T], *arguments: Any) -> T | None:
-    """For a call whose answer is needed at once. None if it fails or takes longer."""
+    """This blocks, so it is not for the loop. None if the call fails or takes longer."""
     values: list[T | None] = [None]
     done = _thread.allocate_lock()
     done.acquire()
@@ -84,7 +102,7 @@ def _start(call: Callable[[], None]) -> None:
 
 
 def _work(calls: list[Callable[[], None]]) -> None:
-    """One thread stays. A new one takes a pid, at which every tfinit here walks its processes."""
+    """One thread is kept, since each new pid makes every tfinit here walk its processes."""
     is_idle = _thread.allocate_lock()
 
     def hand_over(call: Callable[[], None]) -> None:
@@ -105,4 +123,4 @@ def in_background(work: Callable[..., object], *arguments: Any) -> None:
         with suppress(TimeoutError):
             await off_loop(work, *arguments)
 
-    tasks.start(call(), "record", FOR_CLEAN_UP)
+    tasks.start(call(), "record", limits.DISK_HANG)

@@ -2,23 +2,22 @@
 
 import os
 import signal
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from tfinit.core.process import Launch, Process, ProcessInfo
-from tfinit.system import descriptors, host, tasks
-from tfinit.system.portable import attempt
+from tfinit.core import limits
+from tfinit.core.process import Process, ProcessInfo
+from tfinit.system import host, tasks
+from tfinit.system.posix import attempt, check_descriptors
 
-TO_DIE = 2.0
-# These stop themselves, and sudo its whole group with us in it, when they find their child stopped.
+# These stop themselves when they find their child stopped. sudo stops its whole group, and us too.
 FOLLOWERS = {"sudo", "su", "runuser", "doas", "script"}
-_OUR_NAMES = ("tfinit", "tfinit-linux-amd64", "tfinit-linux-arm64")
 
 
 def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
     """Live descendants, parents first, without the subtrees of ``skip``."""
-    descriptors.check()
+    check_descriptors()
     children = host.child_finder()
     found = []
     parents = [root]
@@ -76,9 +75,9 @@ async def end_all(processes: Collection[Process]) -> bool:
     """Kill them. True once all are seen gone."""
     for process in processes:
         attempt(send, process, signal.SIGKILL)
-    with tasks.patience(TO_DIE):
+    with tasks.within(limits.WIND_UP):
         while any(host.presence(process) != "gone" for process in processes):
-            if not await tasks.pause(0.002):
+            if not await tasks.pause(limits.EAGER_POLL):
                 return False
     return True
 
@@ -87,26 +86,24 @@ def group_of(pid: int) -> int | None:
     return attempt(os.getpgid, pid)
 
 
-def is_tfinit(argv: list[str]) -> bool:
-    return arguments_of_tfinit(argv) is not None
+def ancestors(pid: int) -> Iterator[ProcessInfo]:
+    """That process, its parent, and so on."""
+    while pid and (info := host.look(pid)):
+        yield info
+        pid = info.parent
 
 
-def arguments_of_tfinit(argv: list[str]) -> list[str] | None:
-    """If a command line is ``tfinit ...`` or ``python [-I] [-m] tfinit ...``."""
-    words = [(at, os.path.basename(word)) for at, word in enumerate(argv[:4]) if word[:1] != "-"]
-    if words and words[0][1].lower().startswith("python"):
+def is_tfinit(info: ProcessInfo) -> bool:
+    """The single file has our name whatever it is called. Python has it among its arguments."""
+    launch = host.launch(info.process.pid)
+    argv = launch.argv[:4] if launch else []
+    words = [os.path.basename(word) for word in argv if word[:1] != "-"]
+    if words and words[0].lower().startswith("python"):
         del words[0]
-    return argv[words[0][0] + 1 :] if words and words[0][1] in _OUR_NAMES else None
+    return "tfinit" in (info.name, *words[:1])
 
 
 @cache
-def tfinits_above() -> list[tuple[Process, Launch]]:
-    """The nearest first."""
-    found, pid = [], os.getppid()
-    while pid and (info := host.look(pid)):
-        if (launch := host.launch(pid)) and is_tfinit(launch.argv):
-            found.append((info.process, launch))
-        elif launch and info.name == "tfinit":  # the single file, under another name
-            found.append((info.process, launch._replace(argv=["tfinit", *launch.argv[1:]])))
-        pid = info.parent
-    return found
+def tfinits_above() -> list[Process]:
+    """The nearest comes first."""
+    return [info.process for info in ancestors(os.getppid()) if is_tfinit(info)]

@@ -1,16 +1,19 @@
-"""Who holds a lock, and whether that run is alive, in words. Pure."""
+"""Who holds a lock, and whether that run is alive, in words."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tfinit.core.holder import Holder
 from tfinit.core.liveness import Condition
+from tfinit.core.reasons import Reason, Why
+from tfinit.outputs.report import holder_as_json, timestamp
+from tfinit.outputs.wording import words
 
 
-class Holding(NamedTuple):
+class HeldLock(NamedTuple):
     holder: Holder
-    manual: str | None
+    manual: str
     status: Condition | None = None  # None if nothing is known of its run
-    why: str = "no run record names this lock, so tfinit cannot tell whether its holder is alive"
+    why: Reason = Why.NO_RECORD
     run_id: str | None = None
     is_kept: bool = False  # its run blocks a retry, and ``manual`` is the command that accepts it
 
@@ -42,4 +45,20 @@ class Holding(NamedTuple):
         line = f"the lock is held by {self.holder.who or 'somebody that the backend does not name'}"
         line += f" for {self.operation}" if self.operation else ""
         line += f", since {age} ago" if (age := self.age(now)) else ""
-        return f"{line}; {self.why}. {self.advice}: {self.manual}"
+        return f"{line}; {words(self.why)}. {self.advice}: {self.manual}"
+
+    def as_json(self) -> dict[str, Any]:
+        life = {"status": self.status, "why": words(self.why), "run": self.run_id}
+        return {"holder": holder_as_json(self.holder), **life, "manual_command": self.manual}
+
+    def as_lines(self, now: float) -> list[str]:
+        holder, age = self.holder, self.age(now)
+        facts = {
+            "Holder": holder.who,
+            "Operation": self.operation,
+            "Held for": age and f"{age}, since {timestamp(holder.created)}",
+            "Lock ID": holder.id,
+            "Alive?": words(self.why),
+        }
+        lines = [f"  {name:<10} {value or 'not known'}" for name, value in facts.items()]
+        return [*lines, f"{self.advice}:", f"  {self.manual}"]

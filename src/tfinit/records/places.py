@@ -1,20 +1,28 @@
-"""The state directory of a user who has named none.
+"""Which store a tfinit uses, and the state directory of a user who has named none.
 
-A record says which program gets the backend's credentials, so no other user may write there.
+A record says which program gets the backend's credentials, so no other user may write to that
+directory.
 """
 
+import _thread
 import errno
 import os
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
-from tfinit.core.risk import risk_of
+from tfinit.core import limits, risk
 from tfinit.core.run import Record
+from tfinit.core.settings import LEASES, Settings
 from tfinit.records.directory import Directory
-from tfinit.system.portable import attempt
+from tfinit.records.store import Store, Use
+from tfinit.system import attempt, log
+from tfinit.system.threads import briefly
 
 ROOM = 1 << 20  # for a record and the journal of some thousand resources
+
+_choosing = _thread.allocate_lock()  # so that two threads do not both warn that there is no place
 
 
 class PrivateDirectory(Directory):
@@ -41,13 +49,13 @@ class PrivateDirectory(Directory):
         return not (is_full or (disk.f_files and not disk.f_ffree))
 
     def holds_block(self, state: str | None) -> bool:
-        """On the state at that address, or on any."""
+        """Whether it has a run that blocks a retry on the state at that address, or on any."""
         records = list(self.warnings().values())
         for name in self.names():
             with suppress(OSError, ValueError):
                 records.append(self.load(name))
         runs = (one.run for one in records if state in (None, one.run.state_address))
-        return any(risk_of(run).blocks_retry for run in runs)
+        return any(risk.risk_of(run).blocks_retry for run in runs)
 
     def complaint(self) -> tuple[str, bool]:
         return "", True
@@ -56,7 +64,51 @@ class PrivateDirectory(Directory):
         pass
 
 
-def places(environ: Mapping[str, str]) -> list[str]:
+def open_store(settings: Settings, state: str | None = None, use: Use = "run") -> Store | None:
+    """Call it off the loop. ``state`` is the address of the only one that is of interest."""
+    files = Directory(settings.state_dir) if settings.state_dir else _default(settings, state, use)
+    if settings.records == "directory":
+        return files
+    from tfinit.records.leases import Leases
+
+    return Leases(files, "", state, use)
+
+
+def reopen_store(path: str, owner: str, fd: int | None, ours: Store | None) -> Store:
+    """That of a dead tfinit, to go on with its records."""
+    if path != LEASES:
+        return Directory(path, owner, fd)
+    from tfinit.records.leases import Leases
+
+    return Leases(ours.files if ours else None, owner)
+
+
+def _default(settings: Settings, state: str | None, use: Use) -> Directory | None:
+    """Records go to the first place with room, so one that blocks a retry may be in another."""
+    with _choosing:
+        usable, current = _usable(tuple(dict.fromkeys(_paths(settings.home))))
+    if not current:
+        return None
+    others = usable if state else [] if use == "run" else usable[: usable.index(current)]
+    for place in others:
+        if place is not current and briefly(limits.WIND_UP, place.holds_block, state):
+            return place
+    return current
+
+
+@cache
+def _usable(paths: tuple[str, ...]) -> tuple[list[PrivateDirectory], PrivateDirectory | None]:
+    # Any of them may be on a volume that hangs.
+    usable = [PrivateDirectory(one) for one in paths if briefly(limits.WIND_UP, _may_use, one)]
+    if not usable:
+        line = "there is nowhere to keep run records, so after a crash no retry is refused; "
+        line += "name a directory with --state-dir"
+        log.warning("records_unavailable", line)
+    with_room = (one for one in usable if briefly(limits.WIND_UP, one.has_room))
+    return usable, next(with_room, usable[0] if usable else None)
+
+
+def _paths(environ: Mapping[str, str]) -> list[str]:
     """In the order of preference."""
     home = environ.get("HOME") or os.path.expanduser("~")
     state_home = environ.get("XDG_STATE_HOME", "")
@@ -67,7 +119,7 @@ def places(environ: Mapping[str, str]) -> list[str]:
     return found
 
 
-def may_use(path: str) -> bool:
+def _may_use(path: str) -> bool:
     """Whether it is ours, or we could make it."""
     if os.path.lexists(path):
         return _is_ours(path) and _is_writable(path)

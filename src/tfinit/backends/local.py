@@ -1,0 +1,32 @@
+"""local, whose lock ends with the engine."""
+
+import os
+
+from tfinit.backends.base import Kind, unless_default
+from tfinit.backends.client import LARGEST_STATE, Client
+from tfinit.system.files import read_small
+from tfinit.system.threads import off_loop
+
+
+class LocalClient(Client):
+    async def read_state(self) -> str | None:
+        if not (directory := self.run.directory) or not await off_loop(os.path.isdir, directory):
+            return None
+        path = Local("local", dict(self.access.config)).path(self.run.workspace, directory)
+        try:
+            return (await off_loop(read_small, path, LARGEST_STATE)).decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+class Local(Kind):
+    client, has_lasting_lock, route = LocalClient, False, "path workspace_dir"
+    obeys_state_option = True
+
+    def path(self, workspace: str, directory: str) -> str:
+        folder = self.get("workspace_dir") or "terraform.tfstate.d"
+        file = unless_default(workspace, f"{folder}/{workspace}/terraform.tfstate")
+        return os.path.join(directory, file or self.get("path") or "terraform.tfstate")
+
+    def address(self, workspace: str, directory: str) -> str:
+        return "file://" + os.path.normpath(self.path(workspace, directory))
