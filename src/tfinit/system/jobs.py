@@ -1,7 +1,7 @@
 """Work that uses the network or runs a program, each in a process that can be killed."""
 
+import _pickle as pickle  # `pickle` itself would add a fifth of a megabyte to each supervisor
 import os
-import pickle
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
