@@ -1,7 +1,6 @@
 """Each CI platform's way of stopping a step, replayed."""
 
 import json
-import os
 import signal
 import subprocess
 
@@ -63,10 +62,7 @@ def test_a_signal_to_a_group_whose_leader_is_outside_the_pid_namespace(site, num
     running = site.supervise(env={"TFINIT_SHIELD": "false"}).holding()
     providers = running.freeze_providers()
     freeze(running.main)
-    # Not with killpg, which would also hit `unshare`.
-    for process in [running.main, *running.main.children(recursive=True)]:
-        if attempt(lambda process=process: os.getpgid(process.pid)) == running.popen.pid:
-            attempt(lambda process=process: process.send_signal(number))
+    running.signal_group(number)
     running.wait_for("Interrupt received").main.resume()
     finish_slowly(running, providers)
     assert_one_interrupt(site, running)

@@ -15,6 +15,7 @@ from lab.recovering import in_new_container, kill_container, record_of, recover
 from lab.running import attempt, freeze, is_alive, is_probe
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
 from lab.waiting import until
+from tfinit.backends.http import ATTEMPTS
 
 
 def probes(running):
@@ -306,6 +307,14 @@ def test_a_read_that_meets_a_passing_fault_is_made_again(proxied, proxy):
     proxy.fault = refuse_twice
     running.wait_for("probed the lock early")
     assert (len(refused), "held=True" in running.output()) == (2, True)
+
+
+def test_so_is_a_read_that_has_to_ask_for_the_lock(make_site):
+    with standins.HttpState("strict") as server:
+        site, faults = make_site(backend=Http(server)).init(), [(503, {})] * ATTEMPTS
+        server.fault = lambda request: b"tfinit-probe" in request.body and faults and faults.pop()
+        running = site.supervise().wait_for("probed the lock early")
+        assert (faults, "held=True" in running.output()) == ([], True)
 
 
 @pytest.mark.only_from("pairs")

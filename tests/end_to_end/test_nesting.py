@@ -59,7 +59,7 @@ def test_the_stricter_policy_holds(site):
     assert (site.verdict()["lock"], bool(site.backend.lock())) == ("kept", True)
 
 
-READ_ONLY = "for it in /dev/shm /var/tmp; do mount -t tmpfs -o ro none $it; done; "
+READ_ONLY = "mount -t tmpfs -o ro none /dev/shm; mount --rbind -o ro /var/tmp /var/tmp; "
 READ_ONLY += 'mount --rbind /tmp /tmp; mount --bind "$0" "$0"; mount -o remount,bind,ro /tmp'
 HIDINGS = {
     "its own /dev/shm": (

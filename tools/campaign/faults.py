@@ -45,14 +45,10 @@ def _(trial):
         trial.wrapper != "controller" or trial.shield
     )  # it dies of the signal, and kills its engine
     number = trial.chance.choice([signal.SIGTERM, signal.SIGINT])
-    # Not with killpg, which would also hit the `unshare` that stands for the container runtime.
-    group = [trial.main, *attempt(lambda: trial.main.children(recursive=True), [])]
-    leader = trial.ours.popen.pid
-    return send(number, [member for member in group if group_of(member) == leader])
-
-
-def group_of(process):
-    return attempt(lambda: os.getpgid(process.pid))
+    is_there = is_alive(trial.main)
+    # `unshare`, which stands for the container runtime, is in that group too and blocks both.
+    attempt(lambda: trial.ours.signal_group(number))
+    return [trial.main] if is_there else []
 
 
 @fault("repeated signals")

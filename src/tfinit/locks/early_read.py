@@ -47,6 +47,18 @@ class EarlyReader:
             await self._vouch_for(EarlyRead(holder, time.monotonic() - self._first, found_late))
 
     async def _read(self, client: Client) -> Holder | None:
+        """Each try gets twice the time of the last, since engines start slowly if CPU is short."""
+        case, peek = self._case, self._peek_by_locking if client.peek_takes_lock else _peek
+        with tasks.within(2 * limits.OUTAGE):
+            self._engine.note(version=case.run.version or await version_of(client.access))
+        for tried in range(3):
+            await tasks.until(lambda: not may_read_early(case.run), limits.SLOW_ANSWER * tried**2)
+            client.to_answer, client.slowest = limits.REQUEST * 2**tried, 0.0
+            if not may_pass((result := await peek(client)).problem):
+                break
+        return result.holder
+
+    async def _peek_by_locking(self, client: Client) -> ProbeResult:
         case, engine = self._case, self._engine
         sighted: list[bool] = []  # at each moment that a read was about to be sent
 
@@ -55,18 +67,14 @@ class EarlyReader:
             engine.count_interrupts()
             return sighted[-1] and self.is_on_record and may_read_early(case.run)
 
-        with tasks.within(2 * limits.OUTAGE):
-            engine.note(version=case.run.version or await version_of(client.access))
-        if not client.peek_takes_lock:
-            return (await _peek(client)).holder
         while await tasks.pause(limits.POLL) and may_read_early(case.run):
             if engine.take_sighting():  # or else it may be between two providers
                 with tasks.within(limits.REQUEST):
                     await self._recount()
                     result = await case.on_record(client.peek(wanted))
                 if sighted[-1:] != [False]:
-                    return result.holder
-        return None
+                    return result
+        return ProbeResult()
 
     async def _vouch_for(self, read: EarlyRead) -> None:
         case, first = self._case, self._first
@@ -88,11 +96,5 @@ class EarlyReader:
 
 
 async def _peek(client: Client) -> ProbeResult:
-    """Each try gets twice the time of the last, since an engine starts slowly if CPU is short."""
-    for tried in range(3):
-        await tasks.until(seconds=limits.SLOW_ANSWER * tried**2)
-        client.to_answer, client.slowest = limits.REQUEST * 2**tried, 0.0
-        with tasks.within(client.to_answer):
-            if not may_pass((result := await client.peek()).problem):
-                break
-    return result
+    with tasks.within(client.to_answer):
+        return await client.peek()
