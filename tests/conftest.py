@@ -40,7 +40,8 @@ def server(tmp_path_factory, worker_id):
 
         def get(kind, *arguments):
             if (kind, arguments) not in started:
-                if kind.__module__ == servers.__name__:
+                # On pg an engine takes a lock that is common to all states in the database.
+                if kind.__module__ == servers.__name__ and kind is not servers.Postgres:
                     started[kind, arguments] = servers.shared(kind, arguments, common)
                 else:
                     started[kind, arguments] = stack.enter_context(kind(*arguments))

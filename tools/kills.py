@@ -39,7 +39,8 @@ def play(trial, minio, moto):
     with tempfile.TemporaryDirectory(prefix="kills-") as folder, standins.Proxy(minio.url) as proxy:
         site = Site(folder, trial.engine, backends.S3(minio, via=proxy.url))
         try:
-            return _play(trial, site, Cloud(site, moto), proxy)
+            with standins.Proxy(moto.url) as front:
+                return _play(trial, site, Cloud(site, front), proxy)
         finally:
             site.close()
 

@@ -145,3 +145,15 @@ def test_a_group_signal_that_comes_before_the_engine_is_found(site):
     running.wait()
     assert_one_interrupt(site, running)
     assert "interrupted the engine" not in running.output()
+
+
+def test_an_engine_that_has_ended_is_not_left_behind_if_its_scripts_end_is_heard_first(site):
+    late = """
+from tfinit.engines.tracker import Tracker, tasks
+wait = Tracker._wait_for_end
+async def wait_late(self, engine, pidfd):
+    await tasks.until(lambda: engine.run.ended, 5)
+    await wait(self, engine, pidfd)
+Tracker._wait_for_end = wait_late"""
+    running = site.supervise(*wrappers.shell('"$ENGINE" plan; true'), patch=late)
+    assert (running.wait(), site.report()["reason"]) == (0, "exited")

@@ -97,7 +97,8 @@ def test_a_state_directory_that_hangs_from_the_start_is_named_and_done_without(s
 def test_with_no_descriptor_left_the_engine_is_still_interrupted(site, command, for_good):
     running = site.start(TFINIT, *command or (site.engine, *APPLY), namespace=True)
     running.wait_for("slow: Creating...")
-    until(running.canaries)
+    lock, records = site.backend.lock(), site.root / ".local/state/tfinit/runs"
+    until(lambda: any(lock in path.read_text() for path in records.glob("[!.]*.json")))
     hard = running.main.rlimit(resource.RLIMIT_NOFILE)[1]
     running.main.rlimit(resource.RLIMIT_NOFILE, (8, 8 if for_good else hard))
     running.signal().wait()

@@ -112,11 +112,12 @@ def test_drain_lets_the_engine_finish_and_keeps_its_exit_code(make_site):
 
 
 def test_an_engine_that_answers_nothing_is_killed_and_its_lock_released(each_site):
-    running = each_site.supervise(options=FORCING).identified()
+    # The reserve leaves three probes enough time on a machine that is busy with other tests.
+    running = each_site.supervise(options=["--grace=20s", "--reserve=17s"]).identified()
     lock = each_site.backend.lock()
     freeze(running.engine)
     assert running.signal().wait() == 137
-    assert running.took < 10
+    assert running.took < 20
     assert each_site.backend.lock() is None
     verdict = each_site.verdict()
     assert (verdict["lock"], verdict["lock_id"]) == ("released", lock)

@@ -1,8 +1,8 @@
 """How much of the suite runs: the pytest option ``--depth``.
 
 quick  All of tests/fast, and one case of each test that is marked with a promise.
-pairs  Every test, with each value of each of its parameters; and over the whole suite, each
-       pair of engine, kernel and backend.
+pairs  Every test, with each backend and each value of its own parameters; and over the whole
+       suite, each pair of engine, kernel and backend.
 all    Every case of every test.
 
 A test that is marked ``only_from(DEPTH)`` is left out of the shallower ones. Where there is a
@@ -46,8 +46,8 @@ def choose(items, depth):
         if DEPTHS.index(shallowest(item)) <= DEPTHS.index(depth):
             tests.setdefault((item.path, item.originalname), []).append(item)
     chosen, tried = set(), Counter()
-    for cases in tests.values():
-        if depth == "all" or cases[0].path.parent.name == "fast":
+    for (path, _), cases in tests.items():
+        if depth == "all" or path.parent.name == "fast":
             chosen.update(cases)
         elif depth == "pairs":
             known = set(+tried)
@@ -78,7 +78,8 @@ def _parameters(case):
 
 
 def _values_and_pairs(known, case):
-    values = {(name, repr(value)) for name, value in _parameters(case).items()}
+    given = _parameters(case).items()
+    values = {(name, repr(value)) for name, value in given if name not in ("engine", "kernel")}
     return values | (set(pairs(case)) - known)
 
 

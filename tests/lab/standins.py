@@ -39,6 +39,10 @@ class Web:
         self.mutex = threading.Lock()
 
         class Handler(BaseHTTPRequestHandler):
+            # A busy AWS SDK can close its connection once it has the head of a reply, and then
+            # fail to read the body. So both go in one write.
+            wbufsize = 1 << 16
+
             def handle_any(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
                 if self.headers.get("Transfer-Encoding") == "chunked":

@@ -227,11 +227,12 @@ class Tracker:
         os.close(pidfd)
 
     def _poll_for_ends(self) -> None:
-        """For engines with no pidfd. Our own children are left to the reaper."""
-        for engine in list(self.engines.values()):
-            unwatched = engine.pidfd is None and engine.parent != os.getpid()
-            if unwatched and host.presence(engine.process) == "gone":
-                self._end(engine, host.exit_status(engine.process, None))
+        """A pidfd's news can come after that of the script's end. Children go to the reaper."""
+        walked = {info.process for info in self.processes}
+        for process, engine in list(self.engines.items()):
+            in_doubt = engine.pidfd is None or process not in walked
+            if in_doubt and engine.parent != os.getpid() and host.presence(process) == "gone":
+                self._end(engine, host.exit_status(process, engine.pidfd))
 
     def _end(self, engine: "Engine", status: int | None) -> None:
         del self.engines[engine.process]
