@@ -157,3 +157,17 @@ async def wait_late(self, engine, pidfd):
 Tracker._wait_for_end = wait_late"""
     running = site.supervise(*wrappers.shell('"$ENGINE" plan; true'), patch=late)
     assert (running.wait(), site.report()["reason"]) == (0, "exited")
+
+
+SLOW_LOGGER = """
+import sys
+sys.addaudithook(lambda name, args: name == "import" and args[0] == "structlog" and time.sleep(3))
+"""
+
+
+def test_the_first_line_of_a_verbose_log_does_not_hide_a_short_run(site):
+    shim = site.root / "terraform"
+    shim.write_text(f'#!/bin/sh\nsleep 0.1\nexec {site.engine} "$@"\n')
+    shim.chmod(0o755)
+    assert site.supervise(shim, "plan", patch=SLOW_LOGGER).wait() == 0
+    assert site.verdict()["executable"] == site.engine

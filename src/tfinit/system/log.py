@@ -43,6 +43,9 @@ _faults: set[tuple[str, object]] = set()
 
 def configure(verbosity: int, json: bool) -> None:
     _stderr.verbosity, _stderr.json = verbosity, json
+    if verbosity >= _LEVELS["debug"]:  # once the command runs, a short run could pass unseen
+        with suppress(Exception):
+            import structlog  # noqa: F401
 
 
 def reopen() -> None:
