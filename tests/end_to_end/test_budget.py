@@ -4,7 +4,9 @@ import time
 
 import pytest
 
+from lab.running import freeze
 from lab.scripts import GATED
+from lab.sites import FORCING
 from lab.waiting import until
 
 
@@ -42,6 +44,33 @@ def test_an_engine_with_only_its_upload_left_gets_no_second_interrupt(proxied, p
     )
     assert running.signal().wait() == 137
     assert (running.interrupts(), proxied.verdict()["lock"]) == (1, "released")
+
+
+def stop_a_stuck_engine_with_slow_probes(site, proxy):
+    """The backend's delay stands in for a machine that has become busy."""
+    running = site.supervise(options=FORCING).identified()
+    freeze(running.engine)
+    proxy.fault = lambda request: time.sleep(1.5)
+    running.signal().wait()
+    return running
+
+
+def test_slow_probes_do_not_keep_us_past_a_short_grace_period(proxied, proxy):
+    running = stop_a_stuck_engine_with_slow_probes(proxied, proxy)
+    assert running.wait() == 137
+    assert running.took < 10
+    assert (proxied.report()["reason"], proxied.verdict()["state"]) == ("forced", "uncertain")
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="a stuck engine is waited for until slow probes no longer fit into the grace period",
+)
+def test_a_stuck_engines_lock_is_released_in_a_short_grace_period_by_slow_probes(proxied, proxy):
+    stop_a_stuck_engine_with_slow_probes(proxied, proxy)
+    assert proxied.verdict()["lock"] == "released"
+    assert proxied.backend.lock() is None
 
 
 def test_a_reserve_moves_the_forcing(site):

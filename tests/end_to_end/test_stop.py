@@ -113,6 +113,7 @@ def test_drain_lets_the_engine_finish_and_keeps_its_exit_code(make_site):
 
 def test_an_engine_that_answers_nothing_is_killed_and_its_lock_released(each_site):
     # The reserve leaves three probes enough time on a machine that is busy with other tests.
+    # test_budget.py has the same stop with too little time.
     running = each_site.supervise(options=["--grace=20s", "--reserve=17s"]).identified()
     lock = each_site.backend.lock()
     freeze(running.engine)
