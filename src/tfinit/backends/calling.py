@@ -8,7 +8,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from typing import Any
@@ -42,7 +42,7 @@ class Caller:
         self.run, self.access = run, access
         self.slowest = 0.0  # the time that the slowest job took
         self.to_answer = limits.REQUEST  # for a job that takes no lock
-        self._most_output = jobs.MOST_OUTPUT
+        self._adjust: Callable[[Job], Job] = lambda job: job
         self._has_started = False  # the last job has
         self._in_place = False  # the engine runs in the run's own directory
 
@@ -71,7 +71,7 @@ class Caller:
         # An unlock must die with us, because our claim does. A probe that has taken the lock must
         # live on, to give it back.
         job = job._replace(timeout=timeout, admit=admit, dies_with_us=not takes_lock)
-        result = await jobs.run(job._replace(most_output=self._most_output))
+        result = await jobs.run(self._adjust(job))
         self.slowest = max(self.slowest, time.monotonic() - began)
         return result
 

@@ -18,7 +18,6 @@ from tfinit.core.verdict import by_hand
 from tfinit.system.jobs import Job, Result, Wanted, always
 from tfinit.system.threads import off_loop
 
-LARGEST_STATE = 128 << 20
 ANY_HOLDER = Holder("LOCK_ID")  # for a command in which a person has to fill the ID in
 LIST = ("workspace", "list", "-no-color")
 _FORCE_UNLOCK = ("force-unlock", "-no-color", "-force")
@@ -85,11 +84,14 @@ class Client(Caller):
         """The holder of a lock that a probe of ours has failed to give back."""
         return ANY_HOLDER
 
-    async def read_state(self) -> str | None:
-        """The state, amid any warnings. It is empty if there is none. This takes no lock."""
+    async def read_state(self, adjust: Callable[[Job], Job]) -> str | None:
+        """The state, amid any warnings. It is empty if there is none. This takes no lock.
+
+        ``adjust`` may change each job that prints it, such as its limits.
+        """
         if not self._state_exists and (instead := await self._look_for_state()):
             return None if instead.problem else ""
-        self._most_output = LARGEST_STATE
+        self._adjust = adjust
         result = await self._engine(("state", "pull"), may_init=False)
         if result.code and await self._directory_unchanged():
             self._in_place = not self.locks_to_pull or self.run.workspace == "default"

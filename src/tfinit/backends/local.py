@@ -1,15 +1,18 @@
 """local, whose lock ends with the engine."""
 
 import os
+from collections.abc import Callable
 
 from tfinit.backends.base import Kind, unless_default
-from tfinit.backends.client import LARGEST_STATE, Client
+from tfinit.backends.client import Client
+from tfinit.core.untracked import LARGEST_STATE
 from tfinit.system.files import read_small
+from tfinit.system.jobs import Job
 from tfinit.system.threads import off_loop
 
 
 class LocalClient(Client):
-    async def read_state(self) -> str | None:
+    async def read_state(self, adjust: Callable[[Job], Job]) -> str | None:
         if not (directory := self.run.directory) or not await off_loop(os.path.isdir, directory):
             return None
         path = Local("local", dict(self.access.config)).path(self.run.workspace, directory)

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 Action = Literal["create", "update", "delete"]
 
+LARGEST_STATE = 128 << 20
 MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
 
 

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from tfinit import backends
-from tfinit.backends.client import LARGEST_STATE
 from tfinit.core import limits
 from tfinit.core.run import Observed, Run
-from tfinit.core.untracked import Untracked
+from tfinit.core.untracked import LARGEST_STATE, Untracked
 from tfinit.journal import advice, statefile
 from tfinit.journal.compare import untracked_of
 from tfinit.journal.entries import Journal

@@ -15,6 +15,7 @@ from tfinit.core.process import Process
 from tfinit.core.reasons import Reason
 from tfinit.core.run import Observed, Run
 from tfinit.core.settings import Policy
+from tfinit.core.untracked import LARGEST_STATE
 from tfinit.core.verdict import LockStatus, taught_by
 from tfinit.engines.directory import failed_upload, is_read_only
 from tfinit.journal.audit import Audit
@@ -72,7 +73,8 @@ class Case:
             access = await off_loop(self.way_to_lock)
             if not access or access.doubt or not (kind := backends.named(access.type)).is_known:
                 return None
-            return await kind.client(self.run, access).read_state()
+            client = kind.client(self.run, access)
+            return await client.read_state(lambda job: job._replace(most_output=LARGEST_STATE))
 
         files = store.files if store else None
         return Audit(self.observed, journal, read_state, files, self.has_just_ended, self.dry_run)

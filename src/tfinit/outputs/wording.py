@@ -24,6 +24,7 @@ WORDS = {
     Why.NOT_ENDED: "the run had not ended",
     Why.NOT_CHECKED_YET: "it has not been checked yet",
     Why.RECORD_UNSETTLED: "its record is not settled",
+    Why.SERVERS_RUN: "the run executes on the server, which holds the lock and releases it",
     Why.LEFT_BELOW: _BELOW,
     Why.UNFINISHED_BELOW: _BELOW + ", which has not finished",
     Why.SETTLED_ELSEWHERE: "another tfinit is settling it",
