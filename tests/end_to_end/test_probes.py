@@ -15,22 +15,13 @@ import pytest
 
 from lab import backends, servers, standins
 from lab.loop import drive
+from lab.probing import client_of, kill
 from lab.recovering import kill_container
 from lab.servers import SECRET, TOKEN
 from lab.sites import TFINIT
 from lab.tools import tool
 from lab.waiting import until
-from tfinit.backends import client_for
 from tfinit.backends.calling import version_of
-from tfinit.core.invocation import Invocation
-from tfinit.core.process import Launch
-from tfinit.core.run import Run
-from tfinit.engines.directory import locate
-
-
-def kill(running):
-    running.holding().engine.kill()
-    running.wait()
 
 
 def evict(site, *options):
@@ -135,7 +126,7 @@ def test_a_redirect_is_followed(make_site, engine, web):
 @pytest.mark.parametrize("status", [302, 307])
 def test_a_redirect_to_another_host_gets_no_credentials_and_proves_nothing(make_site, web, status):
     site = make_site("tofu", backends.Http(web))
-    site.config["headers"] = {"X-Api-Key": TOKEN}
+    site.config["headers"] = {"Cookie": TOKEN}
     # With a journal the engine reads the state, and follows a redirect as it does in any run.
     evict(site.init(), "--no-shield")
     with standins.HttpState("strict") as other:
@@ -145,7 +136,7 @@ def test_a_redirect_to_another_host_gets_no_credentials_and_proves_nothing(make_
         assert recover(site, grace="2s") == 1
     sent = {name.lower() for request in other.requests for name in request.headers}
     assert bool(sent) == (status == 307)
-    assert not sent & {"authorization", "x-api-key"}
+    assert not sent & {"authorization", "cookie"}
 
 
 def fail_early(site, **how):
@@ -293,11 +284,6 @@ def test_variables_that_slow_an_engine_do_not_reach_the_probe(make_site):
 
 
 # What a client tells its caller does not show from outside, so these call it themselves.
-
-
-def client_of(site, **known):
-    run = Run(1, 1, site.engine, "apply", time.time(), directory=str(site.folder), **known)
-    return client_for(*locate(run, Launch([], site.env, 0), Invocation("apply")))
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs", "azurerm", "kubernetes", "consul", "http-gitlab"])

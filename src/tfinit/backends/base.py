@@ -66,6 +66,8 @@ class Kind(Backend):
         }
         hidden = {name: one for name, one in (queries | self.hidden_parts(access)).items() if one}
         found = {"salt": used} | self.facts(access, digest)
+        if direct := self._direct_servers(access):
+            found["direct"] = direct
         return found | ({"address": digest(hidden)} if hidden else {})
 
     def hidden_parts(self, access: Access) -> dict[str, Any]:
@@ -84,8 +86,21 @@ class Kind(Backend):
         return None
 
     def aimed(self, access: Access, workspace: str, fingerprint: Fingerprint) -> Access:
-        """At the one context or workspace that the run used, where the settings allow several."""
-        return access
+        """At the one context, workspace or way that the run used, where there are several."""
+        direct = fingerprint.get("direct")
+        if not direct or direct == self._direct_servers(access):
+            return access
+        from tfinit.system import proxies
+
+        return access._replace(environ=proxies.exempting(direct, access.environ))
+
+    def _direct_servers(self, access: Access) -> str:
+        """A recovery may lack the run's NO_PROXY, and must still keep from the proxy."""
+        if not (urls := self.client.urls(access)):
+            return ""
+        from tfinit.system import proxies
+
+        return proxies.direct_servers(urls, access.environ)
 
     def is_whole(self, recorded: Backend) -> bool:
         """Whether the recorded settings are enough to find the state again."""

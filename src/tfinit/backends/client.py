@@ -48,6 +48,11 @@ class Client(Caller):
         self._stray = False
         self._state_exists = run.seen_holding is not None and not access.from_record
 
+    @staticmethod
+    def urls(access: Access) -> list[str]:
+        """Those of the backend, if tfinit speaks HTTP to it itself."""
+        return []
+
     async def read(self) -> ProbeResult:
         reading = await self._read()
         # Only the real directory has an encryption block, or a helper on a relative path.
@@ -167,6 +172,14 @@ def _may_have_left_lock(result: Result) -> bool:
 
 class DirectClient(Client):
     """For a backend that tfinit speaks HTTP to itself."""
+
+    def _curl(self, url: str) -> str:
+        """curl has other rules for proxies, so it is told where the engine goes direct."""
+        from tfinit.system.proxies import direct_servers
+
+        environ = self.access.environ
+        has_proxy = any(name.lower().endswith("_proxy") for name in environ)
+        return "curl --noproxy '*'" if has_proxy and direct_servers([url], environ) else "curl"
 
     async def _ask(
         self, work: Callable[[], object], locks: bool = False, wanted: Wanted = always

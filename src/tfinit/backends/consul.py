@@ -6,7 +6,6 @@ workspace. A lock's ID is its holder's session, and destroying that can touch no
 
 import base64
 import json
-import os
 import re
 import shlex
 from typing import TYPE_CHECKING
@@ -18,7 +17,7 @@ from tfinit.backends.base import Digest, Fingerprint, Kind, unless_default
 from tfinit.backends.client import DirectClient
 from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.reasons import Reason, Why
-from tfinit.system import host
+from tfinit.system import certificates, host
 from tfinit.system.files import read_small
 from tfinit.system.jobs import Wanted, always
 
@@ -26,10 +25,15 @@ if TYPE_CHECKING:
     from tfinit.system.http import Reply
 
 _THIS_MACHINE = r"unix:.*|(\w+://)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])?(:\d+)?/?"
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")
 
 
 class ConsulClient(DirectClient):
     takes_lock, locks_to_pull = False, True
+
+    @staticmethod
+    def urls(access: Access) -> list[str]:
+        return [_server(access)[0]]
 
     async def read(self) -> ProbeResult:
         return await self._ask(self._probe)
@@ -41,10 +45,11 @@ class ConsulClient(DirectClient):
         await self._ask(lambda: self._send("PUT", f"session/destroy/{holder.id}").status)
 
     def manual(self, holder: Holder) -> str:
-        server, socket = self._server()
+        server, socket = _server(self.access)
         request = ["--unix-socket", socket] if socket else []
         request.append(f"{re.sub('://[^/]*@', '://', server)}/v1/session/destroy/{holder.id}")
-        return f'curl -f -X PUT -H "X-Consul-Token: $CONSUL_HTTP_TOKEN" {shlex.join(request)}'
+        token = '-H "X-Consul-Token: $CONSUL_HTTP_TOKEN"'
+        return f"{self._curl(server)} -f -X PUT {token} {shlex.join(request)}"
 
     def _target(self) -> tuple[Access, str]:
         """As the default workspace of its own path, the state is read without the lock."""
@@ -67,16 +72,6 @@ class ConsulClient(DirectClient):
                 return ProbeResult(found if found and found.id == session else Holder(session))
         return ProbeResult()
 
-    def _server(self) -> tuple[str, str]:
-        """Its URL, and the path of its socket if it has one."""
-        get = self.access.get
-        address: str = get("address", "CONSUL_HTTP_ADDR") or "127.0.0.1:8500"
-        if address.startswith("unix://"):
-            return "http://localhost", address.removeprefix("unix://")
-        secure = get("CONSUL_HTTP_SSL").lower() in ("1", "t", "true")
-        scheme = get("scheme") or ("https" if secure else "http")
-        return address if "://" in address else f"{scheme}://{address}", ""
-
     def _send(self, method: str, path: str, **query: str) -> "Reply":
         from tfinit.system import http
 
@@ -89,13 +84,15 @@ class ConsulClient(DirectClient):
         query |= {key: get(name) for key, name in scope.items() if get(name)}
         login = get("http_auth", "CONSUL_HTTP_AUTH")
         headers = http.basic(login) if login else {}
-        token = get("access_token", "CONSUL_HTTP_TOKEN") or text_of("CONSUL_HTTP_TOKEN_FILE")
+        token = get("access_token")
+        if token in ("", get("CONSUL_HTTP_TOKEN")):
+            token = text_of("CONSUL_HTTP_TOKEN_FILE").strip() or get("CONSUL_HTTP_TOKEN")
         if token:
-            headers["X-Consul-Token"] = token.strip()
-        server, socket = self._server()
+            headers["X-Consul-Token"] = token
+        server, socket = _server(self.access)
         route = http.Route(
-            get("CONSUL_HTTP_SSL_VERIFY").lower() in ("0", "f", "false"),
-            text_of("ca_file", "CONSUL_CACERT") or _certificates_in(get("CONSUL_CAPATH")),
+            get("CONSUL_HTTP_SSL_VERIFY") not in ("", *_TRUE),
+            text_of("ca_file", "CONSUL_CACERT") or certificates.in_folder(get("CONSUL_CAPATH")),
             text_of("cert_file", "CONSUL_CLIENT_CERT"),
             text_of("key_file", "CONSUL_CLIENT_KEY"),
             re.sub(r":\d+$", "", get("CONSUL_TLS_SERVER_NAME")),
@@ -135,8 +132,12 @@ def _path(path: str, workspace: str) -> str:
     return path + unless_default(workspace, f"-env:{workspace}")
 
 
-def _certificates_in(folder: str) -> str:
-    """The engines read every file there, whereas OpenSSL would want them named by hash."""
-    paths = [os.path.join(at, name) for at, _, names in os.walk(folder) for name in names]
-    files = filter(os.path.isfile, paths)
-    return "\n".join(read_small(path).decode("ascii", "ignore") for path in files)
+def _server(access: Access) -> tuple[str, str]:
+    """Its URL, and the path of its socket if it has one."""
+    address = str(access.get("address", "CONSUL_HTTP_ADDR") or "127.0.0.1:8500")
+    if address.startswith("unix://"):
+        return "http://localhost", address.removeprefix("unix://")
+    # An `http://` in the address does not undo a setting that asks for TLS.
+    scheme = access.get("scheme") or ("https" if access.get("CONSUL_HTTP_SSL") in _TRUE else "http")
+    address = address.removeprefix("http://").rstrip("/")
+    return address if "://" in address else f"{scheme}://{address}", ""

@@ -34,6 +34,11 @@ class HttpClient(DirectClient):
     peek_takes_lock = True
     to_take_lock = limits.PROBE / 2  # no engine has to start
 
+    @staticmethod
+    def urls(access: Access) -> list[str]:
+        names = "address", "lock_address", "unlock_address"
+        return [str(access.get(name, f"TF_HTTP_{name.upper()}")) for name in names]
+
     async def read(self) -> ProbeResult:
         return await self.peek()
 
@@ -57,7 +62,8 @@ class HttpClient(DirectClient):
         request += ["-H", "Content-Type: application/json", "-d", json.dumps({"ID": holder.id})]
         for name in self.access.get("headers") or ():
             request += ["-H", f"{name}: VALUE"]
-        return f'curl -fL -u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD" {shlex.join(request)}'
+        login = '-u "$TF_HTTP_USERNAME:$TF_HTTP_PASSWORD"'
+        return f"{self._curl(url)} -fL {login} {shlex.join(request)}"
 
     def _probe(self, prober: Holder) -> ProbeResult:
         """Each attempt starts with a lock request.

@@ -79,6 +79,8 @@ WORDS = {
     Why.NO_ENGINE: "the engine could not be started",
     Why.NO_ROOM: "there is no room in /dev/shm or the temporary directory",
     Why.REDIRECT: "the backend answered with a redirect that could not be followed",
+    Why.NO_ROUTE: "nothing was sent, because the proxy in HTTP_PROXY or HTTPS_PROXY is not an "
+    "http, https or socks5 address, or because REQUEST_METHOD forbids it",
     Why.ENCRYPTED: "the state is encrypted",
     Why.REFUSED: "the backend refused access",
     Why.UNREACHABLE: "the backend is unreachable",

@@ -65,7 +65,7 @@ class Api:
         from email.utils import parsedate_to_datetime
 
         kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {"Content-Type": f"application/{kind}"}
+        headers = {"Content-Type": f"application/{kind}", "User-Agent": "tfinit"}
         headers["Authorization"] = f"Bearer {_read('token')}"  # the kubelet renews it
         host, port = (os.environ.get(f"KUBERNETES_SERVICE_{one}", "") for one in ("HOST", "PORT"))
         url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}{path}"

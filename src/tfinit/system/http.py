@@ -4,8 +4,10 @@ import encodings.idna  # noqa: F401  # a host name needs it, and a fork must imp
 import os
 import socket
 import ssl
-import urllib.request
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -14,13 +16,14 @@ from urllib3 import exceptions
 
 from tfinit.core import limits
 from tfinit.core.reasons import Why
+from tfinit.system import certificates, proxies, socks
 from tfinit.system.files import scratch
 
 MOST_REDIRECTS = 10
-# The engines look in these places, of which the single file's OpenSSL knows only the first.
-AUTHORITIES = """/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt
-    /etc/ssl/ca-bundle.pem /etc/pki/tls/cacert.pem /etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem
-    /etc/ssl/cert.pem"""
+# A filter in front of a backend may let nothing else through.
+_AS_GO = {"User-Agent": "Go-http-client/1.1", "Accept-Encoding": "gzip"}
+_NEVER_GIVEN = ("Host", "Content-Length", "Transfer-Encoding", "Trailer")  # Go ignores these
+_CREDENTIALS = ("Authorization", "Www-Authenticate", "Cookie", "Cookie2", "Proxy-Authorization")
 # The first that fits says why there was no reply, and whether the request may have arrived.
 _FAILURES = (
     (exceptions.NewConnectionError | exceptions.ProxyError, Why.UNREACHABLE, False),
@@ -73,7 +76,6 @@ class Client:
         try:
             self._pools = self._pools or self._open_pools(url.lower().startswith("https:"))
             how: dict[str, Any] = {"retries": False, "redirect": False, "preload_content": False}
-            headers = {"User-Agent": "tfinit", **headers}
             reply = self._pools.urlopen(method, url, body=body, headers=headers, **how)
             return Reply(reply.status, reply.read(most), reply.headers)
         except (exceptions.HTTPError, OSError, ValueError) as error:
@@ -83,23 +85,34 @@ class Client:
             return Reply(0, failure=why, was_lost=arrived)
 
     def _open_pools(self, is_secure: bool) -> urllib3.PoolManager:
-        route = self._route
-        how: dict[str, Any] = {"ssl_context": _context(route) if is_secure else None}
+        route, proxy = self._route, urlsplit(self._proxy)
+        context = _context(route) if is_secure or proxy.scheme == "https" else None
+        how: dict[str, Any] = {"ssl_context": context if is_secure else None}
         how |= {"server_hostname": route.server_name or None, "timeout": self._timeout}
         how |= {"cert_reqs": "NONE" if route.skip_verification else "REQUIRED", "maxsize": 4}
-        if self._proxy:
-            url = self._proxy if "://" in self._proxy else f"http://{self._proxy}"
-            login = unquote(urllib3.util.parse_url(url).auth or "") or None
-            headers = urllib3.make_headers(proxy_basic_auth=login)
-            return urllib3.ProxyManager(url, proxy_headers=headers, **how)
+        if proxy.scheme in ("http", "https"):
+            headers = {"User-Agent": _AS_GO["User-Agent"]} if is_secure else {}  # of the CONNECT
+            if login := _login_in(self._proxy):
+                headers["Proxy-Authorization"] = login["Authorization"]
+            url = _without_login(self._proxy)
+            return _Forwarding(url, proxy_headers=headers, proxy_ssl_context=context, **how)
         pools = urllib3.PoolManager(**how)
         if route.socket:
-            pools.pool_classes_by_scheme = {"http": _pool_over(route.socket)}
+            _dial_with(pools, lambda host, port: _unix(route.socket))
+        elif self._proxy:
+            _dial_with(pools, partial(socks.connect, self._proxy, timeout=self._timeout))
         return pools
 
 
+class _Forwarding(urllib3.ProxyManager):
+    def _set_proxy_headers(self, url: str, headers: Any = None) -> Any:
+        """urllib3 would add an ``Accept``."""
+        return headers
+
+
 def basic(user_and_password: str) -> dict[str, str]:
-    login = urllib3.make_headers(basic_auth=user_and_password, basic_auth_encoding="utf-8")
+    user, _, password = user_and_password.partition(":")
+    login = urllib3.make_headers(basic_auth=f"{user}:{password}", basic_auth_encoding="utf-8")
     return {"Authorization": login["authorization"]}
 
 
@@ -107,42 +120,68 @@ def request(
     method: str, url: str, headers: Mapping[str, str], route: Route, body: bytes | None = None
 ) -> Reply:
     """As an engine sends it, with the proxies of this process's environment."""
+    given = {name.title(): value.strip() for name, value in headers.items()}
+    headers = _AS_GO | {name: given[name] for name in given if name not in _NEVER_GIVEN}
     # After the others an engine asks again with GET, and would take a login page for a lock.
     followed = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
+    first, referer = urlsplit(url), dict[str, str]()
     for _ in range(MOST_REDIRECTS):
-        old = urlsplit(url)
-        login, _, host = old.netloc.rpartition("@")
-        headers = {**(basic(unquote(login)) if login else {}), **headers}
-        url = old._replace(netloc=host).geturl()
-        is_direct = old.hostname in ("localhost", "127.0.0.1", "::1")
-        is_direct = is_direct or urllib.request.proxy_bypass(host)
-        proxies = {} if is_direct else urllib.request.getproxies()
-        client = Client(route, proxy=proxies.get(old.scheme, ""))
-        reply = client.send(method, url, headers, body, 1 << 13)
+        try:
+            proxy = "" if route.socket else proxies.proxy_for(url, os.environ)
+        except ValueError:
+            return Reply(0, failure=Why.NO_ROUTE)
+        plain, sent = _without_login(url), {**_login_in(url), **referer, **headers}
+        reply = Client(route, proxy=proxy).send(method, plain, sent, body, 1 << 13)
         if reply.status not in followed or "Location" not in reply.headers:
             break
-        new = urlsplit(url := urljoin(url, reply.headers["Location"]))
-        if new.hostname != old.hostname or new.scheme not in (old.scheme, "https"):
-            headers = {name: headers[name] for name in headers if name.startswith("Content-")}
-            route = Route(route.skip_verification, route.authority)
+        old, new = urlsplit(url), urlsplit(url := urljoin(url, reply.headers["Location"]))
+        if new.scheme not in (old.scheme, "https"):  # nothing that came by TLS is sent in the clear
+            break
+        if not f".{new.hostname}".endswith(f".{first.hostname}") or "%" in (new.hostname or ""):
+            headers = {name: headers[name] for name in headers if name not in _CREDENTIALS}
+        referer = {"Referer": plain}
     return reply
 
 
-def _pool_over(path: str) -> type[urllib3.HTTPConnectionPool]:
-    class Connection(urllib3.connection.HTTPConnection):
-        def _new_conn(self) -> socket.socket:
-            (line := socket.socket(socket.AF_UNIX)).connect(path)
-            return line
-
-    return type("Pool", (urllib3.HTTPConnectionPool,), {"ConnectionCls": Connection})
+def _login_in(url: str) -> dict[str, str]:
+    login, has_one, _ = urlsplit(url).netloc.rpartition("@")
+    return basic(unquote(login)) if has_one else {}
 
 
+def _without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def _unix(path: str) -> socket.socket:
+    (line := socket.socket(socket.AF_UNIX)).connect(path)
+    return line
+
+
+def _dial_with(pools: urllib3.PoolManager, dial: Callable[[str, int], socket.socket]) -> None:
+    def connect(connection: urllib3.connection.HTTPConnection) -> socket.socket:
+        try:
+            return dial(connection.host.strip("[]"), connection.port)
+        except OSError as error:
+            raise exceptions.NewConnectionError(connection, "no connection") from error
+
+    def dialling(pool: Any) -> type:
+        connection = type("Connection", (pool.ConnectionCls,), {"_new_conn": connect})
+        return type("Pool", (pool,), {"ConnectionCls": connection})
+
+    usual = pools.pool_classes_by_scheme
+    pools.pool_classes_by_scheme = {scheme: dialling(pool) for scheme, pool in usual.items()}
+
+
+@cache  # reading the system's authorities takes a tenth of a second
 def _context(route: Route) -> ssl.SSLContext:
-    context = ssl.create_default_context(cadata=route.authority or None)
-    if not route.authority and not os.environ.get("SSL_CERT_FILE") and not context.get_ca_certs():
-        for path in [path for path in AUTHORITIES.split() if os.path.isfile(path)][:1]:
-            context.load_verify_locations(path)
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the engines accept such certificates
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    for authority in certificates.each_in(route.authority or certificates.of_system(os.environ)):
+        with suppress(ssl.SSLError):  # an engine passes over one that it cannot read
+            context.load_verify_locations(cadata=authority)
+    if not route.authority and sys.platform != "linux":
+        context.load_default_certs()
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an authority need not be a root
     context.check_hostname = not route.skip_verification
     if route.certificate:
         with scratch({"client.pem": f"{route.certificate}\n{route.key}"}) as folder:
