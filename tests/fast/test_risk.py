@@ -8,7 +8,7 @@ from tfinit import backends
 from tfinit.core.address import split
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Run
-from tfinit.journal.compare import untracked_of
+from tfinit.journal.compare import placed, untracked_of
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.statefile import Saved
 
@@ -24,6 +24,7 @@ REPLACING, PROVISIONING = BEGUN._replace(old_id="old"), BEGUN._replace(provision
 UPDATED = Step("a.b", "update", True)
 NEW, OLD, TAINTED = ({"a.b": Saved(*one)} for one in (["new"], ["old"], ["new", True]))
 NO_JOURNAL = UNREAD = None
+CLIENT = {"backend": backends.of("cloud", {})}
 
 # Each has how the run ended, its journal, its state, and then the word and whether it blocks.
 CASES = {
@@ -62,6 +63,19 @@ CASES = {
     "a killed destroy": (KILLED | {"operation": "destroy"}, NO_JOURNAL, UNREAD, "uncertain", False),
     "a killed refresh": (KILLED | {"adds_nothing": True}, NO_JOURNAL, UNREAD, "uncertain", False),
     "a success with a gap": ({"status": 0}, ["gap"], UNREAD, "saved", False),
+    "a server's run": (KILLED | CLIENT, ["server", MADE], {}, "unknown", False),
+    "a client that exits 0 at an interrupt that tfinit missed": (
+        *(CLIENT | {"status": 0}, ["server", "disturbed"], UNREAD, "unknown", False),
+    ),
+    "a server's success": (CLIENT | {"status": 0}, ["server"], UNREAD, "saved", False),
+    "perhaps a server's run": (KILLED | CLIENT, NO_JOURNAL, UNREAD, "unknown", False),
+    "local execution, by its journal": (KILLED | CLIENT, [MADE], {}, "uncertain", True),
+    "local execution, by its providers": (
+        *(KILLED | CLIENT | {"seen_on": "here"}, NO_JOURNAL, UNREAD, "uncertain", True),
+    ),
+    "a server's words on another backend": (KILLED, ["server", MADE], {}, "uncertain", True),
+    "a killed init": (KILLED | {"operation": "init"}, NO_JOURNAL, UNREAD, "uncertain", False),
+    "a failed init": (FAILED | {"operation": "init"}, NO_JOURNAL, UNREAD, "saved", False),
     "accepted": (KILLED | {"overruled": True}, [MADE], {}, "uncertain", False),
 }
 
@@ -71,5 +85,6 @@ def test_the_word_and_the_block(end, entries, state, word, blocks):
     run = RUN._replace(**end)
     if entries is not NO_JOURNAL:
         objects = state and {split(at): saved for at, saved in state.items()}
-        run = run._replace(untracked=untracked_of(run, Journal.of([*entries, "closed"]), objects))
+        run = placed(run, journal := Journal.of([*entries, "closed"]))
+        run = run._replace(untracked=untracked_of(run, journal, objects))
     assert (risk_of(run).state, risk_of(run).blocks_retry) == (word, blocks)

@@ -12,6 +12,10 @@ class RemoteClient(Client):
     hides_refusals = True
     state_rm = (*Client.state_rm, "-ignore-remote-version")
 
+    def manual(self, holder: Holder) -> str:
+        """There is none for what may be a server's run, since that may be going on."""
+        return super().manual(holder) if self.run.executes == "here" else ""
+
     def _holder_in(self, output: str) -> Holder | None:
         """The ``Lock Info`` that the engine prints here is the probe's own."""
         match = re.search(r'already locked \(lock ID: "([^"]+)"\)', " ".join(output.split()))
@@ -33,7 +37,7 @@ class RemoteClient(Client):
 
 
 class Remote(Kind):
-    client = RemoteClient
+    client, executes_runs = RemoteClient, True
     names_holder = shows_holder = has_default_workspace = False
     identity = "hostname organization workspaces TF_CLOUD_HOSTNAME TF_CLOUD_ORGANIZATION"
     route = "TF_CLOUD_PROJECT"

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -29,12 +30,13 @@ from tfinit.records.places import open_store
 from tfinit.records.store import Store, Use
 from tfinit.shield import lookup
 from tfinit.system import host, log, tasks
+from tfinit.system.threads import off_loop
 
 _RUN = ("operation", "state_address", "started")
 _COLUMNS = ("status", *_RUN, "recover", "id")
 _DETAILS = ("backend", "workspace", "directory", "why", "untracked")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
-_WARNING = "Warning: these runs' locks are gone, but their states may lack resources."
+_WARNING = "Warning: these runs have left no lock of their own, but their states are in doubt."
 _ADVICE = "Check each state, then run: tfinit recover --accept ID"
 
 
@@ -145,6 +147,8 @@ def _plan(errand: Errand, record: Record, signs: Signs, life: Liveness) -> str:
         return "watch its heartbeat, then settle it"
     if life.condition == "live":
         return "leave it alone"
+    if record.run.executes == "server":
+        return "leave its lock to the server"
     store, environ, settings = errand.store, errand.environ, errand.stop.settings
     run, way = errand.way_to(record.run)
     if not (way or store.is_trusted):
@@ -178,11 +182,28 @@ def show_lock(settings: Settings, as_json: bool) -> int:
     return Supervisor(host.own_environ(), stop).perform(_show_lock(own, settings, as_json))
 
 
+def _has_servers_run(settings: Settings, address: str | None) -> bool:
+    """Whether a run of this state is on record that a server executes, or may."""
+    with suppress(OSError):
+        if store := open_store(settings, address, "status"):
+            runs = [record.run for record in store.warnings().values()]
+            for name in store.names():
+                with suppress(FileNotFoundError, ValueError):
+                    runs.append(compare.placed(store.load(name).run, entries.load(store, name)))
+            return any(run.state_address == address and run.executes != "here" for run in runs)
+    return False
+
+
 async def _show_lock(own: Located, settings: Settings, as_json: bool) -> int:
     address = own.run.state_address
     try:
         with tasks.within(limits.OUTAGE):
-            held = await who_holds.probe(own, settings)
+            held = await who_holds.probe(
+                Located(own.run._replace(seen_on="here"), own[1]), settings
+            )
+            if held and not own.run.executes:
+                is_servers = await off_loop(_has_servers_run, settings, address)
+                held = held._replace(manual="" if is_servers else held.manual, may_be_servers=True)
     except Exception as error:
         if not (is_expected := isinstance(error, who_holds.Unreadable)):
             log.fault("read the lock", error)

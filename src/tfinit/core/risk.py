@@ -29,6 +29,9 @@ class Cause(Enum):
     NOT_KNOWN = auto()  # it did not save, and the journal or the state is missing
     RESOURCES = auto()  # the journal names them
     UPLOAD_FAILED = auto()
+    LEFT_TO_SERVER = auto()  # its client was cut short, which does not stop a server's run
+    FAILED_ON_SERVER = auto()  # its client has failed by itself, and has said why
+    MAY_HAVE_MOVED = auto()  # a command that may copy, make or delete a state was cut short
 
 
 class Risk(NamedTuple):
@@ -40,7 +43,7 @@ class Risk(NamedTuple):
     def in_doubt(self) -> bool:
         """Whether a person should look at the state, even if a retry may go ahead."""
         harmless = Cause.NONE, Cause.NO_SIGN, Cause.FAILED_UNSEEN, Cause.NOTHING_LOST
-        return self.cause not in harmless
+        return self.cause not in (*harmless, Cause.FAILED_ON_SERVER)
 
 
 def risk_of(run: Run) -> Risk:
@@ -51,8 +54,17 @@ def risk_of(run: Run) -> Risk:
 def _risk_of(run: Run) -> Risk:
     if run.unsaved:
         return Risk("errored", Cause.UPLOAD_FAILED, True)
-    if not invocation.changes_resources(run.operation) or run.never_began or run.succeeded:
+    if invocation.may_lock_briefly(run.operation) and (ended_abruptly(run) or run.forced):
+        return Risk("uncertain", Cause.MAY_HAVE_MOVED)
+    if not invocation.changes_resources(run.operation) or run.never_began:
         return Risk("saved", Cause.NONE)
+    # A server's client exits 0 when it is interrupted. The server queues a retry behind its run.
+    if run.executes != "here" and (run.interrupts or ended_abruptly(run)):
+        return Risk("unknown", Cause.LEFT_TO_SERVER)
+    if run.succeeded:
+        return Risk("saved", Cause.NONE)
+    if run.executes != "here":
+        return Risk("unknown", Cause.FAILED_ON_SERVER if run.executes else Cause.NO_SIGN)
     known, creates = run.untracked, run.creates
     is_abrupt, may_hide_upload = ended_abruptly(run), run.read_only or run.unsearched
     is_unseen = run.ended is None or (may_hide_upload and not (is_abrupt or run.lost_providers))

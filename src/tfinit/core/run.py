@@ -19,7 +19,10 @@ NoJournal = Literal["off", "bypassed"]
 # What vouches for a lock's ID: work that surely followed the read, or only a provider or prompt
 # that was there soon after it.
 IdProof = Literal["firm", "provider", "prompt"]
+# Where a run's work is done. With a server's run, the engine here is only a client that shows logs.
+Host = Literal["here", "server"]
 PANIC, GO_FATAL = 11, 2
+_MAY_EXECUTE_ON_SERVER = "plan", "apply", "destroy", "refresh"
 
 
 class Run(NamedTuple):
@@ -39,6 +42,7 @@ class Run(NamedTuple):
     backend: Backend | None = None  # its address only
     backend_guessed: bool = False  # the saved plan was unreadable; this is the directory's
 
+    seen_on: Host | None = None  # by its providers, or by its journal
     seen_holding: float | None = None  # the first sighting
     clock_stepped: bool = False  # before that sighting, so its times cannot be compared to a lock's
     lock_id: str | None = None  # trusted after the early read, or judged to be its own afterwards
@@ -108,6 +112,14 @@ class Run(NamedTuple):
         return {name: value for name, value in fields.items() if value}
 
     @property
+    def executes(self) -> Host | None:
+        """None if we cannot tell. A prompt shows nothing, since a server's client asks too."""
+        has_server = getattr(self.backend, "executes_runs", False)
+        if not (has_server and self.operation in _MAY_EXECUTE_ON_SERVER):
+            return "here"
+        return "here" if self.providers or self.unsaved else self.seen_on
+
+    @property
     def exit_code(self) -> int | None:
         """Negative for a signal."""
         if self.status is None:
@@ -157,7 +169,7 @@ class Observed:
 
     def merge(self, told: Run) -> None:
         """Take in what the tfinit below us that owns the run knows of it."""
-        theirs = "version seen_holding lock_id forced unsaved"
+        theirs = "version seen_on seen_holding lock_id forced unsaved"
         either = "interrupts lost_providers left_providers contested clock_stepped unlock_sent"
         self.note(
             **{name: getattr(told, name) or getattr(self.run, name) for name in theirs.split()},

@@ -10,7 +10,7 @@ from tfinit.core import limits
 from tfinit.core.run import Observed, Run
 from tfinit.core.untracked import LARGEST_STATE, Untracked
 from tfinit.journal import advice, statefile
-from tfinit.journal.compare import untracked_of
+from tfinit.journal.compare import placed, untracked_of
 from tfinit.journal.entries import Journal
 from tfinit.journal.statefile import Snapshot
 from tfinit.records.store import Files
@@ -35,7 +35,9 @@ class Audit:
         dry_run: bool,
     ) -> None:
         self.was_disturbed = journal is not None and "disturbed" in journal.marks
-        earlier = observed.run.untracked
+        run = placed(observed.run, journal)
+        observed.note(seen_on=run.seen_on, interrupts=run.interrupts)
+        journal, earlier = journal if run.executes == "here" else None, run.untracked
         # A Lease keeps only a part of a long journal, which must not replace the whole account.
         is_partial = earlier and earlier.complete and journal and "gap" in journal.marks
         self._observed, self._journal = observed, None if is_partial else journal

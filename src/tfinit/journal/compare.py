@@ -28,9 +28,23 @@ def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked
     return compare(journal, state, Ending(cut_short, saved), were_absent)
 
 
+def placed(run: Run, journal: Journal | None) -> Run:
+    """The run, with what its journal shows of where it executes.
+
+    A client names its server before it asks for a run, so a journal would have that first.
+    """
+    if not journal or run.executes == "here":
+        return run
+    if "server" in journal.marks:
+        interrupts = max(run.interrupts, int("disturbed" in journal.marks))
+        return run._replace(seen_on="server", interrupts=interrupts)
+    return run._replace(seen_on="here") if journal.steps or "gap" not in journal.marks else run
+
+
 def at_a_glance(run: Run, journal: Journal | None) -> Run:
     """The run, with what can be said without reading the state."""
-    if run.untracked or not journal:
+    run = placed(run, journal)
+    if run.untracked or not journal or run.executes != "here":
         return run
     return run._replace(untracked=untracked_of(run, journal, None).bounded())
 

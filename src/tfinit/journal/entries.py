@@ -26,9 +26,11 @@ HEAD = b'{"journal": 1}\n'
 # elsewhere  it was given a file for its state
 # refreshed  it printed the objects that were there before, so any other is new
 # old_taint  it replaces a tainted object, so a taint in the state may be older than the run
+# server     it said that a server executes the run, so what follows is that server's log
 Mark = Literal[
-    "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint"
-]
+    "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint",
+    "server",
+]  # fmt: skip
 
 
 class Step(NamedTuple):

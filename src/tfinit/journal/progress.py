@@ -20,6 +20,8 @@ _ACTIONS: dict[str, Action] = {"Creat": "create", "Modif": "update", "Destr": "d
 # Most output has none of these, and is not even split into lines. -json has them in `@message`.
 _CUES = re.compile(rb": (?:Creat|Modif|Destr|Refreshing state|Provisioning with)")
 _ENDINGS = (b" complete! ", b"Error: ")
+_STREAMS = b". Output will stream here."
+_SERVERS_RUN = re.compile(rf"Running apply in .{{1,80}}{re.escape(_STREAMS.decode())}")
 _REPLACES_TAINT = (b" is tainted, so ", b'"reason":"tainted"')
 _TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelled", b"Two interr")
 # The engine's own words start a line, a message or an error. A provisioner's have a prefix.
@@ -90,7 +92,9 @@ class Progress:
 
     def _human(self, line: str) -> Iterator[Step | Mark]:
         subject = _SUBJECT.match(line)
-        if subject and (verb := _VERB.fullmatch(line, subject.end())) and not self._over:
+        if _SERVERS_RUN.match(line) and not (self._steps or self._old_ids or self._over):
+            yield "server"
+        elif subject and (verb := _VERB.fullmatch(line, subject.end())) and not self._over:
             kind, word = next(pair for pair in verb.groupdict().items() if pair[1])
             key, value = verb.groups()[-2:]
             if key and not value.endswith("]"):  # a newline in an ID, which can forge lines
@@ -144,7 +148,7 @@ class Progress:
 
 
 def _is_of_interest(text: bytes) -> bool:
-    return bool(_CUES.search(text)) or any(words in text for words in _ENDINGS)
+    return bool(_CUES.search(text)) or any(words in text for words in (*_ENDINGS, _STREAMS))
 
 
 def _is_quoted(line: str) -> bool:

@@ -197,7 +197,7 @@ class RecordedRun(Case):
             await self.save()
         elif not self.dry_run:
             await off_loop(self._store.retire, self._name, self._to_store())
-        could_check = run.locking and not run.backend_guessed
+        could_check = run.locking and not run.backend_guessed and lock.why is not Why.SERVERS_RUN
         return not lock.remains and not (lock.word == "unchecked" and could_check)
 
     async def _end_children(self) -> bool:
@@ -206,6 +206,8 @@ class RecordedRun(Case):
         return not keeps_children(self._store, self._record, self._signs)
 
     async def _settle(self, accepted: bool) -> LockStatus:
+        if self.run.executes == "server":
+            return LockStatus("unchecked", Why.SERVERS_RUN)
         if not self.run.locking and self._life.condition == "unsure" and not accepted:
             return LockStatus("unknown", Why.TAKES_NONE_BUT_MAY_LIVE)
         if not self.run.locking:

@@ -122,6 +122,9 @@ class WatchedRun(Case):
         run, engine, above = self.run, self.engine, self._runs.above
         if engine.locating:  # its backend may be another than the one that we have
             return
+        if engine.workers and not run.seen_on:
+            engine.note(seen_on="here")
+            run = self.run
         self.access = engine.access
         self.policy = stricter(engine.policy, self._settings.unlock, self._settings.unlock_above)
         # Only a read that could leave a lock is worth finishing once it is of no use.
@@ -287,7 +290,7 @@ class WatchedRun(Case):
         audit = self.audit(await self._read_journal(), store)
         await audit.before_release(self.policy == "safe")
         self.publish()
-        why = why_unchecked(run, troubled)
+        why = Why.SERVERS_RUN if self.run.executes == "server" else why_unchecked(run, troubled)
         if not (why or troubled or was_command or run.probe_id):
             why = await wait_for_quiet(self, stop)
         lock = LockStatus("unchecked", why) if why else await self._settle_lock()

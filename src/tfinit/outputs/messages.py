@@ -19,6 +19,9 @@ _NO_LOSS = "there is no sign of a loss, but"
 _UNTRACKED = "resources may be untracked"
 _UNSEARCHED = "tfinit has not been able to look for errored.tfstate in the run's directory. "
 _UNSEARCHED += "If there is one, the upload failed"
+_LOOK_THERE = "Look at the workspace's runs on the server"
+_MAY_HAVE_MOVED = "If it was moving, making or deleting a state, that may be half done. Check each "
+_MAY_HAVE_MOVED += "state that it used, in the old backend and the new, before you run it again"
 _NO_JOURNAL: dict[NoJournal | None, str] = {None: "", "off": ", because the shield is off"}
 _NO_JOURNAL["bypassed"] = ", because the engine was not called through the shield's link on PATH"
 
@@ -44,6 +47,8 @@ def lock_line(verdict: Verdict) -> str:
     line = f"lock {word}" if word == "free" else f"lock {word}: {why}"
     if kind_of(reason) is Why.WOULD_RELEASE:
         return f"lock {why.removeprefix('it ')}"
+    if verdict.lock.remains and not verdict.run.executes:
+        return f"{line}. It may be the server's, for a run that is going on. {_LOOK_THERE}"
     if not manual:
         return line
     # Under `--unlock never`, accepting the run would not release its lock either.
@@ -85,6 +90,15 @@ def why(run: Run, is_final: bool = True) -> str:
             return ""
         case Cause.UPLOAD_FAILED:
             return "the upload failed"
+        case Cause.LEFT_TO_SERVER if run.executes:
+            return f"the run executes on the server, and may be going on there. {_LOOK_THERE}"
+        case Cause.LEFT_TO_SERVER:
+            unsure = "tfinit cannot tell whether it executes on the server"
+            return f"{ending} here, but {unsure}. If so, it may be going on there. {_LOOK_THERE}"
+        case Cause.FAILED_ON_SERVER:
+            return f"the run executes on the server, and its client has failed. {_LOOK_THERE}"
+        case Cause.MAY_HAVE_MOVED:
+            return f"{ending}. {_MAY_HAVE_MOVED}"
         case Cause.NOTHING_LOST:
             return f"{ending}, but its journal shows no resource at risk"
         case Cause.NEXT_PLAN_SHOWS if run.operation == "test":
@@ -152,7 +166,8 @@ def say(verdict: Verdict) -> None:
 
 def say_state(verdict: Verdict) -> None:
     cause, lock_is_ok = verdict.risk.cause, verdict.calm or not verdict.lock.remains
-    is_calm = cause is Cause.NONE or (lock_is_ok and cause in (Cause.NO_SIGN, Cause.FAILED_UNSEEN))
+    harmless = Cause.NO_SIGN, Cause.FAILED_UNSEEN, Cause.FAILED_ON_SERVER
+    is_calm = cause is Cause.NONE or (lock_is_ok and cause in harmless)
     level, label = "info" if is_calm else "error", verdict.run.state_label
     log.emit(level, cast(Code, f"state_{verdict.state}"), state_line(verdict), **label)
     for line in resource_lines(verdict.run):

@@ -16,7 +16,7 @@ from tfinit.core.holder import Holder, is_id
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.reasons import Detailed, Why
-from tfinit.core.run import IdProof, NoJournal, Record, Run
+from tfinit.core.run import Host, IdProof, NoJournal, Record, Run
 from tfinit.core.untracked import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.core.verdict import LockStatus, Verdict
 
@@ -104,12 +104,13 @@ _RUN = _table(
     ("interrupts", _whole(0, 2**31)),
     ("status", _optional(_whole(0, 2**16))),
     ("why_no_journal", _optional(_one_of(NoJournal))),
+    ("seen_on", _optional(_one_of(Host))),
     ("unlocked", _optional(_SWITCH)),
     ("locking detailed_exit_code backend_guessed clock_stepped contested unlock_sent", _SWITCH),
     ("lost_providers left_providers read_only unsearched adds_nothing overruled", _SWITCH),
 )
 # These fields joined format 2 later, so a record may lack them.
-_RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None}
+_RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None, "seen_on": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
 _UNTRACKED_UNLESS_GIVEN |= {"were_absent": False}
