@@ -9,16 +9,18 @@ from typing import Any
 import click
 
 from tfinit import __version__
-from tfinit.cli import launch
+from tfinit.cli import launch, local_paths, no_effect
 from tfinit.cli.configure import configure
 from tfinit.core import options
-from tfinit.core.settings import BadInput, Settings
+from tfinit.core.settings import BadInput, Settings, bare, split_list
 from tfinit.core.stop import Stop
 from tfinit.init.supervisor import Supervisor
 from tfinit.shield.inherited import left_for_those_below
-from tfinit.system import host
+from tfinit.system import host, log
 
 SHARED = [*options.STOPPING, *options.RESULTS]
+# An ENTRYPOINT or an alias may put these before any subcommand, so they are no cause for a warning.
+EVERYWHERE = ("log_format", "verbose", "quiet", "engine", "grace", "reserve", "report")
 
 EXAMPLE = "tfinit --grace 30s -- ./deploy.sh    # or set its variable, TFINIT_GRACE"
 
@@ -99,17 +101,27 @@ class Main(click.Group):
 def cli(ctx: click.Context, /, install: str | None, **_: Any) -> None:
     if ctx.invoked_subcommand and "install" in _typed(ctx):
         raise click.UsageError("--install runs no command; write it like: tfinit --install /tools")
-    if install and not ctx.invoked_subcommand:
+    if install and bare(install) and not ctx.invoked_subcommand:
         from tfinit.cli.install import into
 
-        into(os.path.expanduser(install))
+        into(local_paths.absolute(install, False, "--install", host.own_environ()))
     elif not ctx.invoked_subcommand:
         raise click.UsageError("no command to run; write it like: tfinit -- terraform apply")
 
 
-def _settings() -> Settings:
-    context = click.get_current_context()
-    settings = configure(_typed(context), host.own_environ(), "subcommand")
+def _settings(used: Iterable[str] | None = None) -> Settings:
+    """``used``: the options that have an effect, if those are not all of the subcommand's."""
+    context, environ = click.get_current_context(), host.own_environ()
+    typed = _typed(context)
+    settings = configure(typed, environ, "subcommand")
+    no_effect.of_flags(typed, {*EVERYWHERE, *(used or context.params)}, context.info_name or "")
+    if cause := no_effect.why_no_leases(settings, environ):
+        # A command that tfinit has printed names the one place where its run is recorded.
+        if context.info_name == "prestop" or ("state_dir" in typed and "records" not in typed):
+            settings = no_effect.with_usable_records(settings, environ)
+        else:
+            line = f"--records kubernetes: {cause}. For the runs that began here, "
+            log.warning("records_unavailable", line + "set --records directory")
     context.with_resource(left_for_those_below(settings.passed_down))  # a hook may call tfinit
     return settings
 
@@ -136,7 +148,7 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     """Stop this container's engines, as a preStop hook."""
     from tfinit.init import prestop
 
-    settings = _settings()
+    settings = _settings(["pid"] if wait_only else None)
     if pid is None and not host.in_container():
         problem = "outside a container, prestop needs to be told what to stop"
         raise BadInput(f"{problem}; write it like --pid 1234")
@@ -162,7 +174,7 @@ def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
     settings = _settings()
     own = status.own_state(settings)
     store = status.store_for(settings, "recover", own)
-    words = [word for given in accept for word in given.replace(",", " ").split() or [""]]
+    words = [word for given in accept for word in split_list(given) or [""]]
     accepted = set(map(str.lower, words))
     if accepted - {"all"}:
         known = {row["id"] for row in status.rows(store, settings) + status.warnings(store)}
@@ -192,6 +204,8 @@ def check(manifests: tuple[str, ...], as_json: bool) -> int:
     """Find pod settings that defeat a graceful stop. - reads stdin."""
     from tfinit.check import rules as check
 
+    no_effect.of_flags(_typed(click.get_current_context()), (), "check")
+    no_effect.of_variables(options.suspects(os.environ), os.environ)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:

@@ -1,15 +1,13 @@
 """How the options' values, and what a tfinit above has passed down, become ``Settings``."""
 
-import os
 from collections.abc import Mapping
 from math import inf
 
-from tfinit.core import limits, options
+from tfinit.core import options
 from tfinit.core.hints import Any
-from tfinit.core.settings import BadInput, Settings, parse_duration, stricter
+from tfinit.core.settings import BadInput, Settings, bare, parse_duration, split_list, stricter
 from tfinit.shield.inherited import PASSED_DOWN, Above
 from tfinit.system import log, tree
-from tfinit.system.threads import briefly
 
 PLATFORM_GRACE = (
     "ARGO_TERMINATION_GRACE_PERIOD_SECONDS",
@@ -19,6 +17,7 @@ PLATFORM_GRACE = (
 # What a tfinit takes from the one above it, unless it is given a value of its own.
 TAKEN = {"subcommand": [], "shield": PASSED_DOWN.split()}
 TAKEN["init"] = ["unlock", "records", "state_dir", "no_early_probe", "engine"]
+MAY_HAVE_NO_EFFECT = {"reserve", "hook_timeout", "no_shield", "records"}
 
 
 def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -> Settings:
@@ -30,9 +29,11 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
     for name in ("hook", "on_run", "report"):
         if _is_for_tfinit_above(options.variable_of(name), given.get(name), environ, above):
             del given[name]
-    for name in ("report", "state_dir", "plugin_cache"):
-        source = f"--{name.replace('_', '-')}" if name in typed else options.variable_of(name)
-        given[name] = _checked_path(given.get(name), name == "report", source)
+    sources = {
+        name: _source_of(name, typed) for name in given if name in typed or name not in taken
+    }
+    given |= _read_with_the_disk(given, sources, environ)
+    given["engine"] = tuple(glob for one in given.get("engine", ()) for glob in split_list(one))
     chosen = {name: given[name] for name in Settings._fields if given.get(name) is not None}
     chosen.setdefault("grace", _platform_grace(environ))
     if (reserve := chosen.get("reserve", 0)) >= (grace := chosen["grace"] or inf):
@@ -42,38 +43,56 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
                 f"the engines no time; write it like --reserve {grace / 4:g}s"
             )
         del chosen["reserve"], given["reserve"]  # it was meant for a longer grace period
-    settings = Settings(**chosen)
+    settings, suspects = Settings(**chosen), options.suspects(environ)
+    if suspects or given.keys() & MAY_HAVE_NO_EFFECT:  # a plain launch is spared the import
+        from tfinit.cli import no_effect
+
+        no_effect.of_variables((name for name in suspects if not above.saw(name)), environ)
+        new = {name: one for name, one in sources.items() if name in typed or not above.had(one)}
+        no_effect.of_combinations(given | chosen, new if role == "init" else {})
+        if role != "subcommand" and "records" in given:
+            settings = no_effect.with_usable_records(settings, environ)
+            given["records"] = settings.records
     is_set = {name: value for name, value in given.items() if value}
     group = settings.group or "TINI_KILL_PROCESS_GROUP" in environ
     strictest = stricter(settings.unlock, above.strictest)
     return settings._replace(
         shield=False if given.get("no_shield") else settings.shield,
-        engines=tuple(given.get("engine") or ()),
+        engines=given["engine"],
         rewrites=dict(given.get("rewrite") or ()),
         group=group and not given.get("single_child"),
         recovers_all="state_dir" in typed or "state_dir" not in taken,
         unlock_above=above.strictest,
         home=above.home,
-        passed_down=above.extended(above.options | is_set, strictest),
+        passed_down=above.extended(above.options | is_set, suspects, strictest),
     )
 
 
-def _checked_path(text: str | None, is_file: bool, source: str) -> str | None:
-    if not text:
-        return None
-    path = os.path.expanduser(text)
-    # Its volume may hang, and then the path gets the benefit of the doubt.
-    is_wrong = briefly(limits.ANSWER, os.path.isdir if is_file else os.path.isfile, path)
-    if is_wrong or (is_file and path.endswith("/")):
-        what, example = ("a file", "report.json") if is_file else ("a directory", "/var/lib/tfinit")
-        raise BadInput(f"{source}: {text!r} is not {what}; write it like {example}")
-    return os.path.abspath(path)
+def _source_of(name: str, typed: Mapping[str, Any]) -> str:
+    return f"--{name.replace('_', '-')}" if name in typed else options.variable_of(name)
+
+
+def _read_with_the_disk(
+    given: Mapping[str, Any], sources: Mapping[str, str], environ: Mapping[str, str]
+) -> dict[str, str | None]:
+    """What a tfinit above has passed down has no source, and has been read already."""
+    found: dict[str, str | None] = {}
+    for name in filter(sources.get, ("report", "state_dir", "plugin_cache", "hook", "on_run")):
+        from tfinit.cli import local_paths
+
+        if not bare(text := given[name]):
+            found[name] = None
+        elif name in ("hook", "on_run"):
+            found[name] = local_paths.shell_line(text)
+        else:
+            found[name] = local_paths.absolute(text, name == "report", sources[name], environ)
+    return found
 
 
 def _platform_grace(environ: Mapping[str, str]) -> float | None:
     for name in filter(environ.get, PLATFORM_GRACE):
         try:
-            return parse_duration(environ[name]) or None
+            return parse_duration(bare(environ[name])) or None
         except ValueError as error:  # the user has not written it, so it is no reason to refuse
             log.warning("setting_ignored", f"ignoring {name}: {error}")
     return None

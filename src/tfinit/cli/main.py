@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from tfinit.core.hints import NoReturn
-from tfinit.core.settings import BadInput
+from tfinit.core.settings import BadInput, split_list
 from tfinit.engines import names
 from tfinit.system import log, spawn
 
@@ -30,7 +30,7 @@ def main(called: str, is_our_link: bool, blocked: frozenset[int]) -> NoReturn:
 
 
 def _dispatch(called: str, is_our_link: bool, arguments: list[str], blocked: frozenset[int]) -> int:
-    globs = os.environ.get("TFINIT_ENGINE", "").replace(",", " ").split()
+    globs = split_list(os.environ.get("TFINIT_ENGINE", ""))
     if sys.argv[0] == names.PLUGIN_CACHE:
         from tfinit.init import plugin_cache
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tfinit.core import settings
 from tfinit.core.hints import Any, Literal, NamedTuple
-from tfinit.core.settings import BadInput
+from tfinit.core.settings import BadInput, bare, split_list
 
 
 class Value(NamedTuple):
@@ -12,6 +12,7 @@ class Value(NamedTuple):
     parse: Callable[[str], Any]  # raises ValueError, with an example
     words: tuple[str, ...] = ()  # to complete
     multiple: bool = False
+    is_verbatim: bool = False  # what it means depends on the disk, so it is read later
 
 
 Kind = Value | Literal["flag", "count"]
@@ -28,9 +29,10 @@ class Option(NamedTuple):
     def read(self, text: str, source: str | None = None) -> Any:
         try:
             if isinstance(self.kind, Value):
-                return self.kind.parse(text)
-            is_count = self.kind == "count" and text.isdecimal()
-            return int(text) if is_count else settings.parse_switch(text)
+                return self.kind.parse(text if self.kind.is_verbatim else bare(text))
+            word = bare(text)
+            is_count = self.kind == "count" and word.isdecimal()
+            return int(word) if is_count else settings.parse_switch(word)
         except ValueError as error:
             raise BadInput(f"{source or self.spellings[0]}: {error}") from None
 
@@ -62,7 +64,7 @@ def _section(title: str, *rows: tuple[str, Kind, str]) -> list[Option]:
 _AS_TINI, POLICY = "As in tini and dumb-init", _one_of(*settings.POLICIES)
 _LIMIT = Value("DURATION", settings.parse_limit)
 _DURATION = Value("DURATION", settings.parse_duration)
-_FILE, _DIR = Value("FILE", str), Value("DIR", str)  # what is at a path is checked later
+_FILE, _DIR, _CMD = (Value(name, str, is_verbatim=True) for name in ("FILE", "DIR", "CMD"))
 _SIGNAL = Value("SIGNAL", settings.parse_signal)
 _GLOBS = Value("GLOB", str, multiple=True)
 _CODES = Value("CODE", settings.parse_exit_code, multiple=True)
@@ -83,8 +85,8 @@ RESULTS = _section(
     ("--assume-dead-after", _LIMIT, "Call a run dead after this silence."),
     ("--records", _one_of("directory", "kubernetes"), "Where run records live."),
     ("--state-dir", _DIR, "Keep records here (~/.local/state/tfinit)."),
-    ("--hook", Value("CMD", str), "Run this with sh -c before exiting."),
-    ("--on-run", Value("CMD", str), "Run this for each run released or needing attention."),
+    ("--hook", _CMD, "Run this with sh -c before exiting."),
+    ("--on-run", _CMD, "Run this for each run released or needing attention."),
     ("--hook-timeout", _LIMIT, "Kill either after this long (10s)."),
     ("--report", _FILE, "Write the outcome here as JSON."),
     ("--log-format", _one_of("text", "json"), "The format of the log on stderr."),
@@ -108,15 +110,27 @@ INIT = _section(
     ("--rewrite -r", _REWRITES, "Pass one signal on as another; 0 drops it."),
 )
 ALL = [*STOPPING, *RESULTS, *COMMAND, *INIT]
+VARIABLES = {option.variable for option in ALL if option.variable} | {"TFINIT_INSTALL"}
+_ENDINGS = tuple(variable.removeprefix("TFINIT") for variable in VARIABLES)
+
+
+def suspects(environ: Mapping[str, str]) -> list[str]:
+    """The variables that may be misspelt ones of ours. Every launch asks, so this is crude."""
+    found = []
+    for name in environ.keys() - VARIABLES:
+        upper = name.upper()
+        if "TFINIT" in upper or (upper.endswith(_ENDINGS) and "I" in upper[:6]):
+            found.append(name)
+    return sorted(name for name in found if bare(environ[name]))
 
 
 def from_variables(environ: Mapping[str, str], typed: Mapping[str, Any] = {}) -> dict[str, Any]:
     """The options' values. One that was ``typed`` wins, and its variable is not even read."""
     given = dict(typed)
     for option in ALL:
-        if option.name not in given and (text := environ.get(option.variable or "")):
+        if option.name not in given and (text := environ.get(option.variable or "")) and bare(text):
             if isinstance(option.kind, Value) and option.kind.multiple:
-                words = text.replace(",", " ").split()
+                words = split_list(text)
                 given[option.name] = tuple(option.read(word, option.variable) for word in words)
             else:
                 given[option.name] = option.read(text, option.variable)
@@ -126,7 +140,7 @@ def from_variables(environ: Mapping[str, str], typed: Mapping[str, Any] = {}) ->
 def log_style(given: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[int, bool]:
     """The verbosity, and whether the log is JSON."""
     verbosity = 0 if given.get("quiet") else 1 + int(given.get("verbose") or 0)
-    if verbosity == 1 and (text := environ.get("TINI_VERBOSITY", "").strip()):
+    if verbosity == 1 and (text := bare(environ.get("TINI_VERBOSITY", ""))):
         if not text.isdecimal():
             raise BadInput(f"TINI_VERBOSITY: {text!r} is not a number; write it like 2")
         verbosity = int(text)

@@ -47,6 +47,34 @@ class Settings(NamedTuple):
     rewrites: Mapping[int, int] = {}
 
 
+_CLOSING_QUOTE = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+_UNSEEN = " \t\r\n\u00a0\u202f\u200b\ufeff"
+
+
+def bare(text: str) -> str:
+    """A value without the quotes, blanks and comment that an env file or a template leaves."""
+    text = text.strip(_UNSEEN)
+    if "#" in text and unquoted(text) is None:  # but "Build #12" is a folder
+        text = re.sub(r"(^|\s)#(\s.*|[A-Za-z#][^/]*)?$", "", text).strip(_UNSEEN)
+    while (inner := unquoted(text)) is not None:
+        text = inner.strip(_UNSEEN)
+    return text
+
+
+def unquoted(text: str) -> str | None:
+    """What is inside, if the whole text is in one pair of quotes."""
+    closing = _CLOSING_QUOTE.get(text[:1])
+    return text[1:-1] if closing and text.find(closing, 1) == len(text) - 1 > 0 else None
+
+
+def split_list(text: str) -> list[str]:
+    """At commas and spaces. A template writes a list in brackets."""
+    text = bare(text)
+    if text[:1] == "[" and text.rfind("[") == 0 and text.find("]") == len(text) - 1:
+        text = text[1:-1]
+    return list(filter(None, map(bare, text.replace(",", " ").split())))
+
+
 _YEAR = 365 * 24 * 3600
 _PART = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*) *"
 _UNITS = dict.fromkeys(("ms", "msec"), 0.001)
@@ -111,9 +139,9 @@ def parse_exit_code(text: str) -> int:
 
 def parse_switch(text: str) -> bool:
     word = text.strip().lower()
-    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if word not in ("1", "true", "yes", "y", "on", "0", "false", "no", "n", "off"):
         raise ValueError(f"{text!r} is neither on nor off; write it like true or false")
-    return word in ("1", "true", "yes", "on")
+    return word in ("1", "true", "yes", "y", "on")
 
 
 def signal_name(number: int) -> str:

@@ -6,6 +6,7 @@ its nearest ancestor that has one, before it starts anything. The file holds no 
 
     TFINIT_NAME      the value of an option, spelled as its variable would be
     was TFINIT_NAME  a checksum of that variable, by which we see whether a script has changed it
+    saw NAME         a variable that is no option's, of which it has warned if there was cause
     strictest        the strictest --unlock of that tfinit and those above it
     user, mounts     where it runs, since its paths may mean nothing elsewhere
     HOME and others  the variables that say where the default state directory is
@@ -18,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from tfinit.core import options
 from tfinit.core.hints import Any
 from tfinit.core.process import Process
-from tfinit.core.settings import POLICIES, Policy
+from tfinit.core.settings import POLICIES, Policy, bare
 from tfinit.system import attempt, host, log, tree
 
 PASSED_DOWN = """grace reserve engine unlock no_early_probe assume_dead_after records state_dir
@@ -43,7 +44,7 @@ class Above:
         self.home = {name: source[name] for name in HOME if name in source}
         names = [name for name in PASSED_DOWN.split() if has_our_mounts or name != "state_dir"]
         variables = [options.variable_of(name) for name in names]
-        kept = [one for one in variables if not environ.get(one) or self.had(one)]
+        kept = [one for one in variables if not bare(environ.get(one, "")) or self.had(one)]
         kept.append("TFINIT_NO_EARLY_PROBE")  # a script cannot switch that off
         self.options = options.from_variables({one: self._left.get(one, "") for one in kept})
 
@@ -51,12 +52,18 @@ class Above:
         """Whether that variable, which is set here, had the same value there."""
         return self._left.get(f"was {variable}") == _checksum(self._environ[variable])
 
-    def extended(self, given: Mapping[str, Any], strictest: Policy) -> dict[str, str]:
+    def saw(self, suspect: str) -> bool:
+        return f"saw {suspect}" in self._left
+
+    def extended(
+        self, given: Mapping[str, Any], suspects: list[str], strictest: Policy
+    ) -> dict[str, str]:
         """What we leave in our turn."""
         values = {name: given[name] for name in PASSED_DOWN.split() if given.get(name)}
         ours = {options.variable_of(name): _spelled(value) for name, value in values.items()}
         variables = filter(self._environ.get, (option.variable or "" for option in options.ALL))
         ours |= {f"was {one}": _checksum(self._environ[one]) for one in variables}
+        ours |= {f"saw {name}": "" for name in suspects}
         where = {"user": str(os.getuid()), "mounts": host.mounts_of(os.getpid())}
         return ours | where | self.home | {"strictest": strictest}
 

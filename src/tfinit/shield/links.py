@@ -31,6 +31,10 @@ def _shielded(call: Call, needs_own_link: bool, settings: Settings, cleanup: Exi
     (command, *arguments), env = call[0], dict(call[1])
     found = _engines_in(lookup.folders_on_path(env), settings.engines)
     engines = [name for name, path in found.items() if not lookup.is_tfinit(path)]
+    if settings.shield and not (found or needs_own_link):
+        line = "--shield finds no engine on PATH. One that is installed later, or called by its "
+        line += "path, gets no journal unless it is run like: tfinit terraform apply"
+        log.warning("shield_unavailable", line)
     if not (engines or needs_own_link):
         return call
     if not host.sees_processes:
