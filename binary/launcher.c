@@ -1,5 +1,6 @@
 /* The main of the single file: start the Python that is frozen into it, and call tfinit. */
 #include <Python.h>
+#include <fcntl.h>
 #include <nss.h>
 #include <openssl/crypto.h>
 #include <signal.h>
@@ -7,6 +8,7 @@
 #include <sys/inotify.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 
 extern const struct _frozen tfinit_modules[];
 PyObject *PyInit__contextvars(void), *PyInit__ctypes(void), *PyInit__json(void), *PyInit__ssl(void),
@@ -67,7 +69,16 @@ int main(int argc, char **argv) {
     /* Even so it would obey PYTHONEXECUTABLE, and remove __PYVENV_LAUNCHER__. */
     char **given = environ, *none[] = {NULL};
     environ = none;
+    /* Python will not start with a directory as a standard stream, so it finds that one closed. */
+    int aside[3];
+    for (int fd = 0; fd < 3; fd++) {
+        struct stat file;
+        aside[fd] = !fstat(fd, &file) && S_ISDIR(file.st_mode) ? fcntl(fd, F_DUPFD, 3) : -1;
+        if (aside[fd] >= 0) close(fd);
+    }
     check(Py_InitializeFromConfig(&config));
+    for (int fd = 0; fd < 3; fd++)
+        if (aside[fd] >= 0) dup2(aside[fd], fd), close(aside[fd]);
     environ = given;
     PyObject *posix = PyImport_ImportModule("posix"); /* it has made its copy by now */
     PyObject *copy = posix ? PyObject_GetAttrString(posix, "environ") : NULL;

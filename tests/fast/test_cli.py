@@ -187,3 +187,8 @@ def test_the_quick_parser_takes_every_option_and_leaves_the_subcommands():
 def test_only_the_single_file_can_install_itself(tfinit, tmp_path):
     done = tfinit("--install", "tools")
     assert (done.returncode, "make binary" in done.stderr) == (125, True)
+
+
+@pytest.mark.xfail(strict=True, reason="Python itself refuses to start; the single file does not")
+def test_a_directory_as_input_is_the_commands(start):
+    assert start("sh", "-c", f"exec {TFINIT} true < /").wait() == 0

@@ -117,6 +117,40 @@ def test_the_command_gets_the_environment_and_the_mask_unchanged(dist, start):
         assert pair[0].log.read_bytes() == pair[1].log.read_bytes()
 
 
+@pytest.mark.parametrize("fd", [0, 1, 2])
+def test_a_directory_as_a_standard_stream_is_the_commands(dist, start, tmp_path, fd):
+    script = f"exec {dist}/tfinit sh -c '[ -d /dev/fd/{fd} ] && exit 7' {fd}<{tmp_path}"
+    running = start("sh", "-c", script)
+    assert (running.wait(), running.output()) == (7, "")
+
+
+@pytest.fixture
+def without_dev(dist, start):
+    """Starts the single file as PID 1, with an empty /dev."""
+    setup = "sh", "-c", 'mount -t tmpfs none /dev && exec "$@"', "-", dist / "tfinit"
+    return lambda *words, start=start: start(*setup, *words, namespace=True)
+
+
+def test_with_no_dev_null_the_command_runs_and_finds_its_closed_input_closed(without_dev, dist):
+    inner = f"exec {dist}/tfinit sh -c '[ -e /proc/self/fd/0 ] || exit 7' <&-"
+    running = without_dev("sh", "-c", inner)
+    assert (running.wait(), running.output()) == (7, "")
+
+
+@pytest.mark.only_from("all")
+def test_with_no_dev_null_an_apply_is_stopped(without_dev, site):
+    running = without_dev("-v", site.engine, *APPLY, start=site.start).holding()
+    assert running.canaries()
+    assert (running.signal().wait(), running.interrupts()) == (1, 1)
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
+
+
+@pytest.mark.xfail(strict=True, reason="a job still opens /dev/null for its input")
+def test_with_no_dev_null_the_hook_runs(without_dev):
+    running = without_dev("--hook=echo ran", "true")
+    assert (running.wait(), running.output()) == (0, "ran\n")
+
+
 @pytest.mark.parametrize("kind", roots.KINDS)
 def test_it_stops_an_apply_as_pid_1_with_any_uid_in_a_read_only_root(podman, make_site, kind):
     site = make_site()

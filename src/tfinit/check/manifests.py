@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
@@ -40,7 +39,7 @@ def mappings(value: Any) -> list[dict[str, Any]]:
 def read(path: str) -> list[dict[str, Any]]:
     """Raises ValueError, with the reason."""
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(LARGEST + 1)
     except OSError as error:
         raise ValueError(error.strerror) from None

@@ -11,7 +11,9 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tfinit.core.hints import NoReturn
-from tfinit.system.posix import CATCHABLE, restore_limit
+from tfinit.system.posix import CATCHABLE, attempt, restore_limit
+
+USUAL_DESCRIPTORS = 1024  # the limit that most processes have
 
 
 def fork(child: Callable[[], int | None]) -> int:
@@ -98,18 +100,29 @@ def exit_code(status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
+def open_null() -> int:
+    """/dev/null; or, in a root that has none, a pipe that is at its end and takes no writes."""
+    try:
+        return os.open(os.devnull, os.O_RDWR)
+    except OSError:
+        reader, writer = os.pipe()
+        os.close(writer)
+        return reader
+
+
 def fill_standard_descriptors() -> None:
     """Keep our own files out of a closed 0, 1 or 2. The command still finds it closed."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+    while (fd := open_null()) <= 2:
         pass
     os.close(fd)
 
 
 def close_all_but(keep: Collection[int]) -> None:
     """In a fork: let go of everything, or a pipe's reader would wait for us too."""
-    null = os.open(os.devnull, os.O_RDWR)
+    null = open_null()
     for fd in (0, 1, 2):
         os.dup2(null, fd)
-    for fd in map(int, os.listdir("/dev/fd")):
+    listed = attempt(os.listdir, "/dev/fd") or attempt(os.listdir, "/proc/self/fd")
+    for fd in map(int, listed) if listed else range(USUAL_DESCRIPTORS):
         if fd > 2 and fd not in keep:
             os.closerange(fd, fd + 1)
