@@ -131,6 +131,32 @@ CASES = {
     "a limit is a request": (pod({"resources": {"limits": {"memory": 10**9}}}), []),
     "unrelated": (pod({"command": ["sh", "-c", "echo terraform"], "resources": None}), []),
     "a lookalike image": (pod({"image": "terraform-docs", "command": None, "resources": None}), []),
+    "Terrakube": (pod({"image": "azbuilder/executor:2.29.0", "command": None}), ["no-tfinit"]),
+    "a mirror of it": (
+        pod({"image": "example.com:5000/azbuilder/executor@sha256:0a", "command": None}),
+        ["no-tfinit"],
+    ),
+    "an agent": (pod({"image": "hashicorp/tfc-agent", "command": None}), ["no-tfinit"]),
+    "another executor": (pod({"image": "example.com/kaniko/executor", "command": None}), []),
+    "a misspelt variable": (pod({"env": env(TFINIT_STATEDIR="/data")}), ["unknown-variable"]),
+    "one in a script": (pod(shell("TFINIT_SHEILD=1 exec tfinit x")), ["unknown-variable"]),
+    "a Service's variable": (pod({"env": env(TFINIT_PORT="80")}), []),
+    "two words in one item": (
+        pod({"command": ["tfinit", "--grace=9", "--unlock never", "x"]}),
+        ["bad-setting"],
+    ),
+    "a bad switch": (pod({"env": env(TFINIT_SHIELD="maybe")}), ["bad-setting"]),
+    "a switch as YAML has it": (pod({"env": env(TFINIT_SHIELD=True)}), []),
+    "state in a bucket": (pod({"env": env(TFINIT_STATE_DIR="s3://state")}), ["bad-setting"]),
+    "values with quotes left in": (
+        pod(
+            PLAIN | mounted("/data") | {"env": env(TFINIT_GRACE="'9'", TFINIT_STATE_DIR='"/data"')},
+            volumes=CLAIM,
+        ),
+        [],
+    ),
+    "state in the image's home": (pod({"env": env(TFINIT_STATE_DIR="$HOME/state")}), []),
+    "state in a known home": (pod({"env": env(HOME="/h", TFINIT_STATE_DIR="~/s")}), ["state-dir"]),
     "a waiting sidecar": (
         pod({"command": None, "resources": None} | pre_stop("tfinit", "prestop", "--wait-only")),
         [],
@@ -180,7 +206,36 @@ STEP = {
     "script": "#!/bin/sh\nexec tofu apply",
     "computeResources": MEMORY["resources"],
 }
+SAFE = SLOW | {"command": ["tfinit", "--grace=9", "terraform", "apply"]}
+
+
+def job(container=(), volumes=(), **spec):
+    template = {"spec": pod(container, restartPolicy="Never", volumes=list(volumes))["spec"]}
+    return [custom("batch/v1", "Job", template=template, **spec)]
+
+
 ELSEWHERE = {
+    "a Job, which retries by default": (job(), ["no-records"]),
+    "one that does not": (job({"env": env(TFINIT_UNLOCK="own")}, backoffLimit=0), []),
+    "one with Leases": (job(LEASES), []),
+    "one with a volume": (job(STATE | mounted("/data"), CLAIM), []),
+    "one whose home is a volume": (job(mounted("/home/runner"), CLAIM), []),
+    "one whose home is an emptyDir": (job(mounted("/home/runner"), EMPTY), ["no-records"]),
+    "one with settings out of sight": (job({"envFrom": [{}]}), []),
+    "one that only plans": (job({"command": ["tfinit", "--grace=9", "--", "tofu", "plan"]}), []),
+    "one that plans and applies": (
+        job({"command": ["tfinit", "--grace=9", "--", "sh", "-c", "tofu plan; tofu apply"]}),
+        ["no-records"],
+    ),
+    "one that always unlocks": (
+        job({"env": LEASES["env"] + env(TFINIT_UNLOCK="own")}),
+        ["unsafe-retry"],
+    ),
+    "a schedule": (
+        [custom("batch/v1", "CronJob", jobTemplate={"spec": job(backoffLimit=0)[0]["spec"]})],
+        ["no-records"],
+    ),
+    "Argo's retries": ([argo(container=SAFE, retryStrategy={"limit": "2"})], ["no-records"]),
     "tofu-controller's stock runner": (
         [custom("infra.contrib.fluxcd.io/v1alpha2", "Terraform")],
         ["no-tfinit", "no-memory-request"],
@@ -199,7 +254,10 @@ ELSEWHERE = {
     ),
     "a Tekton step": ([custom("tekton.dev/v1", "Task", steps=[STEP])], ["no-tfinit"]),
     "Crossplane's runtime": (crossplane("provider-terraform"), ["no-tfinit"]),
-    "that with tfinit": (crossplane("provider-opentofu", env=env(TFINIT_GRACE="30")), []),
+    "that with tfinit": (
+        crossplane("provider-opentofu", env=env(TFINIT_GRACE="30")),
+        ["no-records"],
+    ),
     "another provider's": (crossplane("provider-helm"), []),
     "Crossplane's stock runtime": (
         [custom("pkg.crossplane.io/v1", "Provider", package="x/provider-terraform:v1")],
@@ -257,7 +315,7 @@ def test_the_work_grows_in_step_with_the_input(rules, case):
 
 BAD = pod(PLAIN)
 TEXT = yaml.safe_dump(BAD)
-TEMPLATE = {"template": {"spec": BAD["spec"]}}
+TEMPLATE = {"template": {"spec": pod(PLAIN | LEASES)["spec"]}}
 SPELLINGS = {
     "json": json.dumps(BAD, indent="\t"),
     "json objects in a row": json.dumps(pod()) + "\n" + json.dumps(BAD),

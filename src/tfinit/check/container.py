@@ -8,14 +8,19 @@ from typing import Any
 from tfinit.check.command_lines import calls, is_harmless
 from tfinit.check.manifests import LARGEST, mapping, mappings, text
 from tfinit.check.workloads import RUNNER, Pod
-from tfinit.core import options, settings
+from tfinit.core import options, paths, settings
 from tfinit.engines import names
 
 LONGEST_COMMAND = 1 << 20
 LONGEST_SETTING = 1 << 12
-_IMAGES = re.compile(r"(terraform|(open)?tofu)(-runner)?|tf-runner|terragrunt|atlantis")
+_TOOL, _ROLE = "(terraform|(open)?tofu|terragrunt|atlantis)", "(runner|executor|agent|worker)"
+_IMAGES = re.compile(
+    rf"(.*/)?({_TOOL}(-{_ROLE})?|{_ROLE}-{_TOOL}|(tf|tfc|terranetes)-{_ROLE}"
+    r"|(azbuilder|terrakube(-io)?)[/-]executor|terraform-operator-tftask.*)"
+)
 # In a runner's image, any other program that is called by its path is taken to run an engine.
 _UTILITIES = "cp mv ln rm ls mkdir chmod chown install cat echo tar unzip curl wget git sleep true"
+_NO_APPLY = {"plan", "destroy", "refresh", "import", "state", "test"}
 _REFERENCE = re.compile(r"\$\$|\$\(([\w.-]{1,253})\)")
 
 
@@ -40,7 +45,7 @@ class Container:
         self.env: dict[str, str | None] = {}
         for entry in mappings(spec.get("env")):  # each can refer to those before it
             self.env[text(entry.get("name"))] = self._value(entry)
-        image = posixpath.basename(text(spec.get("image"))).split("@")[0].split(":")[0]
+        repository = re.sub(r":[^/]*$", "", text(spec.get("image"))[:512].split("@")[0])
         command, args = self._words(spec.get("command")), self._words(spec.get("args"))
         pre_stop = mapping(spec, "lifecycle", "preStop")
         self._sleep = mapping(pre_stop, "sleep").get("seconds")
@@ -52,7 +57,9 @@ class Container:
         self.supervisors = [call for call in in_command if not call.has_subcommand()]
         self.hooks = [call for call in in_pre_stop if "--wait-only" not in call.argv]
         # With no `command`, the image's ENTRYPOINT is in front, and we can only go by signs.
-        signs = "tfinit" in image or any(name.startswith("TFINIT_") for name in self.env)
+        signs = "tfinit" in posixpath.basename(repository) or any(
+            name.startswith("TFINIT_") for name in self.env
+        )
         uses = [call for call in in_command if call.has_subcommand()]
         if any(call.runs_engines for call in self.calls):  # a script may ask before it applies
             uses = [call for call in uses if call.split()[1][:1] != ["status"]]
@@ -63,12 +70,40 @@ class Container:
         first = self.calls[0] if self.calls else None
         unseen = first and "/" in first.argv[0] and first.program not in _UTILITIES.split()
         unseen = unseen and first and not names.family(first.program[:255])
-        is_image = RUNNER in spec or bool(_IMAGES.fullmatch(image))
+        is_image = RUNNER in spec or bool(_IMAGES.fullmatch(repository))
         may_run_one = bool(unseen if command else not is_harmless(args))
         is_runner = is_image and not other_use and may_run_one
         self.related = self.has_tfinit or is_runner or any(call.runs_engines for call in self.calls)
+        self._verb = "" if command else next((one for one in args if one[:1] != "-"), "")
         self._given = [(call.split()[0], call.variables) for call in self.supervisors[-1:]]
         self._given += [(call.split()[0], call.variables) for call in self.hooks]
+
+    @property
+    def may_apply(self) -> bool:
+        """It does not if all the engine commands that the manifest shows are others."""
+        inner = [one for call in self.supervisors for one in calls(call.split()[1])]
+        engines = [call for call in self.calls + inner if call.runs_engines]
+        if not engines:
+            return self._verb not in _NO_APPLY
+        return not all(set(call.argv) & _NO_APPLY and "apply" not in call.argv for call in engines)
+
+    @property
+    def flags(self) -> list[str]:
+        return [name for flags, _ in self._given for name in flags]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """With a stand-in for each value that is out of sight."""
+        found = {name: "?" if value is None else value for name, value in self.env.items()}
+        return found | {name: one for _, given in self._given for name, one in given.items()}
+
+    def path(self, written: str) -> str | None:
+        """As tfinit would read it; None if that depends on the image. Raises ValueError."""
+        try:
+            known = {name: value for name, value in self.env.items() if value}
+            return paths.read(re.sub(r"^~(?=/|$)", "$HOME", settings.bare(written)), known)
+        except paths.Unset:
+            return None
 
     def flag(self, option: str) -> str:
         return next((flags[option] for flags, _ in self._given if flags.get(option)), "")
@@ -80,7 +115,7 @@ class Container:
             if value := flags.get(option) or variables.get(variable):
                 return None if "$" in value or "{{" in value else value[:LONGEST_SETTING]
         found = self.env.get(variable, None if self.spec.get("envFrom") else "")
-        return found and found[:LONGEST_SETTING]
+        return found and settings.bare(found[:LONGEST_SETTING])
 
     def pre_stop_sleep(self) -> float:
         """The seconds that pass before tfinit hears of the stop."""

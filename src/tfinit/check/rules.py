@@ -1,6 +1,8 @@
 """``tfinit check``: pod settings that defeat a graceful stop."""
 
 import json
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import inf
@@ -9,22 +11,25 @@ from typing import Any, NamedTuple
 from tfinit.check import manifests, workloads
 from tfinit.check.container import Allowance, Container
 from tfinit.check.manifests import mapping, mappings, text
-from tfinit.core import options
-from tfinit.core.settings import BadInput, parse_limit
+from tfinit.core import misspelt, options
+from tfinit.core.settings import BadInput, bare, parse_limit
 from tfinit.records.cluster import ACCOUNT
 from tfinit.system import log
 
 DEFAULT_GRACE = 30
+MOST_MISSPELT = 20
+_HOMES = r"(/root|/home(/[^/]+)?)(/\.local(/state(/tfinit)?)?)?"
 _READ_ONLY = {"configMap", "secret", "downwardAPI", "projected", "image"}
 _DIES_WITH_POD = {"emptyDir", "ephemeral", *_READ_ONLY}
 
-# Whether a path is good depends on the container's files, not ours.
 _WITH_VALUES = [
     option
     for option in options.ALL
     if option.variable and isinstance(option.kind, options.Value)
     if option.kind.name not in ("DIR", "FILE", "GLOB", "CMD")
 ]
+_SWITCHES = [option for option in options.ALL if option.variable and isinstance(option.kind, str)]
+_FLAGS = {word for option in options.ALL for word in option.spellings} | {"--", "--pid"}
 
 Finding = dict[str, str]  # a problem, and where it is
 
@@ -96,7 +101,7 @@ def _budget(container: Container) -> Iterator[Problem]:
         yield Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
     elif grace:
         try:
-            budget = parse_limit(grace)
+            budget = parse_limit(bare(grace))
         except ValueError as error:
             yield Problem("bad-budget", f"--grace {error}", "tfinit exits 125 at once", fits)
             return
@@ -138,6 +143,58 @@ def _settings(container: Container) -> Iterator[Problem]:
         yield Problem("no-token", problem, then, "drop automountServiceAccountToken: false")
 
 
+def _spelling(container: Container) -> Iterator[Problem]:
+    variables, refused = container.variables, "tfinit exits 125 at once"
+    for name in options.suspects(variables)[:MOST_MISSPELT]:
+        if found := misspelt.complaint(name, variables[name]):
+            yield Problem("unknown-variable", found[0], "it has no effect", found[1])
+    for flag in [one for one in container.flags if one[:2] == "--" and one not in _FLAGS][:1]:
+        fix = "correct it, and give each word an item of its own"
+        yield Problem("bad-setting", f"tfinit has no option {flag[:100]!r}", refused, fix)
+    for option in _SWITCHES if container.has_tfinit else ():
+        try:
+            if given := container.setting(option.spellings[0]):
+                option.read(given, option.variable)
+        except BadInput as error:
+            yield Problem("bad-setting", str(error), refused, "correct it")
+    for flag in ("--state-dir", "--plugin-cache", "--report") if container.has_tfinit else ():
+        try:
+            container.path(container.setting(flag) or "")
+        except ValueError as error:
+            yield Problem(
+                "bad-setting", f"{flag}: {error}", refused, "give a path in the container"
+            )
+
+
+def _retry(container: Container) -> Iterator[Problem]:
+    if not (container.pod.retries and container.has_tfinit and container.may_apply):
+        return
+    then = "the retry can make again what a stopped or killed apply has left out of the state"
+    if bare(container.setting("--unlock") or "").lower() == "own":
+        problem = "it is retried by itself, and --unlock own refuses no retry"
+        yield Problem("unsafe-retry", problem, then, "drop --unlock own")
+    records, folder = container.setting("--records"), container.setting("--state-dir")
+    is_default = folder == "" and records is not None and bare(records).lower() != "kubernetes"
+    if is_default and not _keeps_home(container):
+        problem = "it is retried by itself, and its run records die with the pod"
+        fix = "put TFINIT_STATE_DIR on a PersistentVolumeClaim, or set TFINIT_RECORDS=kubernetes"
+        yield Problem("no-records", problem, then, fix)
+
+
+def _keeps_home(container: Container) -> bool:
+    """Whether the default state directory may be on a volume that outlives the pod."""
+    env = container.env
+    if base := env.get("XDG_STATE_HOME") or (env.get("HOME") and f"{env['HOME']}/.local/state"):
+        mounts = [container.mount_at(f"{base[:4096]}/tfinit")]
+    else:  # the image says where the home is
+        mounts = [
+            mount
+            for mount in mappings(container.spec.get("volumeMounts"))
+            if re.fullmatch(_HOMES, posixpath.normpath(text(mount.get("mountPath"))[:4096]))
+        ]
+    return any(mount and container.volume_kind(mount) not in _DIES_WITH_POD for mount in mounts)
+
+
 def _shell(container: Container) -> Iterator[Problem]:
     if container.entrypoint or container.hooks:
         return
@@ -167,7 +224,10 @@ def _fs_group(container: Container) -> Iterator[Problem]:
 
 
 def _state_dir(container: Container) -> Iterator[Problem]:
-    if not container.has_tfinit or not (path := container.setting("--state-dir")):
+    path = None
+    with suppress(ValueError):  # that is another rule's finding
+        path = container.path(container.setting("--state-dir") or "")
+    if not container.has_tfinit or not path:
         return
     mount = container.mount_at(path)
     kind = container.volume_kind(mount) if mount else "container's own filesystem"
@@ -209,4 +269,4 @@ def _says(word: str, value: object) -> bool:
     return text(value)[:8].lower() == word
 
 
-_RULES = (_budget, _settings, _shell, _fs_group, _state_dir, _scratch, _memory)
+_RULES = (_budget, _settings, _spelling, _retry, _shell, _fs_group, _state_dir, _scratch, _memory)

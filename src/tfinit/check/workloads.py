@@ -20,6 +20,7 @@ class Pod(NamedTuple):
     spec: dict[str, Any]
     containers: list[dict[str, Any]]
     volumes: list[dict[str, str]]  # the kind of each by its name, in one table for each level
+    retries: bool = False  # a run that has failed is started again, with nobody asked
 
     def volume_kind(self, name: str) -> str:
         return next((level[name] for level in self.volumes if name in level), "unknown")
@@ -47,7 +48,13 @@ def pods_of(objects: list[dict[str, Any]], runtimes: set[str]) -> Iterator[Pod]:
             if not (names_one or "default" in configs):
                 yield _crossplane_runner(owner, {})
         else:
-            yield from _within(item, Pod(owner, {}, {}, [], []))
+            yield from _within(item, Pod(owner, {}, {}, [], [], _retries(kind, spec)))
+
+
+def _retries(kind: str, spec: dict[str, Any]) -> bool:
+    if kind == "Job":
+        return text(spec.get("backoffLimitPerIndex", spec.get("backoffLimit"))) != "0"
+    return kind in ("CronJob", "CronWorkflow") or spec.get("restartPolicy") == "OnFailure"
 
 
 def _name(item: dict[str, Any]) -> str:
@@ -58,7 +65,7 @@ def _name(item: dict[str, Any]) -> str:
 def _within(value: Any, around: Pod) -> Iterator[Pod]:
     """At any depth. ``around`` has what the levels above say of the pod."""
     if mappings(mapping(value, "spec").get("containers")):
-        yield _from_template(around.owner, value, around.volumes)
+        yield _from_template(around.owner, value, around.volumes)._replace(retries=around.retries)
     elif isinstance(value, list):
         for item in value:
             yield from _within(item, around)
@@ -84,6 +91,9 @@ def _narrowed(pod: Pod, level: dict[str, Any]) -> Pod:
     if period := _PERIOD.search(text(level.get("podSpecPatch"))):
         given["terminationGracePeriodSeconds"] = period[1] if period[1].isdigit() else 10**9
     volumes = _volumes(level)
+    if isinstance(strategy := level.get("retryStrategy"), dict):  # Argo's
+        pod = pod._replace(retries=text(strategy.get("limit")) != "0")
+    pod = pod._replace(retries=pod.retries or text(level.get("retries")) not in ("", "0"))  # Tekton
     return pod._replace(spec=pod.spec | given, volumes=[volumes] * bool(volumes) + pod.volumes)
 
 
@@ -121,7 +131,8 @@ def _flux_runner(owner: str, spec: dict[str, Any]) -> Pod:
     container = {"image": "tf-runner", **given, "name": "tf-runner", "volumeMounts": mounts}
     pod = {"terminationGracePeriodSeconds": spec.get("runnerTerminationGracePeriodSeconds")}
     volumes = [{"temp": "emptyDir"}, _volumes(given)]
-    return Pod(owner, mapping(template, "metadata"), pod, [container | {RUNNER: True}], volumes)
+    containers = [container | {RUNNER: True}]
+    return Pod(owner, mapping(template, "metadata"), pod, containers, volumes, retries=True)
 
 
 def _is_crossplane_runner(item: dict[str, Any]) -> bool:
@@ -135,4 +146,4 @@ def _crossplane_runner(owner: str, template: dict[str, Any]) -> Pod:
     given = [one for one in pod.containers if one.get("name") == "package-runtime"]
     others = [one for one in pod.containers if one.get("name") != "package-runtime"]
     runner = {"name": "package-runtime", **(given or [{}])[0], RUNNER: True}
-    return pod._replace(containers=[runner, *others])
+    return pod._replace(containers=[runner, *others], retries=True)
