@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from lab import wrappers
 from lab.registry import Registry
 from lab.sites import APPLY, MID_APPLY, TFINIT
+from lab.tools import tool
 from lab.waiting import until
 
 
@@ -121,3 +123,84 @@ def test_a_warning_about_the_cache_is_in_the_style_of_the_log(make_site):
     quiet.wait(), as_json.wait()
     assert "plugin cache" not in quiet.output()
     assert '"code": "plugin_cache_failed"' in as_json.output()
+
+
+def own_copies(folder):
+    packages = list(folder.glob("**/.terraform/providers/*/*/*/*/*"))
+    return len(packages) - sum(package.is_symlink() for package in packages)
+
+
+def test_terragrunts_units_share_one_download(new_site, registry, cache, engine):
+    site = new_site(engine)
+    site.resources = {"time_static": {"done": {}}}
+    site.write(), site.put_on_path()
+    for name in "abc":
+        (unit := site.root / "units" / name).mkdir(parents=True)
+        (unit / "terragrunt.hcl").write_text(f'terraform {{\n source = "{site.folder}"\n}}\n')
+    terragrunt = tool("terragrunt"), "run", "--all", "--non-interactive", "--", "plan"
+    running = site.start(TFINIT, "--plugin-cache", cache, *terragrunt, cwd=site.root / "units")
+    assert (running.wait(), "tfinit:" in running.output()) == (0, False)
+    assert (registry.downloads, own_copies(site.root / "units")) == (1, 3)
+    assert list(cache.glob("*/*/*/*/*/terraform-provider-*"))
+
+
+def as_a_wrapper_on_path(site, text):
+    site.put_on_path(wrappers.script(site, text))
+    return "sh", "-c", "terraform init"
+
+
+def by_a_link_of_ones_own(site):
+    site.put_on_path(link := site.shield())
+    return "sh", "-c", f"{link} init"
+
+
+SHIM = Path(__file__).parents[2] / "examples/terraform"
+WAYS_DOWN = {
+    "another tfinit": lambda site: ("sh", "-c", "tfinit terraform init"),
+    "a wrapper that looks on PATH": lambda site: as_a_wrapper_on_path(site, 'terraform "$@"'),
+    "the example shim": lambda site: as_a_wrapper_on_path(
+        site, f'REAL_ENGINE=$ENGINE TFINIT_PLUGIN_CACHE=../../cache {SHIM} "$@"'
+    ),
+    "a link of one's own": by_a_link_of_ones_own,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_DOWN)
+def test_the_cache_applies_below_a_script(new_site, cache, way):
+    site = new_site()
+    site.put_on_path()
+    command = WAYS_DOWN[way](site)
+    running = site.start(TFINIT, "--plugin-cache=../../cache", *command)
+    assert (running.wait(), "tfinit:" in running.output()) == (0, False)
+    assert own_copies(site.folder) == len(list(cache.glob("*/*/*/*/*"))) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_to_the_pid_that_its_caller_knows_reaches_a_cached_init(
+    new_site, registry, cache, number
+):
+    site, go_on = new_site(), threading.Event()
+    registry.before_download = go_on.wait
+    running = site.start(site.shield(), "init", env={"TFINIT_PLUGIN_CACHE": str(cache)})
+    until(lambda: registry.downloads)
+    try:
+        running.signal(number).wait_for("interrupted the engine", timeout=30)
+    finally:
+        go_on.set()  # an engine does not abandon a download from a mirror
+    until(lambda: not running.survivors(), running.output)
+    assert init(site, cache).wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "script"),
+    [([], '"$ENGINE" init'), (["--no-shield"], "tfinit true; terraform init")],
+)
+def test_a_cache_that_no_init_has_used_says_so(new_site, cache, options, script):
+    site = new_site()
+    site.put_on_path()
+    words = TFINIT, "--plugin-cache", cache, *options, "sh", "-c"
+    running = site.start(*words, script)
+    assert (running.wait(), running.output().count("no init has used")) == (0, 1)
+    assert init(site, cache).wait() == 0
+    later_step = site.start(*words, "terraform version")
+    assert (later_step.wait(), "tfinit:" in later_step.output()) == (0, False)

@@ -99,6 +99,14 @@ def test_the_environment_descriptors_and_signals_are_the_callers(shielded, call,
     assert result(shielded(script, command, **how)) == bare
 
 
+@pytest.mark.parametrize(("command", "cache"), [("init", ""), ("version", "cache")])
+def test_only_an_init_with_a_plugin_cache_leaves_the_quick_path(shielded, tmp_path, command, cache):
+    (tmp_path / "init").write_text("")
+    env = {"PYTHONPROFILEIMPORTTIME": "1", "TFINIT_PLUGIN_CACHE": cache}
+    _, imports, code = result(shielded("", command, env=env))
+    assert (code, b"tfinit.core" in imports) == (0, False)
+
+
 def test_a_command_that_takes_no_lock_is_simply_executed(shielded):
     process = shielded("echo $$", "version")
     assert result(process) == (b"%d\n" % process.pid, b"", 0)

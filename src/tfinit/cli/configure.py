@@ -16,7 +16,7 @@ PLATFORM_GRACE = (
 )
 # What a tfinit takes from the one above it, unless it is given a value of its own.
 TAKEN = {"subcommand": [], "shield": PASSED_DOWN.split()}
-TAKEN["init"] = ["unlock", "records", "state_dir", "no_early_probe", "engine"]
+TAKEN["init"] = ["unlock", "records", "state_dir", "no_early_probe", "engine", "plugin_cache"]
 MAY_HAVE_NO_EFFECT = {"reserve", "hook_timeout", "no_shield", "records"}
 
 
@@ -62,6 +62,7 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
         rewrites=dict(given.get("rewrite") or ()),
         group=group and not given.get("single_child"),
         recovers_all="state_dir" in typed or "state_dir" not in taken,
+        is_first_with_cache="plugin_cache" in sources,
         unlock_above=above.strictest,
         home=above.home,
         passed_down=above.extended(above.options | is_set, suspects, strictest),

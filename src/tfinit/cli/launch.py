@@ -1,7 +1,5 @@
 """``tfinit [OPTIONS] COMMAND``."""
 
-import os
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 
@@ -13,7 +11,7 @@ from tfinit.engines import names
 from tfinit.init import supervisor
 from tfinit.init.command import Command
 from tfinit.shield import inherited, links, lookup
-from tfinit.system import host, is_single_file
+from tfinit.system import host
 
 SUBCOMMANDS = ("prestop", "recover", "status", "check")
 
@@ -28,8 +26,10 @@ def supervise(typed: Mapping[str, Any], argv: tuple[str, ...], blocked: frozense
     command = Command(argv, environ, blocked, asked, settings.group)
     command.is_front = lookup.is_tfinit((asked and lookup.first_on_path(argv[0], environ)) or "")
     with inherited.left_for_those_below(settings.passed_down), ExitStack() as cleanup:
-        if asked and asked.operation == "init" and settings.plugin_cache:
-            _put_through_cache(command, settings.plugin_cache)
+        if cache := settings.plugin_cache:
+            from tfinit.cli import cached_init
+        if cache and asked and asked.operation == "init":
+            command.file, command.argv = cached_init.through(cache, argv[0], argv)
         elif asked and not settings.shield:
             has_journal = settings.shield is None and invocation.has_journal(asked.operation)
             if has_journal and host.sees_processes and not command.is_front:
@@ -42,15 +42,11 @@ def supervise(typed: Mapping[str, Any], argv: tuple[str, ...], blocked: frozense
             shielded = links.in_front_of((argv, environ), needs_own_link, settings, cleanup)
             command.argv, command.env = shielded
             command.is_front |= bool(asked) and command.env is not environ
-        return supervisor.supervise(settings, environ, command)
-
-
-def _put_through_cache(command: Command, cache: str) -> None:
-    command.argv = (names.PLUGIN_CACHE, cache, *command.argv)
-    if is_single_file:
-        command.file = os.path.abspath(sys.executable)
-    else:
-        command.argv = (sys.executable, "-I" if sys.flags.isolated else "-P", "-m", *command.argv)
+        code = supervisor.supervise(settings, environ, command)
+    # After a failure the init may just not have been reached, and the verdict has to come last.
+    if cache and settings.is_first_with_cache and code == 0 and not command.file:
+        cached_init.warn_if_unused(cache)
+    return code
 
 
 def parse_quickly(words: list[str]) -> tuple[dict[str, Any], tuple[str, ...]] | None:

@@ -25,7 +25,8 @@ def main(link: str, arguments: list[str], blocked: frozenset[int]) -> int:
     call = path, (lookup.first_word(link, path), *arguments), env, blocked
     asked = invocation.parse(arguments, env)
     is_wanted = asked.locking or invocation.changes_resources(asked.operation)
-    if is_wanted and host.sees_processes:
+    may_cache = asked.operation == "init" and lookup.may_have_cache(link, env)
+    if may_cache or (is_wanted and host.sees_processes):
         return _shield(link, call, asked)
     if is_wanted:
         log.warning("shield_unavailable", f"there is no /proc, {_UNSHIELDED}")
@@ -50,8 +51,18 @@ def _shield(link: str, call: Call, asked: invocation.Invocation) -> int:
         from tfinit.system import taps, tree
 
         above, settings = tree.tfinits_above()[:1], configure({}, env, "shield")
-        if is_by_default and settings.shield is False:
-            return _execute(*call)
+        is_off = (is_by_default and settings.shield is False) or not host.sees_processes
+        if asked.operation == "init":
+            if not settings.plugin_cache:
+                return _execute(*call)
+            from tfinit.cli import cached_init
+
+            # The helper now stands between the caller and the engine, so it takes a keeper to get
+            # the caller's signals through. Even so an init is no cause for a hook or a report.
+            path, argv = cached_init.through(settings.plugin_cache, path, argv)
+            settings = settings._replace(hook=None, report=None)
+        if is_off:
+            return _execute(path, argv, env, blocked)
         # A signal to an engine's pid asks for its interrupt now, unless that is the container's.
         drain = settings.drain if os.getpid() == 1 else None
         settings = settings._replace(drain=drain, forward_first=False, group=False, shield=None)
@@ -61,7 +72,7 @@ def _shield(link: str, call: Call, asked: invocation.Invocation) -> int:
         command.taps = taps.in_front_of_output(lambda fd: has_journal or taps.can_lose_reader(fd))
         stays = is_by_default and any(front.is_in_group_of(one.pid) for one in above)
         # The new title keeps a tfinit above, and `pkill terraform`, from taking us for the engine.
-        host.retitle("\0".join(["tfinit", os.path.basename(link), *argv[1:]]))
+        host.retitle("\0".join(["tfinit", os.path.basename(link), *call[1][1:]]))
     except BadInput:
         raise
     except Exception as fault:

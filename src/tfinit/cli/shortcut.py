@@ -17,7 +17,10 @@ def execute(link: str, arguments: list[str], blocked: frozenset[int]) -> None:
     if not words or words[0] not in PLAIN or lookup.TRIED in os.environ:
         return
     try:
-        found = lookup.find(link, arguments, _environ())
+        environ = _environ()
+        if words[0] == "init" and lookup.may_have_cache(link, environ):
+            return
+        found = lookup.find(link, arguments, environ)
         if not found or lookup.TRIED in found[1]:
             return
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT):  # Python has set these

@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     report: str | None = None
     engines: tuple[str, ...] = ()
     plugin_cache: str | None = None
+    is_first_with_cache: bool = True  # it has not come from a tfinit above
     shield: bool | None = None  # None is the default: shielded, but with no session of its own
     recovers_all: bool = True  # at its start; a tfinit above may have done so in that directory
     unlock_above: Policy = "own"  # the strictest policy above us, which holds for our own runs

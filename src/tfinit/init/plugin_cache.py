@@ -12,7 +12,6 @@ import os
 import re
 import shutil
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,13 +24,18 @@ from tfinit.system.spawn import execute, exit_code, spawn, start_failure_code
 
 PACKAGES = "*/*/*/*/*"  # host, namespace, name, version, platform
 IS_PACKAGE = re.compile(r"/\d+\.\d+\.\d+[^/]*/[a-z]+_[a-z0-9]+$")  # we delete nothing else
-WHOLE = ".whole.json"
+WHOLE, TURN = ".whole.json", ".lock"
+# A wrapper that we run may come back to us, and must not wait for the turn that we hold for it.
+HELD = "TFINIT_CACHE_TURN"
 FICLONE = 0x40049409
 
 
 def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
-    """``blocked``: the signal mask to go back to, if all are blocked now."""
-    cache, argv = Path(arguments[0]), arguments[1:]
+    """The arguments are the cache, the engine's file, and its command line.
+
+    ``blocked``: the signal mask to go back to, if all are blocked now.
+    """
+    cache, program, argv = Path(arguments[0]), arguments[1], arguments[2:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if blocked is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -41,18 +45,20 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
     providers = Path(workdir.data_path(directory, env.get("TF_DATA_DIR"), "providers"))
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        turn = os.open(cache / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        fcntl.flock(turn, fcntl.LOCK_EX)
+        turn = os.open(cache / TURN, os.O_RDWR | os.O_CREAT, 0o666)
+        identity = f"{os.fstat(turn).st_dev}:{os.fstat(turn).st_ino}"
+        if env.get(HELD) != identity:
+            fcntl.flock(turn, fcntl.LOCK_EX)
         _drop_partial_packages(cache)
     except OSError as error:
         log.warning("plugin_cache_failed", f"running without the plugin cache: {error}")
-        return _run(argv, env)
+        return _run(program, argv, env)
 
     os.set_inheritable(turn, True)  # if we are killed, the turn lasts as long as the engine
-    env["TF_PLUGIN_CACHE_DIR"] = str(cache)
+    env |= {"TF_PLUGIN_CACHE_DIR": str(cache), HELD: identity}
     # Or a directory with no dependency lock file would download the provider again.
     env.setdefault("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "1")
-    code = _run(argv, env)
+    code = _run(program, argv, env)
     try:
         if code == 0:
             with replacing(str(cache / WHOLE), 0o666) as file:
@@ -67,10 +73,10 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
     return code
 
 
-def _run(argv: list[str], env: dict[str, str]) -> int:
+def _run(program: str, argv: list[str], env: dict[str, str]) -> int:
     ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else []
     try:
-        pid = spawn(lambda: execute(argv, env, ignored=ignored))
+        pid = spawn(lambda: execute(argv, env, ignored=ignored, file=program))
         return exit_code(os.waitpid(pid, 0)[1])
     except OSError as error:
         log.warning("cannot_run", f"cannot run {argv[0]!r}: {error.strerror}")
@@ -120,7 +126,3 @@ def _clone(source: str, target: str) -> None:
     except OSError:
         shutil.copyfile(source, target)
     shutil.copymode(source, target)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

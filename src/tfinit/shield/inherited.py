@@ -23,7 +23,8 @@ from tfinit.core.settings import POLICIES, Policy, bare
 from tfinit.system import attempt, host, log, tree
 
 PASSED_DOWN = """grace reserve engine unlock no_early_probe assume_dead_after records state_dir
-    log_format verbose quiet"""
+    plugin_cache log_format verbose quiet"""
+_PATHS = ("state_dir", "plugin_cache")
 HOME = ("HOME", "XDG_STATE_HOME", "TMPDIR")
 _CAUTIOUSLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # anybody may write to those folders
 
@@ -42,7 +43,7 @@ class Above:
         is_at_home = has_our_mounts and self._left.get("user") == str(os.getuid())
         source = self._left if is_at_home else environ
         self.home = {name: source[name] for name in HOME if name in source}
-        names = [name for name in PASSED_DOWN.split() if has_our_mounts or name != "state_dir"]
+        names = [name for name in PASSED_DOWN.split() if has_our_mounts or name not in _PATHS]
         variables = [options.variable_of(name) for name in names]
         kept = [one for one in variables if not bare(environ.get(one, "")) or self.had(one)]
         kept.append("TFINIT_NO_EARLY_PROBE")  # a script cannot switch that off

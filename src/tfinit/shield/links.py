@@ -35,13 +35,15 @@ def _shielded(call: Call, needs_own_link: bool, settings: Settings, cleanup: Exi
         line = "--shield finds no engine on PATH. One that is installed later, or called by its "
         line += "path, gets no journal unless it is run like: tfinit terraform apply"
         log.warning("shield_unavailable", line)
-    if not (engines or needs_own_link):
+    if not (engines or needs_own_link or (found and settings.plugin_cache)):
         return call
     if not host.sees_processes:
         raise OSError("/proc is missing, or is not this PID namespace's")
     links = dict.fromkeys(engines, lookup.OURSELVES)
     if not settings.shield:
         links[lookup.BY_DEFAULT] = "."
+    if settings.plugin_cache:  # the links that are on PATH already look for this too
+        links[lookup.WITH_CACHE] = "."
     if needs_own_link:
         link = os.path.join(".command", os.path.basename(command))
         links |= {link: f"../{lookup.OURSELVES}", f"{link}.real": os.path.abspath(command)}

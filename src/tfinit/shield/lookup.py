@@ -9,6 +9,7 @@ import os
 # digest of that call, and the files that have been tried. A real engine does not get it.
 TRIED = "TFINIT_TRIED"
 BY_DEFAULT = ".by-default"  # tfinit puts this beside its links, unless it was given --shield
+WITH_CACHE = ".with-cache"  # and this if it has a plugin cache
 OURSELVES = ".tfinit"  # each of those links leads here, and this to our program
 MOST_TRIES = 8
 SMALLEST_ENGINE = 30 << 20  # a smaller program of that name may be a wrapper
@@ -44,6 +45,13 @@ def our_link_behind(called: str) -> str | None:
             return path
         path = os.path.join(os.path.dirname(path), target)
     return None
+
+
+def may_have_cache(link: str, environ: dict[str, str]) -> bool:
+    """Whether an init has to read the settings, which takes several times as long as this."""
+    folders = [os.path.dirname(link), *folders_on_path(environ)]
+    marks = (os.path.join(folder, WITH_CACHE) for folder in folders)
+    return bool(environ.get("TFINIT_PLUGIN_CACHE")) or any(map(os.path.islink, marks))
 
 
 def on_path(name: str, environ: dict[str, str]) -> str | None:
