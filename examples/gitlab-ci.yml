@@ -3,7 +3,11 @@ apply:
     name: registry.example.com/tfinit-runner:0.1.0 # built from Dockerfile.runner
     entrypoint: [""] # the runner brings its own shell
   resource_group: apply
+  timeout: 1h
   variables:
+    # At the job's own timeout GitLab skips after_script and the artifacts, so end the script sooner.
+    RUNNER_SCRIPT_TIMEOUT: 50m
+    RUNNER_AFTER_SCRIPT_TIMEOUT: 5m
     TFINIT_STATE_DIR: $CI_PROJECT_DIR/.tfinit
   script:
     - terraform init -input=false

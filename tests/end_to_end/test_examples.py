@@ -10,8 +10,10 @@ import pytest
 import yaml
 
 from lab import recovering, servers
-from lab.sites import TFINIT
+from lab.pod import exec_in
+from lab.sites import MID_APPLY, TFINIT
 from lab.tools import tool
+from tfinit.core.settings import parse_duration
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MANIFESTS = sorted(EXAMPLES.glob("kubernetes/*.yaml"))
@@ -37,7 +39,9 @@ def test_a_real_api_server_accepts_the_built_in_kinds(server):
         assert not servers.fetch(target, "POST", json.dumps(item).encode())
 
 
-@pytest.mark.parametrize("path", ["github-actions.yml", "../.github/workflows/release.yml"])
+@pytest.mark.parametrize(
+    "path", ["github-actions.yml", "github-container.yml", "../.github/workflows/release.yml"]
+)
 def test_actionlint_accepts_the_workflow(path):
     done = subprocess.run([tool("actionlint"), EXAMPLES / path], stdout=-1)
     assert (done.returncode, done.stdout) == (0, b"")
@@ -82,3 +86,37 @@ def test_gitlabs_last_step_releases_from_a_new_container(site):
         recovering.kill_container(script)
         last = site.start("sh", "-c", job["after_script"][0], env=env, namespace=True)
         assert (last.wait(), site.backend.lock()) == (0, None)
+
+
+def test_gitlabs_last_step_and_its_artifacts_fit_inside_the_jobs_timeout():
+    job = yaml.safe_load((EXAMPLES / "gitlab-ci.yml").read_text())["apply"]
+    names = "RUNNER_SCRIPT_TIMEOUT", "RUNNER_AFTER_SCRIPT_TIMEOUT"
+    script, after = (parse_duration(job["variables"][name]) for name in names)
+    words = job["after_script"][0].split()
+    assert parse_duration(words[words.index("--grace") + 1]) < after
+    assert script + after < parse_duration(job["timeout"])
+
+
+def test_githubs_last_step_stops_the_step_that_a_cancel_left_in_its_container(make_site):
+    """A cancel ends only `docker exec`, so the step in the container gets no signal."""
+    job = yaml.safe_load((EXAMPLES / "github-container.yml").read_text())["jobs"]["apply"]
+    site = make_site().with_defaults()
+    site.write()
+    site.env |= {"TFINIT_STATE_DIR": str(site.state_dir), "TFINIT_VERBOSE": "1"}
+    container = site.start("sh", "-c", "echo ready; exec tail -f /dev/null", namespace=True)
+    container.wait_for("ready")
+
+    def run(step):
+        script = site.root / f"step-{len(site.started)}"
+        script.write_text(f"cd {site.folder}\n{step['run']}\necho next line")
+        shell = step.get("shell", job["defaults"]["run"]["shell"])
+        return exec_in(site, container, *shlex.split(shell.format(script)))
+
+    init, apply, last = [step for step in job["steps"] if "run" in step]
+    assert run(init).wait() == 0
+    applying = run(apply).wait_for(MID_APPLY).holding()
+    cleaning = run(last)
+    assert (cleaning.wait(), "time_sleep.slow" in cleaning.output()) == (1, True)
+    assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
+    assert (applying.wait() != 0, applying.interrupts()) == (True, 1)
+    assert "next line" not in applying.output()
