@@ -241,6 +241,34 @@ def test_a_failing_api_is_one_warning_and_stops_no_run(make_site, make_namespace
         assert [pod.tfinit(word, env=env).wait() for word in ("recover", "status")] == [1, 125]
 
 
+ONE_SECOND = 429, {"Retry-After": "1"}
+
+
+@pytest.mark.parametrize(
+    "refusals",
+    [
+        [(503, {}), ONE_SECOND],
+        pytest.param(
+            [ONE_SECOND] * 5,
+            marks=pytest.mark.xfail(strict=True, reason="a start waits only 3 s for its listing"),
+        ),
+    ],
+    ids=["briefly", "for 5 s"],
+)
+def test_a_start_recovers_in_spite_of_a_busy_api(site, namespace, refusals):
+    pod = killed(Pod(namespace, site))
+    with cluster.Throttle(pod, refusals) as throttle:
+        assert (pod.plan().wait(), site.backend.lock(), throttle.refusals) == (0, None, [])
+
+
+def test_an_api_that_asks_for_a_long_pause_is_left_alone(make_site, namespace):
+    pod = Pod(namespace, make_site().init())
+    with cluster.Throttle(pod, [(429, {"Retry-After": "600"})] * 9) as throttle:
+        running = pod.plan()
+        assert (running.wait(), len(throttle.requests)) == (0, 1)
+    assert running.output().count("answered with status 429") == 1
+
+
 def test_a_crash_is_still_released_while_the_api_hangs(site, namespace):
     pod = Pod(namespace, site)
     with socket.create_server(("127.0.0.1", 0)) as deaf:

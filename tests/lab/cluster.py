@@ -2,10 +2,12 @@
 
 import contextlib
 import datetime
+import http.client
 import json
 import os
 import select
 import socket
+import ssl
 import threading
 import uuid
 import weakref
@@ -14,7 +16,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from lab import backends
+from lab import backends, standins
 from lab.pod import with_termination_log
 from lab.servers import fetch
 from lab.sites import APPLY, TFINIT
@@ -163,6 +165,32 @@ def _now():
 
 def _json(**body):
     return json.dumps(body).encode()
+
+
+class Throttle(standins.Web):
+    """A way to the API server that first gives each of its ``refusals``: a status and headers."""
+
+    secure = True
+
+    def __init__(self, pod, refusals):
+        self.pod, self.refusals = pod, list(refusals)
+
+    def __enter__(self):
+        super().__enter__()
+        self._upstream, self.pod.port = self.pod.port, urlsplit(self.url).port
+        self._trust = ssl.create_default_context(cafile=self.pod.folder / "ca.crt")
+        (self.pod.folder / "ca.crt").write_text(self.certificate.read_text())
+        return self
+
+    def answer(self, request):
+        if self.refusals:
+            status, headers = self.refusals.pop(0)
+            return status, b"", headers | {"Content-Length": 0}
+        line = http.client.HTTPSConnection("127.0.0.1", self._upstream, context=self._trust)
+        with contextlib.closing(line):
+            line.request(request.method, request.target, request.body, dict(request.headers))
+            reply = line.getresponse()
+            return reply.status, reply.read()
 
 
 class Hiccup:

@@ -19,7 +19,7 @@ from tfinit.core.reasons import Why
 from tfinit.system import attempt, files, host, tree
 
 if TYPE_CHECKING:
-    from tfinit.system.http import Client
+    from tfinit.system.http import Client, Reply
 
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 LARGEST = 64 << 20
@@ -60,17 +60,23 @@ class Api:
             raise OSError("this is no pod, or its service account's token is not mounted")
         return _read("namespace")
 
-    def request(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
-        """The status and the reply. Raises OSError if there is none."""
+    def request(
+        self, method: str, path: str, body: object = None, patience: float = 0.0
+    ) -> tuple[int, Any]:
+        """The status and the reply. Raises OSError if there is none.
+
+        A server that is busy or failing is asked again for ``patience`` seconds.
+        """
         from email.utils import parsedate_to_datetime
 
-        kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {"Content-Type": f"application/{kind}", "User-Agent": "tfinit"}
-        headers["Authorization"] = f"Bearer {_read('token')}"  # the kubelet renews it
-        host, port = (os.environ.get(f"KUBERNETES_SERVICE_{one}", "") for one in ("HOST", "PORT"))
-        url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}{path}"
-        data = json.dumps(body).encode() if body else None
-        reply = _client().send(method, url, headers, data, LARGEST)
+        deadline, pause = time.monotonic() + patience, limits.MOMENT
+        while is_busy((reply := self._send(method, path, body)).status):
+            asked = reply.headers.get("Retry-After", "")
+            pause = min(2 * pause, limits.KUBERNETES_REQUEST)
+            wait = max(pause, float(asked) if asked.isdecimal() else 0)
+            if time.monotonic() + wait > deadline:
+                return reply.status, None
+            time.sleep(wait)
         if reply.failure is Why.TIMED_OUT:
             raise TimeoutError(f"the API server did not answer in {limits.KUBERNETES_REQUEST:g}s")
         try:
@@ -80,6 +86,19 @@ class Api:
         except ValueError:
             cause = " (its certificate was not accepted)" * (reply.failure is Why.CERTIFICATE)
             raise OSError(f"the API server is unreachable{cause}") from None
+
+    def _send(self, method: str, path: str, body: object) -> "Reply":
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {"Content-Type": f"application/{kind}", "User-Agent": "tfinit"}
+        headers["Authorization"] = f"Bearer {_read('token')}"  # the kubelet renews it
+        host, port = (os.environ.get(f"KUBERNETES_SERVICE_{one}", "") for one in ("HOST", "PORT"))
+        url = f"https://{f'[{host}]' if ':' in host else host}:{port or 443}{path}"
+        data = json.dumps(body).encode() if body else None
+        return _client().send(method, url, headers, data, LARGEST)
+
+
+def is_busy(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 @cache

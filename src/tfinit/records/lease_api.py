@@ -35,7 +35,9 @@ class LeaseApi:
         try:
             namespace = self._api.namespace()
             path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}".rstrip("/")
-            status, reply = self._api.request(method, f"{path}?{query}".rstrip("?"), body)
+            # A start that cannot read recovers nothing, whereas a write is soon made again.
+            patience = limits.REQUEST if method == "GET" else limits.KUBERNETES_REQUEST
+            status, reply = self._api.request(method, f"{path}?{query}".rstrip("?"), body, patience)
         except OSError as error:
             raise self._failure(str(error), isinstance(error, TimeoutError)) from None
         if method == "DELETE":
@@ -50,7 +52,8 @@ class LeaseApi:
         if status == 401:
             raise self._failure("the API server refuses this pod's token; the pod may be deleted")
         if status >= 300:
-            raise self._failure(f"the API server answered with status {status}")
+            cause = f"the API server answered with status {status}"
+            raise self._failure(cause, cluster.is_busy(status))
         return reply
 
     def _failure(self, cause: str, is_silence: bool = False) -> OSError:

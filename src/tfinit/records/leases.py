@@ -40,6 +40,7 @@ class Leases(Store):
 
     path, title, is_trusted = settings.LEASES, "the records", False
     pause, poll = limits.KUBERNETES_REQUEST, limits.HEARTBEAT
+    patience = limits.REQUEST + limits.DISK_HANG  # a busy server is asked again
 
     def __init__(
         self, files: Files | None, owner: str = "", state: str | None = None, use: str = "run"
