@@ -1,12 +1,14 @@
 """The ways in which people really call an engine. In each, a killed run's lock is released."""
 
 import json
+import os
 import shutil
 import subprocess
 
 import pytest
 
 from lab import wrappers
+from lab.probing import kill
 from lab.servers import KEY, SECRET
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY
 from lab.waiting import until
@@ -106,15 +108,45 @@ def test_opentofus_state_encryption(make_site, kind):
     assert_released(site, site.supervise())
 
 
-def test_an_encrypted_plan_hides_its_backend_so_the_lock_is_only_reported(make_site):
-    site = make_site("tofu")
+def with_encrypted_plan(site):
     site.terraform["encryption"] = ENCRYPTION | {"plan": ENCRYPTION["state"]}
     site.init().run("plan", "-out=plan")
-    running = site.supervise(site.engine, "apply", "-no-color", "plan").holding()
-    running.engine.kill()
-    running.wait()
+    return site
+
+
+def test_an_encrypted_plan_whose_lock_was_not_read_early_is_only_reported(make_site):
+    site = with_encrypted_plan(make_site("tofu"))
+    kill(site.supervise(site.engine, "apply", "-no-color", "plan", options=["--no-early-probe"]))
     assert site.verdict()["lock"] == "unknown"
     assert site.backend.lock() in site.verdict()["manual_command"]
+
+
+@pytest.mark.xfail(strict=True, reason="the early read does not yet confirm a guessed backend")
+@pytest.mark.parametrize("kind", ["s3", "gcs", "http-strict"])
+def test_an_encrypted_plan(make_site, kind):
+    site = with_encrypted_plan(make_site("tofu", kind))
+    running = site.supervise(site.engine, "apply", "-no-color", "plan").holding()
+    assert_released(site, running.wait_for("read the lock's ID", timeout=10))
+
+
+def test_an_encrypted_plan_for_another_backend_does_not_release_a_twin(make_site, make_backend):
+    """The directory's lock fits the run in every way, and is a live run's."""
+    site = with_encrypted_plan(make_site("tofu"))
+    theirs = make_backend("s3")
+    site.config = theirs.config("tofu")
+    site.init("-reconfigure")
+    os.mkfifo(gate := site.root / "gate.tfvars")
+    command = site.engine, "apply", "-no-color", f"-var-file={gate}", "plan"
+    running = site.supervise(*command).wait_for("found an engine")
+    site.twin().wait_for(MID_APPLY)
+    with open(gate, "w"):
+        gate.unlink()  # the engine reads it again
+        gate.touch()
+    lock = theirs.lock()
+    running.wait_for("probed the lock early (held=True").wait_for("Still creating")
+    kill(running)
+    assert (site.verdict()["lock"], theirs.lock()) == ("unknown", lock)
+    assert site.backend.lock()
 
 
 def test_terragrunts_cache_directory(make_site, engine):

@@ -222,11 +222,6 @@ def rewrite_and_run(job):
 jobs.run = rewrite_and_run"""
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="the probe's engine reads the file again, after tfinit has compared it",
-)
 @pytest.mark.parametrize("engine", ["terraform"])
 def test_a_context_that_turns_to_another_cluster_during_the_early_read(clustered, other):
     (clustered.root / "rewritten").write_text(places.kubeconfig("ours", ours=other.url))
@@ -310,6 +305,26 @@ users:
         its manual
 """
     assert cluster_in(tmp_path / "config", text) == ("prod", ["https://a", "PEM", "", ""])
+
+
+def test_a_kubeconfig_with_quoted_keys_folded_values_and_anchors(tmp_path):
+    text = """\ufeff"current-context": &name >-
+  prod
+'clusters':
+- "name": base
+  cluster: &base {"server": "https://b", tls-server-name: inner}
+- name: *name
+  cluster:
+    <<: *base
+    server: >-
+      https://a
+    certificate-authority-data: >
+      UEVN
+      UEVN
+contexts: [{name: *name, context: {? cluster : *name}}]
+"""
+    found = cluster_in(tmp_path / "config", text.replace("\n", "\r\n"))
+    assert found == ("prod", ["https://a", "PEMPEM", "inner", ""])
 
 
 # Others

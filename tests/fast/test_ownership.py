@@ -12,6 +12,7 @@ from tfinit.core.ownership import (
     Circumstances,
     EarlyRead,
     Sighting,
+    could_confirm_backend,
     judge,
     may_read_early,
     trusts,
@@ -45,6 +46,14 @@ def owner(run, lock=LOCK, **scene):
 # Learning the ID
 
 
+def test_a_lock_on_a_guessed_backend_is_not_trusted_and_only_a_long_id_can_confirm_it():
+    guessed, read = at_work(backend_guessed=True), (EarlyRead(LOCK, 1), Sighting(3, 2))
+    assert (trusts(at_work(), *read), trusts(guessed, *read)) == ("firm", None)
+    long = LOCK._replace(id="1767225600000000")
+    locks = long, LOCK, long._replace(created=9.0), long._replace(who="other@pod")
+    assert [could_confirm_backend(guessed, lock) for lock in locks] == [True, False, False, False]
+
+
 @pytest.mark.parametrize(
     ("run", "allowed"),
     [
@@ -55,7 +64,7 @@ def owner(run, lock=LOCK, **scene):
         ({"interrupts": 1}, False),
         ({"ended": 20.0}, False),
         ({"clock_stepped": True}, False),
-        ({"backend_guessed": True}, False),
+        ({"backend_guessed": True}, True),
         ({"backend": None}, False),
         ({"backend": backends.of("s3", {"bucket": "state"})}, False),
         *(

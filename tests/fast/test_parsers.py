@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -89,11 +90,39 @@ def test_engine_names(name, engine):
         ("apply -help", {"locking": False}),
         ("state rm a.b", {"operation": "state rm", "locking": True}),
         ("state list", {"locking": False}),
+        ("state move a.b a.c", {"operation": "state mv", "locking": True}),
+        ("state remove -lock=false a.b", {"operation": "state rm", "locking": False}),
+        ("env delete -force blue", {"operation": "workspace delete", "workspace": "blue"}),
+        ("workspace select -or-create blue", {"operation": "workspace new", "workspace": "blue"}),
+        ("workspace select blue", {"operation": "workspace select", "workspace": None}),
+        ("--chdir=a apply", {"chdir": "a", "locking": True}),
+        ("-chdir a apply", {"chdir": "a", "locking": True, "plan_file": None}),
+        ("'' apply", {"locking": True, "plan_file": None}),
+        ("-help apply", {"locking": False}),
+        ("-chdir=a -version plan", {"locking": False}),
+        ("plan -var a=b --var-file=c", {"variables": (("var", "a=b"), ("var-file", "c"))}),
         ("S3cr3t=1", {"operation": "other"}),
     ],
 )
 def test_engine_arguments(line, expected):
-    assert expected.items() <= invocation.parse(line.split(), {})._asdict().items()
+    assert expected.items() <= invocation.parse(shlex.split(line), {})._asdict().items()
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "expected"),
+    [
+        ("-chdir=a", {"TF_CLI_ARGS": "apply -auto-approve"}, {"chdir": "a", "locking": True}),
+        ("state", {"TF_CLI_ARGS": "rm a.b"}, {"operation": "state rm"}),
+        ("state move a b", {"TF_CLI_ARGS_state_move": "-lock=false"}, {"locking": False}),
+        (
+            "plan -var=c=3",
+            {"TF_CLI_ARGS": "-var 'b=2 2'", "TF_CLI_ARGS_plan": "-var=a=1"},
+            {"variables": (("var", "a=1"), ("var", "b=2 2"), ("var", "c=3"))},
+        ),
+    ],
+)
+def test_engine_arguments_from_the_environment(line, env, expected):
+    assert expected.items() <= invocation.parse(line.split(), env)._asdict().items()
 
 
 words = st.lists(st.sampled_from(["apply", "state", "-lock", "-chdir=", "-var", "--"]) | st.text())

@@ -8,6 +8,7 @@ import re
 import ssl
 import tempfile
 import threading
+import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -182,7 +183,7 @@ class Bucket(Web):
 
     def __init__(self):
         self.objects = {}
-        self._generations = itertools.count(1000)
+        self._generations = itertools.count(time.time_ns() // 1000)
 
     def answer(self, request):
         query = dict(parse_qsl(urlsplit(request.target).query))

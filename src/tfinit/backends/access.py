@@ -7,6 +7,11 @@ from tfinit.core.reasons import Reason
 from tfinit.core.run import Run
 
 
+class Variable(NamedTuple):
+    path: str  # of a `-var-file`; a `-var` has none
+    text: str
+
+
 class Access(NamedTuple):
     executable: str
     environ: Mapping[str, str]
@@ -14,6 +19,8 @@ class Access(NamedTuple):
     config: Mapping[str, Any]
     doubt: Reason | None = None  # why this may not be the account or cluster that the run used
     from_record: bool = False  # if so, the state may have been deleted since
+    variables: tuple[Variable, ...] = ()
+    checkout: tuple[str, str | None] | None = None  # our own directory, and its TF_DATA_DIR
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -94,6 +94,10 @@ class Kind(Backend):
 
         return access._replace(environ=proxies.exempting(direct, access.environ))
 
+    def pinned(self, access: Access) -> Access:
+        """To the server that its files name now, since they can change before an engine starts."""
+        return access
+
     def _direct_servers(self, access: Access) -> str:
         """A recovery may lack the run's NO_PROXY, and must still keep from the proxy."""
         if not (urls := self.client.urls(access)):

@@ -9,11 +9,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from math import inf
 from typing import Any
 
-from tfinit.backends import workdir
+from tfinit.backends import variables, workdir
 from tfinit.backends.access import Access
 from tfinit.core import limits
 from tfinit.core.run import Run
@@ -26,6 +26,7 @@ HELPER = "TFINIT_HELPER"  # our probes have it, so that a tfinit above does not 
 ENGINE_MEMORY = 90 << 20
 NO_ROOM = 125  # in place of an exit code, if there is no room for the scratch directory
 _WANTS_INIT = r"(?i)(terraform|tofu)\s+init|initialization required|decode current backend"
+_TAKES_NO_VARIABLES = "flag provided but not defined: -var"  # Terraform, and OpenTofu before 1.8
 
 _DROPPED: tuple[str, ...] = ("TF_CLI_ARGS", "TF_DATA_DIR")  # `-lock=false` would fake a free lock
 _DROPPED += ("TF_LOG", "TF_TEMP_LOG")  # a log would hold secrets
@@ -44,7 +45,7 @@ class Caller:
         self.to_answer = limits.REQUEST  # for a job that takes no lock
         self._adjust: Callable[[Job], Job] = lambda job: job
         self._has_started = False  # the last job has
-        self._in_place = False  # the engine runs in the run's own directory
+        self._in_place = False  # the engine runs in a real checkout
 
     def _target(self) -> Target:
         return self.access, self.run.workspace
@@ -78,13 +79,27 @@ class Caller:
     async def _engine(
         self, arguments: Sequence[str], locks: bool = False, may_init: bool = True
     ) -> Result:
-        run = self.run
-        if not (self._in_place and run.directory and await self._directory_unchanged()):
+        if not (self._in_place and (checkout := await self._checkout())):
             return await self._in_scratch(arguments, self._target(), locks, may_init)
-        env = self._environment(self.access, run.workspace) | {"TF_DATA_DIR": run.data_dir or ""}
-        return await self._perform(
-            Job([self.access.executable, *arguments], env, run.directory), locks
-        )
+        env = self._environment(self.access, self.run.workspace)
+        env["TF_DATA_DIR"] = checkout[1] or ""
+        job = Job([self.access.executable, *arguments], env, checkout[0])
+        result = await self._with_variables(job, locks) if self.access.variables else None
+        if result and not (result.code == 1 and _TAKES_NO_VARIABLES in result.output):
+            return result
+        self.access = self.access._replace(variables=())
+        return await self._perform(job, locks)
+
+    async def _with_variables(self, job: Job, locks: bool) -> Result | None:
+        """None if there is no room for their files."""
+        files = variables.files(self.access.variables)
+        with (
+            suppress(OSError),
+            await scratch_off_loop(files) if files else nullcontext("") as folder,
+        ):
+            options = variables.as_options(self.access.variables, folder)
+            return await self._perform(job._replace(env={**job.env, "TF_CLI_ARGS": options}), locks)
+        return None
 
     async def _in_scratch(
         self, arguments: Sequence[str], target: Target, locks: bool = False, may_init: bool = True
@@ -92,6 +107,8 @@ class Caller:
         """An init would create a missing state."""
         access, workspace = target
         argv, env = [access.executable, *arguments], self._environment(access, workspace)
+        if re.search(r"\b(var|local)\.", env.get("TF_ENCRYPTION", "")):
+            del env["TF_ENCRYPTION"]  # only a checkout declares those, and most locks need no key
         try:
             with await scratch_off_loop(_initialised(access, self._block(access))) as folder:
                 result = await self._perform(Job(argv, env, folder), locks)
@@ -110,13 +127,17 @@ class Caller:
         except OSError:
             return Result(NO_ROOM)
 
-    async def _directory_unchanged(self) -> bool:
+    async def _checkout(self) -> tuple[str, str | None] | None:
+        """The run's directory or else ours, if it is initialised for this very state."""
         run, access = self.run, self.access
-        with suppress(TimeoutError):
-            if run.directory:
-                found = await off_loop(workdir.backend_in, run.directory, run.data_dir)
-                return found == (access.type, access.config)
-        return False
+        for directory, data_dir in filter(None, [(run.directory, run.data_dir), access.checkout]):
+            with suppress(TimeoutError):
+                found = (
+                    await off_loop(workdir.backend_in, directory, data_dir) if directory else None
+                )
+                if directory and found == (access.type, access.config):
+                    return directory, data_dir
+        return None
 
 
 async def version_of(access: Access) -> str:
@@ -160,4 +181,7 @@ def _initialised(access: Access, block: dict[str, Any], empty_block: str = "") -
         config = {empty_block: [], **config}
     saved = {"version": 3, "backend": {"type": kind, "config": config, "hash": 0}}
     main = json.dumps({"terraform": block})
-    return {"backend.tf.json": main, ".terraform/terraform.tfstate": json.dumps(saved)}
+    files = {"backend.tf.json": main, ".terraform/terraform.tfstate": json.dumps(saved)}
+    # OpenTofu began to evaluate a backend's values in the release that began to prefer this name.
+    escaped = re.sub(r"([$%])\{", r"\1\1{", main)
+    return files | ({"backend.tofu.json": escaped} if escaped != main else {})

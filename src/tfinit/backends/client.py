@@ -46,7 +46,8 @@ class Client(Caller):
     def __init__(self, run: Run, access: Access) -> None:
         super().__init__(run, access)
         self._stray = False
-        self._state_exists = run.seen_holding is not None and not access.from_record
+        is_doubtful = access.from_record or run.backend_guessed
+        self._state_exists = run.seen_holding is not None and not is_doubtful
 
     @staticmethod
     def urls(access: Access) -> list[str]:
@@ -57,7 +58,7 @@ class Client(Caller):
         reading = await self._read()
         # Only the real directory has an encryption block, or a helper on a relative path.
         may_move = not (self._in_place or self._stray)
-        if reading.problem and may_move and await self._directory_unchanged():
+        if reading.problem and may_move and await self._checkout():
             self._in_place = True
             there = await self._read()
             self._in_place = not there.problem
@@ -98,10 +99,14 @@ class Client(Caller):
             return None if instead.problem else ""
         self._adjust = adjust
         result = await self._engine(("state", "pull"), may_init=False)
-        if result.code and await self._directory_unchanged():
+        if result.code and await self._checkout():
             self._in_place = not self.locks_to_pull or self.run.workspace == "default"
             result = await self._engine(("state", "pull"), may_init=False)
         return result.output if result.code == 0 else None
+
+    async def damage(self) -> Reason | None:
+        """What a run that was cut off in a save has left, that would fail every later run."""
+        return None
 
     async def _read(self) -> ProbeResult:
         if not self._state_exists and (instead := await self._look_for_state()):

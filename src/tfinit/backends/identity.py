@@ -24,6 +24,7 @@ def checked(run: Run, access: Access) -> Access | None:
     if not run.backend:
         return access
     kind, theirs = backends.named(access.type), run.backend.fingerprint
+    access = kind.pinned(access)
     ours = kind.fingerprint_of(access, theirs.get("salt"))
     if kind.is_elsewhere(theirs, ours):
         return None
@@ -55,8 +56,9 @@ def for_record(run: Run, executable: str, environ: Mapping[str, str], here: str)
     if not (backend := run.backend) or not (kind := backends.named(backend.type)).is_whole(backend):
         return None
     env, ways = workdir.anchor_paths(environ, here), list[Access | None]()
-    for config in _configs(run, backend, (here, env.get("TF_DATA_DIR"))):
-        ours = Access(executable, env, backend.type, config, from_record=True)
+    checkout = here, env.get("TF_DATA_DIR")
+    for config in _configs(run, backend, checkout):
+        ours = Access(executable, env, backend.type, config, from_record=True, checkout=checkout)
         if access := _readdressed(ours, backend):
             # Our own files may have the run's cluster under another name, so we try those too.
             aims = backend.fingerprint, dict[str, str]()

@@ -51,6 +51,11 @@ class Kubernetes(Kind):
         name = fingerprint.get("context")
         return access._replace(environ={**access.environ, **({"KUBE_CTX": name} if name else {})})
 
+    def pinned(self, access: Access) -> Access:
+        context, identity = cluster(access)
+        server = {"KUBE_HOST": identity[0]} if context else {}
+        return access._replace(environ={**access.environ, **server})
+
 
 def cluster(access: Access) -> tuple[str, list[str]]:
     """The context in use, if there is a kubeconfig that we can read, and the cluster's identity."""

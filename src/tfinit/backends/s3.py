@@ -1,21 +1,25 @@
 """s3, whose lock is a file beside the state, a row in DynamoDB, or both."""
 
 import base64
+import json
 import posixpath
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfinit.backends.access import Access
 from tfinit.backends.base import Digest, Fingerprint, Kind, unless_default
 from tfinit.backends.client import Client
 from tfinit.backends.workdir import expand, text_of
+from tfinit.core import limits
 from tfinit.core.backend import Backend
-from tfinit.core.holder import ProbeResult
+from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.ownership import has_id_of
 from tfinit.core.reasons import Reason, Why, because
 from tfinit.core.run import Run
 from tfinit.system import host
+from tfinit.system.jobs import Job
 
 # The setting that switches each lock on, and what force-unlock says when that lock is free.
 LOCKS = {"use_lockfile": "NoSuchKey"}
@@ -24,6 +28,7 @@ LOCKS["dynamodb_table"] = "unexpected end of JSON input|no lock info found"
 
 class S3Client(Client):
     takes_lock, hides_refusals = False, True
+    _ignores_digest = False
 
     def __init__(self, run: Run, access: Access) -> None:
         super().__init__(run, access)
@@ -39,6 +44,49 @@ class S3Client(Client):
                 return table
             self._table_in_doubt = False
         return await super().read()
+
+    async def read_state(self, adjust: Callable[[Job], Job]) -> str | None:
+        self._ignores_digest = True  # it may be out of date after a kill, and the state is not
+        return await super().read_state(adjust)
+
+    async def damage(self) -> Reason | None:
+        """An engine warns of a wrong digest at once, and then asks again for ten seconds."""
+        if "dynamodb_table" not in self._locks:
+            return None
+        checker = S3Client(self.run, self.access)
+        checker.to_answer = limits.LOCKING + self.slowest
+        checker._adjust = lambda job: job._replace(env={**job.env, "TF_LOG": "warn"})
+        result = await checker._in_scratch(("state", "pull"), self._target(), may_init=False)
+        if result.code == 0 or not re.search("(?i)state md5 mismatch", result.output):
+            return None
+        return because(Why.STALE_DIGEST, self._delete_row("-md5"))
+
+    def manual(self, holder: Holder) -> str:
+        """``force-unlock`` would first create a missing workspace, and fail on this very lock."""
+        if holder.operation != "init" or self.run.workspace == "default":
+            return super().manual(holder)
+        commands = {"dynamodb_table": self._delete_row("")}
+        commands["use_lockfile"] = self._aws("s3", "rm", f"s3://{self._path()}.tflock")
+        return " && ".join(commands[name] for name in self._locks)
+
+    def _path(self) -> str:
+        return f"{self.access.get('bucket')}/{self._target()[0].get('key')}"
+
+    def _delete_row(self, suffix: str) -> str:
+        table, key = self.access.get("dynamodb_table"), {"LockID": {"S": self._path() + suffix}}
+        return self._aws("dynamodb", "delete-item", "--table-name", table, "--key", json.dumps(key))
+
+    def _aws(self, service: str, *words: str) -> str:
+        """With the recorded settings, which have no secret."""
+        known = self.run.backend or Backend("", {})
+        own = known.settings.get("endpoints")
+        url = own.get(service) if isinstance(own, dict) else None
+        url = url or known.get(f"{service}_endpoint".removeprefix("s3_"))
+        url = url or known.get(f"AWS_ENDPOINT_URL_{service.upper()}", "AWS_ENDPOINT_URL")
+        options = {"--region": known.get("region", "AWS_REGION", "AWS_DEFAULT_REGION")}
+        options |= {"--profile": known.get("profile"), "--endpoint-url": str(url)}
+        given = [word for option in options.items() if option[1] for word in option]
+        return shlex.join(["aws", service, *words, *given])
 
     async def _read(self) -> ProbeResult:
         reading = await super()._read()
@@ -56,6 +104,8 @@ class S3Client(Client):
     def _target(self) -> tuple[Access, str]:
         """An engine creates a missing workspace, but not a default state at the same key."""
         access, workspace = self.access, self.run.workspace
+        if self._ignores_digest:
+            access = self._without("dynamodb_table").access
         if workspace == "default":
             return access, workspace
         prefix = access.config.get("workspace_key_prefix", "env:")

@@ -5,6 +5,8 @@ This class stands for a backend that tfinit does not know. Each file in ``backen
 
 from typing import Any, NamedTuple
 
+VARIABLE_FILES = "var_files"  # this part of a fingerprint leads to a key, and not to a place
+
 
 class _Stored(NamedTuple):
     type: str
@@ -42,6 +44,10 @@ class Backend(_Stored):
         shared = self.settings.keys() & other.settings.keys() & set(self.identity.split())
         agree = all(self.settings[name] == other.settings[name] for name in shared)
         return self.type == other.type and agree
+
+    def is_same(self, other: "Backend") -> bool:
+        ours, theirs = (one.fingerprint | {VARIABLE_FILES: ""} for one in (self, other))
+        return (self.type, self.settings, ours) == (other.type, other.settings, theirs)
 
     def get(self, *names: str) -> str:
         """The first of these settings that is set."""

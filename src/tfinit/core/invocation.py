@@ -12,10 +12,11 @@ LOCKS_AS |= dict.fromkeys(("import", "console"), "OperationTypeInvalid")  # not 
 LOCKS_AS |= {f"state {verb}": f"state-{verb}" for verb in ("mv", "rm", "push", "replace-provider")}
 FAILS_IF_UNLOCK_DOES = {"plan", "apply", "destroy", "refresh"}
 
-_GROUPS = {"state", "workspace", "providers"}
+_GROUPS = {"state", "workspace", "env", "providers"}
+_ALIASES = {"state move": "state mv", "state remove": "state rm", "state ls": "state list"}
 _TAKES_VALUE = """var var-file target target-file exclude exclude-file replace invoke lock-timeout
-    parallelism state state-out backup out config generate-config-out json-into deprecation
-    backend-config plugin-dir policies"""
+    parallelism state state-out backup backup-out out config generate-config-out json-into
+    deprecation chdir backend-config plugin-dir policies"""
 _FALSE = {"0", "f", "F", "false", "FALSE", "False"}
 
 
@@ -30,38 +31,31 @@ class Invocation(NamedTuple):
     creates: bool = False  # it is an apply, and neither -destroy nor -refresh-only
     refreshes: bool = False  # it prints the ID of each object that the state has
     may_ask: bool = True
+    workspace: str | None = None  # the one that it creates or deletes
+    variables: tuple[tuple[str, str], ...] = ()  # each `var` and `var-file`; they can be secrets
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
-    rest = list(arguments)
-    chdir = None
-    while rest and rest[0].startswith("-chdir="):
-        chdir = rest.pop(0).removeprefix("-chdir=")
-    words = [rest.pop(0)] if rest else []
-    if words and words[0] in _GROUPS and rest and not rest[0].startswith("-"):
-        words.append(rest.pop(0))
-    operation = " ".join(words)
+    before, typed, after = _around_command(arguments)
+    if general := _split(environ.get("TF_CLI_ARGS", "")):
+        # With no command on the line, the variable can supply it.
+        merged = [*before, *typed, *general, *after] if typed else [*general, *before]
+        before, typed, after = _around_command(merged)
+    own = environ.get("TF_CLI_ARGS_" + "_".join(typed).replace("-", "_"), "")
+    options, operand = _options([*filter(None, before), *_split(own), *after])
+    flags, operation = dict(options), " ".join(typed)
+    chdir = flags.get("chdir")
     # The operation is logged, and any other word could be a secret.
-    if not re.fullmatch(r"[a-z][a-z-]{0,19}( [a-z-]{1,20})?", operation):
-        return Invocation("other", chdir)
-
-    own_variable = "TF_CLI_ARGS_" + re.sub("[- ]", "_", operation)
-    rest = _split(environ.get(own_variable, "")) + _split(environ.get("TF_CLI_ARGS", "")) + rest
-    flags: dict[str, str] = {}
-    operand = None
-    remaining = iter(rest)
-    for word in remaining:
-        if not word.startswith("-"):
-            operand = word
-            continue
-        name, equals, value = word.lstrip("-").partition("=")
-        flags[name] = next(remaining, "") if name in _TAKES_VALUE.split() and not equals else value
-    if flags.keys() & {"h", "help", "v", "version"}:
+    is_plain = re.fullmatch(r"[a-z][a-z-]{0,19}( [a-z-]{1,20})?", operation)
+    if not is_plain or flags.keys() & {"h", "help", "v", "version"}:
         return Invocation("other", chdir)
 
     def is_on(name: str, default: str = "false") -> bool:
         return flags.get(name, default) not in _FALSE
 
+    operation = _ALIASES.get(operation) or re.sub(r"^env\b", "workspace", operation)
+    if operation == "workspace select" and is_on("or-create"):
+        operation = "workspace new"
     return Invocation(
         operation,
         chdir,
@@ -73,7 +67,32 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         creates=operation == "apply" and not (is_on("destroy") or is_on("refresh-only")),
         refreshes=is_on("refresh", "true") and not operand,
         may_ask=is_on("input", environ.get("TF_INPUT", "true")),
+        workspace=operand if operation in ("workspace new", "workspace delete") else None,
+        variables=tuple(option for option in options if option[0] in ("var", "var-file")),
     )
+
+
+def _around_command(arguments: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """The command's words, and those on either side. An engine passes over an empty word."""
+    words, start = list(arguments), 0
+    while start < len(words) and words[start][:1] in ("", "-"):
+        start += 2 if words[start] in ("-chdir", "--chdir") else 1
+    first, second, *_ = *words[start : start + 2], "", ""
+    end = start + (2 if first in _GROUPS and second[:1] not in ("", "-") else 1)
+    return words[:start], words[start:end], words[end:]
+
+
+def _options(words: Sequence[str]) -> tuple[list[tuple[str, str]], str | None]:
+    """Each with its value, and the last word that is neither."""
+    options, operand, remaining = [], None, iter(words)
+    for word in remaining:
+        if not word.startswith("-"):
+            operand = word
+            continue
+        name, equals, value = word.lstrip("-").partition("=")
+        is_next = name in _TAKES_VALUE.split() and not equals
+        options.append((name, next(remaining, "") if is_next else value))
+    return options, operand
 
 
 def writes_state(operation: str) -> bool:
@@ -102,7 +121,11 @@ def locks_first(operation: str, family: str | None) -> bool:
 
 
 def may_lock_briefly(operation: str) -> bool:
-    return operation in ("init", "workspace new", "workspace delete")
+    return may_migrate(operation) or operation in ("workspace new", "workspace delete")
+
+
+def may_migrate(operation: str) -> bool:
+    return operation in ("init", "state migrate")
 
 
 def is_rescue(operation: str) -> bool:

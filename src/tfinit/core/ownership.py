@@ -58,9 +58,15 @@ def may_read_early(run: Run) -> bool:
     backend = run.backend
     if not backend or not backend.keeps_locks:
         return False
-    if not backend.shows_holder or run.backend_guessed or run.clock_stepped:
+    if not backend.shows_holder or run.clock_stepped:
         return False
     return run.seen_holding is not None and not run.interrupts and run.ended is None
+
+
+def could_confirm_backend(run: Run, holder: Holder) -> bool:
+    """Whether a guessed backend is the run's if its engine turns out to know this lock's ID."""
+    is_unique = len(holder.id) >= 16  # a UUID, or the microsecond that gcs uses
+    return run.backend_guessed and is_unique and not _misfit(run, holder)
 
 
 def trusts(run: Run, read: EarlyRead, sighting: Sighting) -> IdProof | None:
@@ -69,7 +75,9 @@ def trusts(run: Run, read: EarlyRead, sighting: Sighting) -> IdProof | None:
     That the engine lives shows nothing, since it can linger after unlocking. An old provider shows
     little: it outlasts the lock if the run has failed, or is stuck after signals that we missed.
     """
-    if not may_read_early(run) or _misfit(run, read.holder) or sighting.at < read.ended:
+    if not may_read_early(run) or run.backend_guessed:
+        return None
+    if _misfit(run, read.holder) or sighting.at < read.ended:
         return None
     if sighting.began is not None and sighting.began > read.ended:
         return "firm"
@@ -186,7 +194,8 @@ def heir_of(run: Run, others: Sequence[Run]) -> Run | None:
         return None
     since = run.seen_holding or run.ended
     for other in others:
-        same = (other.backend, other.workspace) == (run.backend, run.workspace)
+        same = other.backend and other.backend.is_same(run.backend)
+        same = same and other.workspace == run.workspace
         sure = not (other.backend_guessed or other.clock_stepped)
         if same and sure and since and (other.seen_holding or 0) > since:
             return other

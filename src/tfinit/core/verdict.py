@@ -130,7 +130,7 @@ def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False
 def why_unchecked(run: Run, troubled: bool) -> Why | None:
     """None if the run may have left a lock. ``troubled``: it was stopped, or died."""
     if run.died and invocation.may_lock_briefly(run.operation):
-        return Why.MAY_LOCK_BRIEFLY
+        return None
     if not run.locking:
         return Why.TAKES_NO_LOCK
     if run.never_began:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from tfinit import backends
-from tfinit.backends import workdir
+from tfinit.backends import variables, workdir
 from tfinit.backends.access import Access, Located
 from tfinit.core.invocation import Invocation
 from tfinit.core.process import Launch
@@ -30,7 +30,8 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
         return Located(run, None)
     data_dir = environ.get("TF_DATA_DIR") or None
     configured = workdir.backend_in(directory, data_dir)
-    run = run._replace(data_dir=data_dir, workspace=_workspace_in(directory, environ))
+    selected = _workspace_in(directory, environ)
+    run = run._replace(data_dir=data_dir, workspace=asked.workspace or selected)
     run = run._replace(backend_guessed=bool(asked.plan_file))
     if asked.plan_file:
         from tfinit.engines import planfile
@@ -46,7 +47,9 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
     if kind.obeys_state_option and asked.state_file:
         config["path"] = os.path.join(directory, asked.state_file)
     access = Access(run.executable, workdir.anchor_paths(environ, directory), *configured)
-    backend = backends.of(access.type, access.settings, kind.fingerprint_of(access))
+    access = access._replace(variables=variables.read(asked.variables, directory))
+    fingerprint = kind.fingerprint_of(access) | variables.for_record(access.variables)
+    backend = backends.of(access.type, access.settings, fingerprint)
     access = kind.aimed(access, run.workspace, backend.fingerprint)
     return Located(run._replace(backend=backend), access)
 

@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tfinit.backends import identity
-from tfinit.backends.access import Located
-from tfinit.core import liveness, ownership
+from tfinit.backends import identity, variables
+from tfinit.backends.access import Located, Variable
+from tfinit.core import invocation, liveness, ownership
 from tfinit.core.liveness import Signs
 from tfinit.core.run import Record, Run
 from tfinit.core.stop import Stop
@@ -55,7 +55,17 @@ class Errand(NamedTuple):
             name = names.family(program) or os.path.basename(program)
             program = shutil.which(name, path=environ.get("PATH")) or name
         here = (ours and ours.directory) or attempt(os.getcwd) or "/"
-        return Located(run, identity.for_record(run, program, environ, here))
+        way = identity.for_record(run, program, environ, here)
+        return Located(run, way and way._replace(variables=self._variables_for(run, here)))
+
+    def _variables_for(self, run: Run, here: str) -> tuple[Variable, ...]:
+        """The run's own files as they are now, and then whatever we have been given."""
+        theirs = variables.on_record(run.backend.fingerprint if run.backend else {})
+        found = variables.read(theirs, run.directory or here) or variables.read(theirs, here)
+        if self.own and self.own.access:
+            return found + self.own.access.variables
+        asked = invocation.parse(run.operation.split(), self.environ)
+        return found + variables.read(asked.variables, here)
 
 
 def keeps_children(store: Store, record: Record, signs: Signs) -> bool:

@@ -5,13 +5,16 @@ from contextlib import suppress
 
 from tfinit.backends import calling, identity, unknown
 from tfinit.backends.client import Client, may_pass
-from tfinit.core import limits
+from tfinit.core import invocation, limits
 from tfinit.core.holder import Holder
 from tfinit.core.ownership import Ownership, has_id_of, heir_of, judge, may_share_state
 from tfinit.core.reasons import Reason, Why, because
+from tfinit.core.risk import ended_abruptly
 from tfinit.core.stop import Phase, Stop
-from tfinit.core.verdict import LockStatus, why_kept
+from tfinit.core.verdict import LockStatus, ProblemFound, why_kept
+from tfinit.locks import brief
 from tfinit.locks.case import Case
+from tfinit.outputs.wording import words
 from tfinit.system import host, log, tasks, tree
 
 
@@ -39,6 +42,10 @@ async def wait_for_quiet(case: Case, stop: Stop) -> Why | None:
 
 
 async def settle(case: Case) -> LockStatus:
+    if invocation.may_lock_briefly(case.run.operation):
+        with log.contained("look for the locks of a killed command"), suppress(TimeoutError):
+            return await brief.left_by(case)
+        return unknown(case.run, Why.MAY_LOCK_BRIEFLY)
     if (backend := case.run.backend) is None:
         return unknown(case.run, Why.UNREADABLE_RUN)
     if not backend.is_known:
@@ -78,10 +85,23 @@ async def _settle_alone(case: Case) -> LockStatus:
             return unknown(case.run, Why.SETTLED_ELSEWHERE, case.access)
     reminder = tasks.start(_say_if_slow(case), "service")
     try:
-        return await _settle(case, client)
+        status = await _settle(case, client)
     finally:
         reminder.cancel()
         give_up()
+    await _tell_of_damage(case, client, status)
+    return status
+
+
+async def _tell_of_damage(case: Case, client: Client, lock: LockStatus) -> None:
+    run = case.run
+    was_read = lock.word != "unknown" or lock.holder
+    if not (invocation.writes_state(run.operation) and ended_abruptly(run) and was_read):
+        return
+    with log.contained("check the state's digest"), tasks.within(tasks.time_left() / 2):
+        if lock.word != "foreign" and (damage := await client.damage()):
+            tasks.post(ProblemFound(words(damage)))
+            log.error("retry_blocked", words(damage), **run.state_label)
 
 
 async def _say_if_slow(case: Case) -> None:

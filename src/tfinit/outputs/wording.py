@@ -19,6 +19,10 @@ WORDS = {
     Why.TAKES_NONE_BUT_MAY_LIVE: "the run takes none, but may still be at work",
     Why.MAY_LOCK_BRIEFLY: "this command can hold the lock for a while, and tfinit cannot tell "
     "whether it did",
+    Why.HELD_BRIEFLY: "this user and host have locked {} since the run began",
+    Why.MAY_HAVE_MIGRATED: "{}. A migration locks both the old and the new backend. Run the same "
+    "command again to see the ID of a lock that is left, and release each in a checkout whose "
+    "backend block is the one that it is on",
     Why.NEVER_BEGAN: "it was stopped before it began",
     Why.SUCCEEDED: "no sign of failure",
     Why.NOT_ENDED: "the run had not ended",
@@ -35,7 +39,8 @@ WORDS = {
     Why.PROBE_WOULD_LOCK: "a probe would take the lock for a moment",
     Why.UNREADABLE_RUN: "the run's directory or environment could not be read",
     Why.UNKNOWN_BACKEND: "tfinit does not know the {} backend",
-    Why.UNREADABLE_PLAN: "the saved plan is unreadable, so its backend is not known",
+    Why.UNREADABLE_PLAN: "the saved plan is unreadable or encrypted, and its backend was not shown "
+    "to be this directory's",
     # Whose it is
     Why.SAME_ID: "it has the ID that the run held it under",
     Why.DIED_HOLDING: "the run was seen holding it, and died before it could unlock",
@@ -72,6 +77,9 @@ WORDS = {
     Why.UNLOCK_FAILED: "the unlock did not work",
     Why.UNLOCK_UNCHECKED: "the unlock could not be checked: {}",
     Why.HELD_AFTER_UNLOCK: "it is held after the unlock, perhaps by a new run",
+    Why.STALE_DIGEST: "every later run on this state will fail, because the engine ended after "
+    "writing the state to S3 and before writing its digest to DynamoDB. The state is the newer "
+    "one, so delete the old digest with: {}",
     # What went wrong with a probe
     Why.UNREADABLE: "it could not be read: {}",
     Why.STRAY_PROBE: "tfinit took the lock to read it, and may not have given it back",
@@ -81,7 +89,8 @@ WORDS = {
     Why.REDIRECT: "the backend answered with a redirect that could not be followed",
     Why.NO_ROUTE: "nothing was sent, because the proxy in HTTP_PROXY or HTTPS_PROXY is not an "
     "http, https or socks5 address, or because REQUEST_METHOD forbids it",
-    Why.ENCRYPTED: "the state is encrypted",
+    Why.ENCRYPTED: "the state is encrypted, and its key needs an initialised checkout and the "
+    "run's variables, which TF_CLI_ARGS can give",
     Why.REFUSED: "the backend refused access",
     Why.UNREACHABLE: "the backend is unreachable",
     Why.TIMED_OUT: "the backend did not answer",
