@@ -13,6 +13,8 @@ from lab.servers import KEY, SECRET
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY
 from lab.waiting import until
 
+LONG = pytest.mark.only_from("all")
+
 
 def assert_released(site, running, after=MID_APPLY):
     running.wait_for(after).wait_for("holding its lock")
@@ -122,7 +124,9 @@ def test_an_encrypted_plan_whose_lock_was_not_read_early_is_only_reported(make_s
 
 
 @pytest.mark.xfail(strict=True, reason="the early read does not yet confirm a guessed backend")
-@pytest.mark.parametrize("kind", ["s3", "gcs", "http-strict"])
+@pytest.mark.parametrize(
+    "kind", ["s3", *(pytest.param(kind, marks=LONG) for kind in ("gcs", "http-strict"))]
+)
 def test_an_encrypted_plan(make_site, kind):
     site = with_encrypted_plan(make_site("tofu", kind))
     running = site.supervise(site.engine, "apply", "-no-color", "plan").holding()

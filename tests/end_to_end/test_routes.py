@@ -166,6 +166,13 @@ def test_another_host_gets_the_headers_that_the_engine_gives_it(make_site, web):
     assert (probes["x-state"], probes.keys() & {"authorization", "cookie"}) == ("one", set())
 
 
+def test_an_early_read_that_is_throttled_is_made_again(make_site, web):
+    site, refusals = make_site("terraform", backends.Http(web)).init(), [(429, {})]
+    web.fault = lambda request: b"tfinit-probe" in request.body and refusals and refusals.pop()
+    output = site.supervise().identified().output()
+    assert (site.backend.lock() in output, refusals) == (True, [])
+
+
 def test_an_authority_that_lies_in_a_directory_under_any_name(make_site):
     site = make_site("terraform", "http-gitlab")
     (folder := site.root / "authorities").mkdir()

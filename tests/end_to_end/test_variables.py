@@ -27,7 +27,14 @@ def encrypted(make_site):
     return site
 
 
-@pytest.mark.parametrize("way", ["-var", "TF_CLI_ARGS_apply", "a file that is then removed"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "-var",
+        pytest.param("TF_CLI_ARGS_apply", marks=pytest.mark.only_from("all")),
+        "a file that is then removed",
+    ],
+)
 def test_a_passphrase_from_a_variable(encrypted, way):
     site, env = encrypted, {"TF_VAR_key": "another one, which an option overrides"}
     command = site.engine, *APPLY, "-var=key=an earlier one", "-var", f"key={PASSPHRASE}"
@@ -59,6 +66,15 @@ def test_the_next_run_lends_its_variables_and_its_checkout(encrypted):
     assert site.supervise(site.engine, "plan", given, env=elsewhere).wait() == 0
 
 
+@pytest.mark.only_from("all")
+@pytest.mark.xfail(strict=True, reason="a start does not yet pass its command's variables on")
+def test_a_start_with_a_state_directory_lends_its_commands_variables(encrypted):
+    given = f"-var=key={PASSPHRASE}"
+    site = evict(encrypted, encrypted.engine, *APPLY, given)
+    assert in_new_container(site, site.engine, "plan", given).wait() == 0
+
+
+@pytest.mark.only_from("all")
 def test_recover_takes_variables_from_its_environment(encrypted):
     site = evict(encrypted, encrypted.engine, *APPLY, "-var", f"key={PASSPHRASE}")
     env = {"TF_CLI_ARGS_apply": f"'{FROM_FILE}'"}

@@ -29,6 +29,7 @@ class Errand(NamedTuple):
     admits: bool = False  # an apply waits to hear whether it may go ahead
     beside: Case | None = None  # the run of ours that is about to lock that state
     skip: Collection[str] = ()  # the names of records that we have just tried
+    given: variables.Options = ()  # to our command, while we do not know its state yet
 
     @property
     def is_for_all(self) -> bool:
@@ -65,7 +66,7 @@ class Errand(NamedTuple):
         if self.own and self.own.access:
             return found + self.own.access.variables
         asked = invocation.parse(run.operation.split(), self.environ)
-        return found + variables.read(asked.variables, here)
+        return found + variables.read([*asked.variables, *self.given], here)
 
 
 def keeps_children(store: Store, record: Record, signs: Signs) -> bool:

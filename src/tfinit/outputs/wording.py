@@ -19,7 +19,8 @@ WORDS = {
     Why.TAKES_NONE_BUT_MAY_LIVE: "the run takes none, but may still be at work",
     Why.MAY_LOCK_BRIEFLY: "this command can hold the lock for a while, and tfinit cannot tell "
     "whether it did",
-    Why.HELD_BRIEFLY: "this user and host have locked {} since the run began",
+    Why.HELD_BRIEFLY: "this command can hold the lock for a while, and its user and host have "
+    "locked {} since it began",
     Why.MAY_HAVE_MIGRATED: "{}. A migration locks both the old and the new backend. Run the same "
     "command again to see the ID of a lock that is left, and release each in a checkout whose "
     "backend block is the one that it is on",

@@ -58,7 +58,7 @@ class Reply(NamedTuple):
     def problem(self) -> Why:
         """For a reply that is not the expected one."""
         by_status = {3: Why.REDIRECT, 5: Why.SERVER_ERROR}.get(self.status // 100)
-        refusal = Why.REFUSED if self.status in (401, 403) else None
+        refusal = {401: Why.REFUSED, 403: Why.REFUSED, 429: Why.SERVER_ERROR}.get(self.status)
         return self.failure or by_status or refusal or Why.NOT_UNDERSTOOD
 
 
