@@ -12,7 +12,7 @@ import pytest
 from lab import wrappers
 from lab.pod import prestop
 from lab.running import attempt, freeze, is_alive, thread_states
-from lab.scripts import GATED
+from lab.scripts import GATED, TUNNEL
 from lab.servers import free_ports
 from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT
 from lab.tools import tool
@@ -22,19 +22,6 @@ from lab.wrappers import SCRIPT
 pytestmark = pytest.mark.promise(2)
 
 DESTROY = '"$ENGINE" destroy -auto-approve -no-color'
-TUNNEL = """
-import socket, sys, threading
-def copy(source, target):
-    while data := source.recv(65536):
-        target.sendall(data)
-    target.shutdown(socket.SHUT_WR)
-server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-open("tunnel-is-up", "w").close()
-while near := server.accept()[0]:
-    far = socket.create_connection(("127.0.0.1", int(sys.argv[2])))
-    for ends in ((near, far), (far, near)):
-        threading.Thread(target=copy, args=ends).start()
-"""
 
 
 def paused(running):
@@ -141,10 +128,8 @@ def test_a_paused_reader_does_not_keep_the_engine_from_saving(site):
     assert not (site.folder / "promoted").exists()
 
 
-def test_a_parent_that_serves_the_engine_is_not_paused(site):
-    parent = "import socket, subprocess, sys; s = socket.create_server(('127.0.0.1', 0))\n"
-    parent += "subprocess.run(sys.argv[1:])"
-    running = site.supervise(sys.executable, "-c", parent, site.engine, *APPLY).holding()
+def test_a_server_is_not_paused(site):
+    running = site.supervise(sys.executable, "-c", SERVER, site.engine, *APPLY).holding()
     providers = running.freeze_providers()
     running.signal().wait_for("Interrupt received")
     assert paused(running) == providers

@@ -18,7 +18,7 @@ FEWER_STEPS = {"sh: script under a trap": "inner", "bash: script under a trap": 
 HEARS_TOO_LATE = pytest.mark.xfail(
     strict=True,
     raises=AssertionError,
-    reason="a resumed program hears of its signal and of the engine's end at the same moment",
+    reason="it ignores its engine's failure, which under tini comes only after its own end",
 )
 CASES = [
     *(
@@ -87,7 +87,8 @@ def test_a_server_with_several_runs_does_the_same(make_site, stop):
         ends = sorted(line for line in said if line.startswith("parent:"))
         left = [(site.backend.lock(), site.saved()) for site in sites]
         outcomes.append((code, ends, left, running.interrupts()))
-    assert outcomes[1] == outcomes[0]
+    assert (outcomes[0][0], outcomes[1][0]) == (0, 143 if stop else 0)
+    assert outcomes[1][1:] == outcomes[0][1:]
     assert outcomes[1][2] == [(None, {"terraform_data"})] * 3
 
 

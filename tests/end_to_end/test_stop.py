@@ -42,7 +42,7 @@ def test_an_engine_behind_a_shell_is_reached_and_the_shell_does_not_look_success
 @pytest.mark.parametrize("on_term", ["kill", "interrupt"])
 def test_a_controller_hears_of_the_stop_only_after_its_engine_has_ended(each_site, on_term):
     running = each_site.supervise(*wrappers.controller(each_site, on_term)).holding()
-    assert running.signal().wait() == 0
+    assert running.signal().wait() == 143  # the controller itself exits 0
     assert_clean(each_site, running)
     assert "parent: got TERM" in running.output()
     assert "engine ended with 1" in running.output()
@@ -99,7 +99,7 @@ def test_a_server_that_drains_lets_a_short_apply_finish(make_site, engine):
 def test_a_server_that_drains_has_a_long_apply_interrupted_in_time(each_site):
     server = wrappers.controller(each_site, "drain", each_site.link_engine("terraform1.5.7"))
     running = each_site.supervise(*server, options=["--grace=10", "--forward-first"]).holding()
-    assert running.signal().wait() == 0
+    assert running.signal().wait() == 143
     assert_clean(each_site, running)
     assert running.output().index("got TERM") < running.output().index("Interrupt received")
 

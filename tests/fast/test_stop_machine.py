@@ -48,9 +48,10 @@ def ends_on(fatal):
 
 
 def order(steps):
-    return [do for _, do, _ in steps if do not in (Do.PAUSE, Do.RESUME)]
+    return [do for _, do, _ in steps if do not in FOR_SCRIPTS]
 
 
+FOR_SCRIPTS = Do.BAR_APPLIES, Do.PAUSE, Do.WAKE_MANAGERS, Do.RESUME
 CTRL_C = Signal(SIGINT, keyboard=True)
 ONE = World((EngineSummary("a"),), command="running")
 
@@ -170,18 +171,51 @@ def test_which_signals_begin_a_stop(number, engines, how, begins, forwarded):
 
 
 @pytest.mark.parametrize(
-    ("code", "answers", "successes", "expected"),
-    [(0, False, (), 143), (0, True, (), 0), (3, False, (), 3), (0, False, (143,), 0)],
+    ("cause", "cut_short", "writes", "code", "successes", "expected"),
+    [
+        (Signal(SIGTERM), True, True, 0, (), 143),
+        (Signal(SIGINT), True, False, 0, (), 130),
+        (Trigger.ENGINE_LEFT, True, True, 0, (), 143),
+        (Trigger.ENGINE_LEFT, True, False, 0, (), 0),
+        (Signal(SIGTERM), False, True, 0, (), 0),
+        (Signal(SIGTERM), True, True, 3, (), 3),
+        (Signal(SIGTERM), True, True, 0, (143,), 0),
+    ],
 )
-def test_a_wrapper_that_exits_0_with_its_signal_held_is_no_success(
-    code, answers, successes, expected
+def test_a_run_that_was_cut_short_is_no_success(
+    cause, cut_short, writes, code, successes, expected
 ):
     stop = Stop(Settings(successes=successes))
-    stop.begin(Trigger.NO_READER, ONE, 0.0)
-    if answers:
-        stop.on_command_answers()
+    stop.on_run("before the stop", True, True)
+    stop.begin(cause, ONE, 0.0)
+    stop.on_run("a", True, writes)
+    stop.on_run("a", cut_short, writes)
     play(stop, ONE._replace(code=code), ends_on(Do.INTERRUPT))
     assert (stop.exit_code, stop.reason) == (expected, "stopped")
+
+
+@pytest.mark.parametrize(
+    ("found", "operation", "is_barred"),
+    [
+        (ONE, "apply", True),
+        (World(command="running", calling=True), "apply", True),
+        (ONE, "destroy", False),
+        (World(command="running"), "apply", False),
+    ],
+)
+def test_an_apply_is_barred_only_if_the_stop_found_a_run(found, operation, is_barred):
+    def answer(world, action):
+        if action.do is Do.LET_THROUGH:
+            return ONE._replace(engines=(EngineSummary("next", operation=operation),))
+        return world._replace(engines=()) if action.do is Do.INTERRUPT else world
+
+    steps = play(Stop(Settings()), found, answer)
+    assert ((Do.INTERRUPT, "next") in [step[1:] for step in steps]) == is_barred
+
+
+def test_a_command_that_drains_by_itself_may_apply_until_the_drain_is_over():
+    steps = play(Stop(Settings(grace=30, forward_first=True)), ONE, ends_on(Do.KILL_PROVIDERS))
+    assert [round(at) for at, do, _ in steps if do is Do.BAR_APPLIES] == [16]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +231,7 @@ def test_a_crash_long_before_the_stop_is_not_its_reason(forced, crashed_at, reas
 
 def test_scripts_are_paused_first_and_resumed_last():
     steps = [do for _, do, _ in play(Stop(Settings()), ONE, ends_on(Do.INTERRUPT))]
-    drain, interrupt = [Do.PAUSE], [Do.PAUSE, Do.INTERRUPT]
+    drain, interrupt = [Do.BAR_APPLIES, Do.PAUSE], [Do.PAUSE, Do.WAKE_MANAGERS, Do.INTERRUPT]
     assert steps == [*drain, *interrupt, Do.LET_THROUGH, Do.RESUME, Do.REPORT]
 
 

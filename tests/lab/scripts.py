@@ -19,6 +19,19 @@ PRELUDE = """step() { echo "$1" >> steps; }
 apply="$ENGINE apply -auto-approve -no-color"
 destroy="$ENGINE destroy -auto-approve -no-color"
 """
+TUNNEL = """
+import socket, sys, threading
+def copy(source, target):
+    while data := source.recv(65536):
+        target.sendall(data)
+    target.shutdown(socket.SHUT_WR)
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+open("tunnel-is-up", "w").close()
+while near := server.accept()[0]:
+    far = socket.create_connection(("127.0.0.1", int(sys.argv[2])))
+    for ends in ((near, far), (far, near)):
+        threading.Thread(target=copy, args=ends).start()
+"""
 
 
 class Script(NamedTuple):

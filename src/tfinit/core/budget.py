@@ -78,7 +78,9 @@ class Deadlines:
         self.times = Budget()
         self.cut_off = inf  # a deadline from outside, which holds whatever our own budget is
         self.runs = 0  # the most that were alive at once
-        self.settings, self._has_grace = settings, settings.grace is not None
+        # Only the platform's stop has the platform's deadline, and the tfinit above leads that.
+        self.settings = settings._replace(grace=None) if settings.grace_is_from_above else settings
+        self._given, self._has_grace = settings, self.settings.grace is not None
         self._began = inf
         self.release_time: float | None = None  # once a probe has shown it
 
@@ -89,6 +91,12 @@ class Deadlines:
     def count_runs(self, runs: int) -> None:
         if runs > self.runs:
             self.runs = runs
+            self._plan()
+
+    def take_over(self) -> None:
+        """The tfinit above is gone, so its grace period is ours to keep to."""
+        if self._given.grace:
+            self.settings, self._has_grace = self._given, True
             self._plan()
 
     def offer_grace(self, grace: float, reserve: float | None = None) -> None:

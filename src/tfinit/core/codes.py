@@ -9,7 +9,7 @@ Code = Literal[
     "resource_at_risk", "retry_blocked", "apply_refused",
     # A stop
     "stopping", "no_deadline", "waiting", "engine_interrupted", "engine_forced",
-    "engine_out_of_reach", "command_killed",
+    "engine_out_of_reach", "command_killed", "apply_barred",
     # Records
     "run_alive", "nothing_to_recover", "warning_dropped", "records_unsettled",
     "records_unavailable",

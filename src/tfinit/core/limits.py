@@ -27,6 +27,7 @@ CLOCK_STEP = 0.05  # a larger change of the wall clock against the boot clock me
 SIGNAL_SPREAD = 0.02  # a sender that signals every process was measured to pause 1 ms in between
 SLOW_SIGNAL_SPREAD = 0.06  # a script that does the same needs up to this for each process
 LONGEST_SIGNAL_SPREAD = 1.0  # the most that an interrupt is delayed for such a sender
+FIRST_SAVE = 1.0  # from an interrupt until the state that the engine saves at once is stored
 CTRL_C_BURST = 2.0  # presses within this time of the first are taken for one impatient gesture
 TERM_AFTER_PRESTOP = 2.0  # the kubelet's SIGTERM was measured to follow its hook by 30 ms
 PROGRESS = 5.0  # between two log lines that say what we are waiting for

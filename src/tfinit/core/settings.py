@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     plugin_cache: str | None = None
     is_first_with_cache: bool = True  # it has not come from a tfinit above
     shield: bool | None = None  # None is the default: shielded, but with no session of its own
+    grace_is_from_above: bool = False  # it is that of a tfinit above, which keeps to it for us
     recovers_all: bool = True  # at its start; a tfinit above may have done so in that directory
     unlock_above: Policy = "own"  # the strictest policy above us, which holds for our own runs
     home: Mapping[str, str] = {}  # the variables that say where the default state directory is

@@ -9,8 +9,10 @@ what is alive, and it answers with actions and with when to ask again. It reacts
 and not to what has just happened, so a turn that is missed loses nothing.
 
 The signal that begins a stop is held back from the command until the engines have ended, because
-many commands would kill their engine on hearing it. An engine that the command starts after it has
-had its signal is the command's answer, such as a teardown, and may run while there is time.
+many commands would kill their engine on hearing it. Only one that manages its engines hears early.
+An engine that the command starts after it has had its signal is the command's answer, such as a
+teardown, and may run while there is time. But if the stop found the command in a call of an
+engine, a later apply is only its next step, and is barred.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +33,7 @@ Phase = Enum("Phase", "RUN DRAIN INTERRUPT FORCE RELEASE CLEAN_UP HOOK LINGER EX
 Do = Enum(
     "Do",
     "INTERRUPT UNBLOCK KILL_PROVIDERS INTERRUPT_AGAIN KILL COUNT_CTRL_C "  # to engines
-    "PAUSE RESUME "  # the scripts above engines
+    "PAUSE WAKE_MANAGERS RESUME BAR_APPLIES "  # the scripts above engines
     "START_COMMAND FORWARD LET_THROUGH KILL_COMMAND "  # LET_THROUGH: the signal that began the stop
     "SHOW_PROGRESS ANSWER_CALLERS END_KEEPERS END_LEFTOVERS KILL_LEFTOVERS RUN_HOOK REPORT",
 )
@@ -53,6 +55,8 @@ class EngineSummary(NamedTuple):
     reachable: bool = True  # we may signal it
     unguarded: tuple[float, float] = (inf, inf)  # when a signal could have reached it unnoticed
     sweep: int = 0  # how many processes a signal to each in turn passes up to its canary
+    operation: str = ""  # "apply" only if it is known to add something
+    shielded: bool = False
 
 
 class World(NamedTuple):
@@ -63,17 +67,18 @@ class World(NamedTuple):
     leftovers: bool = False
     callers: int = 0  # preStop hooks that have not returned
     unanswered: bool = False  # one of them is still waiting for us
-    reading: bool = False  # a `prestop` that has only just come is reading a lock's ID
+    reading: bool = False  # we are reading the lock's ID of an engine that was found late
+    calling: bool = False  # a shield has been called, though it may have no engine just now
     keepers: bool = False  # shields below us may still have output to pass on
 
 
 class CommandSignals:
     """What the command has been sent in this stop, and what it is still owed."""
 
-    def __init__(self, first: Signal = TERM, is_held: bool = False) -> None:
+    def __init__(self, first: Signal = TERM) -> None:
         self.first = first  # the signal that began the stop, or SIGTERM for any other trigger
-        self.is_held = is_held  # that signal has not taken effect on the command
         self.is_through = False  # it has been let through
+        self.is_manager = False  # it may have its signals while engines live
         self.went_to_group = False  # so the command has had it from the sender
         self.later: list[Signal] = []  # other signals that came while the first was held
         self.engines_before: set[str] | None = None  # those from before the command had a signal
@@ -100,13 +105,12 @@ class Turn:
 
 
 class Stop:
-    """``stands_for_engine``: the command is an engine or its wrapper, so it has no answer."""
+    """``stands_for``: the operation that a shield was called for, whose engine is no answer."""
 
     def __init__(
-        self, settings: Settings, under_nohup: bool = False, stands_for_engine: bool = False
+        self, settings: Settings, under_nohup: bool = False, stands_for: str | None = None
     ) -> None:
-        self.settings, self._under_nohup = settings, under_nohup
-        self._stands_for_engine = stands_for_engine
+        self.settings, self._under_nohup, self._stands_for = settings, under_nohup, stands_for
         self.phase, self._entered = Phase.RUN, {Phase.RUN: [0.0]}  # with each time it was entered
         self.began: float | None = None
         self.cause: Trigger | Signal | None = None  # None if there was nothing left to stop
@@ -117,6 +121,8 @@ class Stop:
         self.exit_code: int | None = None  # until it is decided
         self._term: Literal["not yet", "after preStop", "seen"] = "not yet"
         self._forced, self._last_crash = False, -inf
+        self._was_in_call = False  # the stop found an engine, or a shield about to start one
+        self._cut_short: dict[str, bool] = {}  # the runs, and whether each changes anything
         self._done: dict[tuple[Do, str], float] = {}  # when each action was last taken
 
     @property
@@ -139,6 +145,10 @@ class Stop:
         since = self._entered[Phase.CLEAN_UP][0] if Phase.CLEAN_UP in self._entered else inf
         return self.times.finish if self.times.finish < inf else since + limits.LAST_OUTPUT
 
+    @property
+    def bars_applies(self) -> bool:
+        return (Do.BAR_APPLIES, "") in self._done
+
     def lets_finish(self, world: World) -> bool:
         """Whether there are engines, and all of them are the command's answer to its signal."""
         return bool(world.engines) and all(self._is_answer(one, world) for one in world.engines)
@@ -157,8 +167,9 @@ class Stop:
         if self.began is None:
             first = cause if isinstance(cause, Signal) else TERM
             self.began, self.wake = now, now
-            self.cause = cause if world.engines or world.command != "ended" else None
-            self.command = CommandSignals(first, bool(world.engines) and world.command != "ended")
+            self._was_in_call = bool(world.engines) or world.calling
+            self.cause = cause if self._was_in_call or world.command != "ended" else None
+            self.command = CommandSignals(first)
             if first.keyboard:
                 self.command.mark_as_told(world)
             self.deadlines.begin(now)
@@ -174,7 +185,7 @@ class Stop:
         # The command has had a SIGTERM for the preStop hook, and must not get this one as well.
         is_repeat = SIGTERM in numbers and self._term == "after preStop"
         self._term = "seen" if SIGTERM in numbers else self._term
-        is_for_us = world.engines or world.command != "running" or self._stands_for_engine
+        is_for_us = world.engines or world.calling or world.command != "running" or self._stands_for
         actions = []
         if self.began is None and (is_for_us or SIGTERM in numbers):
             self.begin(received, world, now)
@@ -182,7 +193,9 @@ class Stop:
             known = {held.number for held in (self.command.first, *self.command.later)}
             if received.number not in known and not received.keyboard:
                 self.command.later.append(received)
-        elif not is_repeat and (not world.engines or self.lets_finish(world)):
+        elif not is_repeat and (
+            not world.engines or self.command.is_manager or self.lets_finish(world)
+        ):
             actions.append(forward)
         is_ctrl_c = received.number == SIGINT and received.keyboard
         return actions + (self.on_ctrl_c(world, now) if is_ctrl_c else [])
@@ -211,9 +224,14 @@ class Stop:
             presses.first = min(presses.first, now)
         return [Action(Do.COUNT_CTRL_C)] if world.engines and not self.settings.group else []
 
-    def on_command_answers(self) -> None:
-        """The command handles the held signal, or is an engine, so its own exit code stands."""
-        self.command.is_held = False
+    def on_manager_found(self) -> None:
+        self.command.is_manager, self.wake = True, 0.0
+
+    def on_run(self, key: str, is_cut_short: bool, writes: bool) -> None:
+        """The latest on one run. One that was interrupted may still succeed."""
+        self._cut_short.pop(key, None)
+        if is_cut_short and self.began is not None:
+            self._cut_short[key] = writes
 
     def on_verdict(self, forced: bool, crashed_at: float) -> None:
         self._forced |= forced
@@ -228,13 +246,16 @@ class Stop:
 
     def advance(self, world: World, now: float) -> list[Action]:
         turn = Turn(world, now)
-        if world.engines and world.command == "ended":
+        if (world.engines or world.calling) and world.command == "ended":
             self.begin(Trigger.ENGINE_LEFT, world, now)
         if self.began is not None:
             self.deadlines.count_runs(len(world.engines))
         if self._presses.first < inf and self.lets_finish(world):  # they were for an earlier engine
             self._presses = Presses()
             self._enter(Phase.DRAIN, now)
+        if self._must_bar(turn) and (actions := list(self._once(turn, Do.BAR_APPLIES))):
+            self.wake = now
+            return actions
         while self.phase is not Phase.EXIT:
             act, exits = PHASES[self.phase]
             if actions := list(act(self, turn)):
@@ -268,6 +289,7 @@ class Stop:
 
     def _interrupt(self, turn: Turn) -> Iterator[Action]:
         yield from self._pause(turn)
+        yield from self._wake_managers(turn)
         for engine in turn.world.engines:
             due = self._interrupt_due(engine, turn.world)
             # An interrupted engine kills its provisioners, so an engine inside one goes first.
@@ -275,7 +297,8 @@ class Stop:
                 yield from self._once(turn, Do.INTERRUPT, engine.key)
                 if turn.wait_for((max(due, self.times.interrupt) + self.times.force) / 2):
                     yield from self._once(turn, Do.UNBLOCK, engine.key)
-        if turn.world.engines and not _any_reachable(turn):  # their parents may pass it on
+        # The parents of engines that we may not signal may pass it on.
+        if turn.world.engines and (self.command.is_manager or not _any_reachable(turn)):
             yield from self._let_through(turn)
 
     def _force(self, turn: Turn) -> Iterator[Action]:
@@ -393,16 +416,32 @@ class Stop:
 
     def _pause(self, turn: Turn) -> Iterator[Action]:
         world, is_told = turn.world, self.settings.forward_first or self.command.first.keyboard
-        # To resume a wrapper that has had its signal would run its trap a second time.
-        is_told |= self._stands_for_engine and self.command.is_through
+        # To resume a script that has had its signal would run its trap a second time.
+        is_told |= self.command.is_through and not self.pausing
         for engine in () if is_told and world.command == "running" else world.engines:
-            if engine.reachable and not self._is_answer(engine, world):
+            if engine.reachable and not self._is_new(engine, world):
                 for action in self._once(turn, Do.PAUSE, engine.key):
                     self.pausing = True
                     yield action
 
+    def _wake_managers(self, turn: Turn) -> Iterator[Action]:
+        """A shielded engine gets a moment for its first save. A drain is the user's own plan."""
+        engines, began, command = turn.world.engines, self.began or 0.0, self.command
+        is_waiting = turn.world.command == "running" and not command.is_through
+        if engines and is_waiting and not (self.settings.drain or command.first.keyboard):
+            moment = min(limits.FIRST_SAVE, (self.times.force - began) / 8)
+            if turn.wait_for(began + moment * all(engine.shielded for engine in engines)):
+                yield from self._once(turn, Do.WAKE_MANAGERS)
+
+    def _must_bar(self, turn: Turn) -> bool:
+        """A command that drains by itself goes on with its work for as long as the drain lasts."""
+        is_told = self.command.engines_before is not None and not self.settings.forward_first
+        return self._was_in_call and (is_told or turn.now >= self.times.interrupt)
+
     def _let_through(self, turn: Turn) -> Iterator[Action]:
         self.command.mark_as_told(turn.world)
+        if self._must_bar(turn):
+            yield from self._once(turn, Do.BAR_APPLIES)
         if not self.command.is_through:
             self.command.is_through = True
             yield Action(Do.LET_THROUGH, signal=self._rewritten(self.command.first))
@@ -429,10 +468,14 @@ class Stop:
             self._done[key] = turn.now
             yield Action(do, engine, self._rewritten(self.command.first))
 
-    def _is_answer(self, engine: EngineSummary, world: World) -> bool:
+    def _is_new(self, engine: EngineSummary, world: World) -> bool:
         before = self.command.engines_before
-        is_new = before is not None and engine.key not in before
-        return is_new and world.command == "running" and not self._stands_for_engine
+        return before is not None and engine.key not in before and world.command == "running"
+
+    def _is_answer(self, engine: EngineSummary, world: World) -> bool:
+        is_barred = self.bars_applies and engine.operation == "apply"
+        is_the_call = engine.operation == self._stands_for
+        return self._is_new(engine, world) and not (is_barred or is_the_call)
 
     def _interrupt_due(self, engine: EngineSummary, world: World) -> float:
         if self._is_answer(engine, world):
@@ -449,7 +492,10 @@ class Stop:
         if world.command == "none":
             return world.code or 0
         code = 128 + SIGKILL if world.code is None else world.code
-        if world.command == "waiting" or (code == 0 and self.command.is_held):
+        # A command that leaves a mere reader of the state behind has cancelled nothing.
+        is_left = self.cause in (Trigger.ENGINE_LEFT, Trigger.NO_READER)
+        is_cancelled = any(writes or not is_left for writes in self._cut_short.values())
+        if world.command == "waiting" or (code == 0 and is_cancelled):
             code = 128 + self.command.first.number
         return 0 if code in self.settings.successes else code
 

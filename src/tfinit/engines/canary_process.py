@@ -15,7 +15,7 @@ from tfinit.engines.pipes import Pipe, Pipes
 from tfinit.journal.writer import go_on_with
 from tfinit.records.directory import Directory
 from tfinit.records.life import note_end, note_outlived
-from tfinit.system import host, log, spawn, tasks, tree
+from tfinit.system import attempt, host, log, spawn, tasks, tree
 from tfinit.system.channel import Channel
 from tfinit.system.loop import Loop
 from tfinit.system.taps import Tap
@@ -108,7 +108,7 @@ class CanaryProcess:
             if not guarded.spared and not has_inner and host.count_interrupt(engine, 1):
                 # It is spared from now on, in case the count could not be stored.
                 guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
-                tree.send(engine, signal.SIGINT)
+                attempt(tree.interrupt, engine)
                 tree.send(engine, signal.SIGCONT)  # tfinit may have been holding it
             await tasks.pause(limits.ALERT_POLL)
         status = host.exit_status(engine, guarded.pidfd)
@@ -120,7 +120,8 @@ class CanaryProcess:
         with tasks.within(limits.LAST_OUTPUT):
             if await tasks.until(lambda: noting.done):
                 run = await self._note(guarded, note_end, status, guarded.interrupts)
-                await tree.end_all(run.members if run else ())  # a later recovery may not see them
+                for end in (tree.ask_to_end, tree.end_all):  # a later recovery may not see them
+                    await end(run.members if run else ())
 
     async def _note(self, guarded: _Guarded, change: Any, *details: object) -> Any:
         with suppress(OSError, ValueError):

@@ -37,6 +37,7 @@ class Engine(Observed):
         self.holding_pipes: tasks.Task | None = None
         self.published: object = None  # what the supervisor was last told
         self.outer: Engine | None = None  # the engine in whose provisioner it runs
+        self.is_visitor = False  # it is not below us, and was at work before we looked for it
         self.owned = True  # no tfinit below us owns its run
         self.owner_asked = time.monotonic()  # if one does: when we last asked it for news
         self.policy: Policy = "own"
@@ -139,6 +140,11 @@ class Engine(Observed):
         if count := max(*known, at_least):
             self.note(interrupts=count, interrupted=self.run.interrupted or time.time())
 
+    def count_first_interrupt(self) -> None:
+        """It has had one, which may be one that we know of."""
+        host.count_interrupt(self.process, 1)
+        self.count_interrupts(at_least=1)
+
     def hear(self, number: int) -> None:
         """A signal reached it that we did not send."""
         self._heard += 1
@@ -151,7 +157,12 @@ class Engine(Observed):
         """Pause it until ``let_on``, unless its parent would act on that."""
         parent, group = host.look(self.parent), tree.group_of(self.run.pid)
         is_shells_job = terminal_group() == group and group != command_group
-        if parent and parent.name not in tree.FOLLOWERS and not is_shells_job:
+        if (
+            parent
+            and parent.name not in tree.FOLLOWERS
+            and not is_shells_job
+            and not host.is_stopped(self.run.pid)
+        ):
             self.is_held = True
             attempt(tree.send, self.process, signal.SIGSTOP)
 

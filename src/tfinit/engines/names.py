@@ -57,6 +57,19 @@ def runs_engine(info: ProcessInfo, globs: Sequence[str]) -> bool:
     return is_engine(info.executable, globs, info.name) or bool(family_of(info))
 
 
+def is_shield(info: ProcessInfo, globs: Sequence[str]) -> bool:
+    """A front or a keeper. Until it has taken our name, it has that of its link."""
+    pid = info.process.pid
+    if info.name != "tfinit":
+        return bool(family(info.name)) and info.executable == host.program(os.getpid())
+    launch = host.launch(pid)
+    return any(is_engine(word, globs) for word in (launch.argv[:2] if launch else ()))
+
+
+def effect_of(operation: str, creates: bool) -> str:
+    return "destroy" if operation == "apply" and not creates else operation
+
+
 def engines_among(found: Sequence[ProcessInfo], globs: Sequence[str]) -> list[Process]:
     return [info.process for info in found if runs_engine(info, globs)]
 

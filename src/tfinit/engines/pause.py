@@ -3,6 +3,9 @@
 The processes above an engine get SIGSTOP. So they neither act on its failure nor close what they
 set up for it, such as a tunnel. Once the locks are settled they get their signal and SIGCONT, which
 to them is as if the signal had only just been sent.
+
+A server or a controller is not paused. Behind the shield its front is, so that the engine seems to
+end only after the signal has come.
 """
 
 import os
@@ -15,7 +18,7 @@ from math import inf
 from tfinit.core import limits
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import Phase, Stop
-from tfinit.engines import scripts
+from tfinit.engines import names, scripts
 from tfinit.engines.engine import Engine
 from tfinit.engines.scripts import Paused
 from tfinit.system import attempt, host, spawn, tasks, tree
@@ -34,19 +37,24 @@ class Pauses:
     ) -> None:
         """``number`` is the signal that is held back."""
         by_pid, new = {info.process.pid: info for info in walk}, dict[Process, Paused]()
+        later: dict[Process, Paused] = {}  # these run on, and only get their signal at the end
         for engine in engines:
-            chain, parent = [], engine.parent
-            while parent > 1 and (info := by_pid.get(parent)) and info not in chain:
-                chain.append(info)
-                parent = info.parent
+            chain = scripts.chain_above(engine, walk)
             outputs = scripts.outputs_of(engine, chain)
-            for depth, info in enumerate(reversed(chain)):
-                known, above = self._paused | new, by_pid.get(info.parent)
+            for depth, info in enumerate(chain):
+                known, above = self._paused | new | later, by_pid.get(info.parent)
+                is_front = (
+                    above and _just_waits(above) and names.is_shield(info, stop.settings.engines)
+                )
+                if is_front and info.process not in known:
+                    # It is resumed last, since it passes SIGCONT on to a wrapper behind it.
+                    new[info.process] = Paused(info, depth, len(chain), (), False)
                 if info.process in known or tree.is_tfinit(info):
                     continue
                 leader = above if above and above.name in tree.FOLLOWERS else None
                 follows_paused = not leader or leader.process in known
-                if follows_paused and scripts.may_pause(info, engine, outputs):
+                has_next_step = scripts.has_next_step(info, engine)
+                if follows_paused and has_next_step and scripts.may_pause(info, engine, outputs):
                     signals = await scripts.signals_for(info, number)
                     reads = scripts.may_read(info, outputs)
                     tied = known[leader.process] if leader else None
@@ -54,13 +62,15 @@ class Pauses:
                     new[info.process] = Paused(info, depth, turn, signals, reads)
                 elif stop.phase is Phase.DRAIN:
                     break  # a server's job, or a provisioner, may yet end well
-        if new:
+                elif has_next_step and above and _passes_nothing_on(above, number):
+                    later[info.process] = Paused(info, 0, 0, (signal.SIGTERM,), False)
+        if new or later:
             # These have to go on reading, but must not get to the end of their input.
-            readers = scripts.subshells(new, walk)
-            later = [Paused(one, 0, 0, (signal.SIGTERM,), False) for one in readers]
-            paused, until = [*new.values(), *later], stop.times.finish
+            for info in scripts.subshells(new, walk):
+                later[info.process] = Paused(info, 0, 0, (signal.SIGTERM,), False)
+            paused, until = [*new.values(), *later.values()], stop.times.finish
             self._guards.append(await _start_guard(paused, engines, until))
-            self._paused = {one.info.process: one for one in later} | self._paused | new
+            self._paused = later | self._paused | new
             self._stopped += sorted(new.values(), key=lambda one: one.depth)
             self.keep()
 
@@ -75,18 +85,35 @@ class Pauses:
                 _send(paused.info.process, signal.SIGCONT)
 
     def relieve(self, engines: Collection[Engine]) -> None:
-        """The state comes first: if an engine cannot write, those that may read it go on."""
+        """The state comes first: those go on that an engine may be calling, or writing to."""
         readers = [paused for paused in self._stopped if paused.reads]
         if not readers or not any(map(_cannot_write, engines)):
             self._blocked_since = inf
         elif self._blocked_since == inf:
             self._blocked_since = time.monotonic()
-        elif time.monotonic() > self._blocked_since + limits.ANSWER:
-            for paused in reversed(readers):
+        is_blocked = time.monotonic() > self._blocked_since + limits.ANSWER
+        for paused in reversed(readers):
+            if is_blocked or "now" in scripts.uses_of(paused.info.process.pid):
                 self._stopped.remove(paused)
                 if paused.info.parent == os.getpid():  # or the command would get its signal twice
                     self._paused[paused.info.process] = paused._replace(signals=paused.signals[1:])
                 _send(paused.info.process, signal.SIGCONT)
+
+    async def wake(self, chosen: Collection[Process], heard: int | None) -> list[Paused]:
+        """Resume just these, with their signals. Returns those of them that were stopped."""
+        stopped = [paused for paused in self._stopped if paused.info.process in chosen]
+        for _ in _resume_all([scripts.without(one, heard) for one in self.let_go(chosen)]):
+            await tasks.pause(limits.POLL)
+        return stopped
+
+    def let_go(self, chosen: Collection[Process]) -> list[Paused]:
+        self._stopped = [paused for paused in self._stopped if paused.info.process not in chosen]
+        return [self._paused.pop(process) for process in chosen if process in self._paused]
+
+    def pause_again(self, woken: Sequence[Paused]) -> None:
+        self._stopped[:0] = [paused._replace(signals=()) for paused in woken]
+        self._paused |= {paused.info.process: paused for paused in self._stopped[: len(woken)]}
+        self.keep()
 
     async def resume(self, heard: int | None) -> None:
         """``heard`` is a signal that went to the whole group, and must not run a trap again."""
@@ -101,6 +128,16 @@ class Pauses:
         finally:
             for guard in guards:
                 guard.end.close()
+
+
+def _just_waits(parent: ProcessInfo) -> bool:
+    """Whether it sits out its child's pause. A shell with job control would take its next step."""
+    is_alert = scripts.runs_scripts(parent) or parent.name in tree.FOLLOWERS
+    return not is_alert and not tree.is_tfinit(parent)
+
+
+def _passes_nothing_on(parent: ProcessInfo, number: int) -> bool:
+    return host.reacts_to(parent.process.pid, number) == "default" and not tree.is_tfinit(parent)
 
 
 def _cannot_write(engine: Engine) -> bool:

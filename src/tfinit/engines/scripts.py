@@ -12,10 +12,11 @@ from tfinit.core.process import Process, ProcessInfo
 from tfinit.engines import names
 from tfinit.engines.engine import Engine
 from tfinit.system import attempt, files, host, tasks, tree
+from tfinit.system.interface import Use
 from tfinit.system.threads import off_loop
 
 SCRIPT_RUNNERS = {"sh", "dash", "bash", "ash", "busybox", "zsh", "ksh", "mksh", "make", "gmake"}
-_INT_TRAP = re.compile(rb"(?im)\btrap\s.*\s(?:(?:SIG)?INT|2)(?:[\s;]|$)")
+_INT_TRAP = re.compile(rb"(?im)^(?!\s*#).*\btrap\s.*\s(?:(?:SIG)?INT|2)(?:[\s;]|$)")
 
 
 class Paused(NamedTuple):
@@ -34,26 +35,47 @@ def outputs_of(engine: Engine, above: Sequence[ProcessInfo]) -> set[str]:
     return {pipe.name for pipe in engine.pipes} | {one for one in copies if one[:5] == "pipe:"}
 
 
-def may_pause(info: ProcessInfo, engine: Engine, outputs: set[str]) -> bool:
-    """Not if the engine may need it, as it does its output's reader, a server or another engine."""
+def chain_above(engine: Engine, walk: Sequence[ProcessInfo]) -> list[ProcessInfo]:
+    """From our child down to the engine's parent."""
+    by_pid, chain, parent = {info.process.pid: info for info in walk}, [], engine.parent
+    while parent > 1 and (info := by_pid.pop(parent, None)):
+        chain.append(info)
+        parent = info.parent
+    return chain[::-1]
+
+
+def has_next_step(info: ProcessInfo, engine: Engine) -> bool:
+    """Another engine has none, and nor has a program with an engine's name, which is a wrapper."""
     pid, outer = info.process.pid, engine.outer
     while outer and outer.process != info.process:
         outer = outer.outer
     if outer or not tree.may_signal(pid):
         return False
+    launch = host.launch(pid)
+    return runs_scripts(info) or bool(launch and not any(map(names.family, launch.argv[:2])))
+
+
+def may_pause(info: ProcessInfo, engine: Engine, outputs: set[str]) -> bool:
+    """A server or a controller goes on with its work, unless its signal would have ended that."""
+    pid = info.process.pid
     if runs_scripts(info):
         return True
-    launch, ends = host.launch(pid), _ends(pid)
-    if not launch or any(map(names.family, launch.argv[:2])):
-        return False  # a program with an engine's name is a wrapper, which has no next step
     if host.is_writing(engine.process.pid) is None:  # we could not tell when to relieve it
         return False
     if info.name in tree.FOLLOWERS:
         return True
-    serves = any(name.startswith("socket:") for name in ends) and ends & host.listeners(pid)
+    if host.reacts_to(pid, signal.SIGTERM) == "default":
+        return "now" not in uses_of(pid)
     # A controller has to relay the output, and cannot see its end for as long as we hold a spare.
-    reads = not ends.isdisjoint(outputs)
-    return not serves and not (reads and host.reacts_to(pid, signal.SIGTERM) != "default")
+    return not uses_of(pid) and _ends(pid).isdisjoint(outputs)
+
+
+def uses_of(pid: int) -> set[Use]:
+    """Of the sockets that it listens on."""
+    sockets = {name for name in _ends(pid) if name.startswith("socket:")}
+    return (
+        {use for name, use in host.listeners(pid).items() if name in sockets} if sockets else set()
+    )
 
 
 def may_read(info: ProcessInfo, outputs: set[str]) -> bool:

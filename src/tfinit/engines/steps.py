@@ -8,7 +8,6 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 
 from tfinit.core.process import ProcessInfo
 from tfinit.core.run import Run
@@ -50,6 +49,17 @@ class Steps:
                 await self._following.pauses.pause_above(engines, walk, self._stop, number)
 
         self._in_turn(pause, "service")
+
+    def wake_managers(self, action: Action, walk: Sequence[ProcessInfo], command: int) -> None:
+        async def wake() -> None:
+            with log.contained("pass the signal to a script that manages its engine"):
+                from tfinit.engines.managers import Managers
+
+                engines = list(filter(None, map(self._alive, self._following.by_key)))
+                managers = Managers(self._following, self._stop, action.signal.number)
+                await managers.wake(engines, walk, command)
+
+        self._in_turn(wake, "service")
 
     def resume(self) -> None:
         self._in_turn(self._following.resume, "settle")
@@ -114,7 +124,6 @@ class Steps:
         engine.count_interrupts()
         ours = engine.run.interrupts < nth and host.count_interrupt(engine.process, nth)
         if ours:
-            with suppress(ProcessLookupError):
-                os.kill(engine.process.pid, signal.SIGINT)
+            tree.interrupt(engine.process)
         engine.count_interrupts(sent=ours, at_least=nth)
         return ours

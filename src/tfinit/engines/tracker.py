@@ -11,9 +11,9 @@ from tfinit.core import limits
 from tfinit.core.events import StopRequested, Trigger
 from tfinit.core.hints import TYPE_CHECKING
 from tfinit.core.process import Process, ProcessInfo
-from tfinit.core.stop import Action, Do, EngineSummary, Stop
+from tfinit.core.stop import Action, Do, EngineSummary, Phase, Stop
 from tfinit.engines import names
-from tfinit.system import attempt, host, log, tasks
+from tfinit.system import attempt, host, log, tasks, tree
 from tfinit.system.loop import Loop
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Tracker:
         self._globs, self._schedule = stop.settings.engines, Schedule()
         self.command_pid, self._title = 0, "canary"
         self._expecting = False  # the command is an engine, and should be found at once
-        self._is_prepared = self._had_engines = self._found_one = False
+        self._is_prepared = self._had_engines = self._found_one = self._sees_visitors = False
         tasks.start(self._poll(), "service")
 
     def prepare(self) -> None:
@@ -105,7 +105,17 @@ class Tracker:
     def _summarise(self, engine: "Engine") -> EngineSummary:
         has_inner = any(other.outer is engine for other in self.engines.values())
         facts = engine.is_rescue, has_inner, engine.saving, engine.reachable
-        return EngineSummary(engine.run.key, *facts, engine.unguarded, engine.sweep)
+        is_unread = engine.asked.plan_file and engine.locating  # it may be a plan to destroy
+        effect = "" if is_unread else names.effect_of(engine.run.operation, engine.run.creates)
+        more = engine.unguarded, engine.sweep, effect, self.following.owners.has_keeper(engine)
+        return EngineSummary(engine.run.key, *facts, *more)
+
+    def include_visitors(self) -> None:
+        """The end of PID 1 kills what `exec` has started too, so a stop has to look there."""
+        if os.getpid() == 1 and self.command_pid and not self._sees_visitors:
+            below, self._sees_visitors = self._find, True
+            self._find = lambda helpers: below(helpers) + tree.visitors()
+            self.look()
 
     def command_started(self, pid: int, group: int, argv: Sequence[str], is_engine: bool) -> None:
         self.command_pid, self.command_group, self._expecting = pid, group, is_engine
@@ -165,7 +175,10 @@ class Tracker:
 
     def _tempo(self) -> Tempo:
         engines = self.engines.values()
-        if any(engine.eager for engine in engines) or (self._expecting and not engines):
+        is_expecting = self._expecting or (
+            self._stop.bars_applies and self._stop.phase is Phase.RELEASE
+        )
+        if any(engine.eager for engine in engines) or (is_expecting and not engines):
             return EAGER
         is_calm = engines and self._stop.began is None
         is_calm = is_calm and not any(map(self.following.needs_watching, engines))
@@ -201,6 +214,8 @@ class Tracker:
 
     def _begin(self, engine: "Engine") -> None:
         self._found_one = True
+        is_ours = any(one.process.pid == os.getpid() for one in tree.ancestors(engine.parent))
+        engine.is_visitor = not self.command_pid or (self._sees_visitors and not is_ours)
         self.following.begin(engine, self.command_group, self._title)
         if engine.pidfd is not None:
             tasks.start(self._wait_for_end(engine, engine.pidfd), "service")

@@ -74,6 +74,7 @@ class Admission:
             tried = (await self._recover(store)).tried
         if not command.uses_state or command.is_front or not (own := await self._own_state()):
             return
+        command.creates = own.run.creates
         if takes_turns:
             await turns.take(own.run, self._stop, self._is_finishing, self._is_finished)
         if not own.access or not (store := await self._store_for(own.run)):

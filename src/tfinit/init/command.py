@@ -33,6 +33,7 @@ class Command:
         self.is_front = False  # it is the shield, which sees to its engine itself
         self.taps: list[Tap] = []  # in front of its output
         self.uses_state = asked is not None and (asked.locking or asked.creates)
+        self.creates = asked is not None and asked.creates  # unless its saved plan shows otherwise
         self.pid, self.group, self.own_group = 0, os.getpgrp(), own_group
         self.code: int | None = None
         self.is_refused = False  # it is an apply that may not go ahead

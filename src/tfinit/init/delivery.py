@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import STOP_SIGNALS, Action, Do, Stop
+from tfinit.engines import names
 from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
 from tfinit.system import attempt, host, log, sockets, tree
@@ -18,6 +19,7 @@ class Delivery:
         self.actions: dict[Do, Callable[[Action], object]] = {
             Do.FORWARD: self._forward,
             Do.LET_THROUGH: self._let_through,
+            Do.BAR_APPLIES: self._bar_applies,
             Do.RESUME: lambda _: tracker.steps.resume(),
             Do.KILL_COMMAND: self._kill_command,
             Do.END_KEEPERS: self._end_keepers,
@@ -30,25 +32,33 @@ class Delivery:
         ours = [info for info in self._tracker.processes if info.name == "tfinit"]
         return [one for one in ours if attempt(sockets.is_keeper, one.process.pid)]
 
+    def shields(self) -> list[ProcessInfo]:
+        """Their fronts and keepers, also those that are only just starting."""
+        globs, walk = self._stop.settings.engines, self._tracker.processes
+        found = [one for one in walk if names.is_shield(one, globs) and tree.alive(one.process)]
+        return found or self.keepers()  # a link may go by a name that we do not know
+
     def leftovers(self) -> list[Process]:
         """What a stop of engines would leave behind. A daemon with its own session is not that."""
         found = self._tracker.processes if self._stop.deadlines.runs else ()
         return [one.process for one in found if attempt(os.getsid, one.process.pid) == os.getsid(0)]
 
+    def _bar_applies(self, _: Action) -> None:
+        from tfinit.init import barring
+
+        barring.bar(self._stop)
+        self._tell_keepers("stop if waiting")
+
     def _let_through(self, action: Action) -> None:
         """Give the command the signal that began the stop, unless it is only a zombie."""
         command, owed, number = self._command, self._stop.command, action.signal.number
         self._tell_keepers("stop if waiting")  # or they would start an engine that nobody stops
-        if not command.alive or (owed.is_held and not host.look(command.pid)):
+        if not command.alive or (self._stop.deadlines.runs and not host.look(command.pid)):
             return
         for engine in self._tracker.engines.values():
             if engine.process.pid == command.pid:  # an interrupt is the only signal that it may get
                 self._tracker.steps.take([Action(Do.INTERRUPT, engine.run.key)])
                 return
-        # A wrapper with no handler that still exits 0 was on its way out before the signal.
-        is_held = owed.is_held and not command.already_got(action.signal)
-        if is_held and host.reacts_to(command.pid, number) != "default":
-            self._stop.on_command_answers()
         has_had_it = owed.went_to_group and number == owed.first.number
         has_had_it = has_had_it and tree.group_of(command.pid) == os.getpgrp()
         if has_had_it and host.reacts_to(command.pid, number) == "catch":

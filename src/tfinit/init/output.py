@@ -1,23 +1,29 @@
 """Copying an engine's output through the taps in front of it, and keeping its journal."""
 
+import re
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from tfinit.core import invocation, limits
 from tfinit.core.events import StopRequested, Trigger
 from tfinit.core.stop import Stop
+from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
 from tfinit.journal.writer import JournalWriter
 from tfinit.system import log, tasks
 from tfinit.system.taps import Tap
-from tfinit.system.threads import prepare_alarm
+from tfinit.system.threads import prepare_alarm, wake_loop
+
+# It begins a line or a message. A provisioner's output has a prefix, and a plan's is indented.
+_NOTICE = rb'(?:\n|"@message":"(?:\\n)?)(?:\x1b\[[0-9;]*m)*Interrupt received'
 
 
 class Output:
     def __init__(self, command: Command, stop: Stop, has_front: bool) -> None:
-        self._has_front, self._ended = has_front, inf
+        self._has_front, self._ended, self._has_notice = has_front, inf, False
         self._stop, self._taps, asked = stop, command.taps, command.asked
         self.journal: JournalWriter | None = None
         command.taps = []  # if this fails, the engine would hang at a tap that nobody reads
@@ -26,6 +32,7 @@ class Output:
             if asked and invocation.has_journal(asked.operation):
                 self.journal = JournalWriter(self._taps, asked)
             for tap in self._taps:
+                tap.observe = partial(self._observe, tap.observe)
                 tap.start()
         except RuntimeError:
             log.warning("shield_unavailable", "no thread is to be had, so this run has no journal")
@@ -34,6 +41,21 @@ class Output:
             self.journal, self._taps = None, []
         command.taps = self._taps
         tasks.start(self._watch_readers(), "service")
+
+    async def count_notices(self, tracker: Tracker) -> None:
+        """An interrupt that is sent to the engine's own pid shows only in its output."""
+        while await tasks.until(lambda: self._has_notice):
+            self._has_notice = False
+            for engine in tracker.engines.values():
+                if not engine.outer:
+                    engine.count_first_interrupt()
+                    tracker.following.publish(engine)
+
+    def _observe(self, observe: Callable[[bytes], object], data: bytes) -> None:
+        observe(data)
+        if b"Interrupt received" in data and re.search(_NOTICE, data):
+            self._has_notice = True
+            wake_loop()
 
     def on_signal(self, number: int) -> None:
         for tap in self._taps if number in (signal.SIGWINCH, signal.SIGCONT) else ():

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 # A fault in one of these ends the loop, since the command or a preStop hook would wait for ever.
 VITAL = {Do.START_COMMAND, Do.FORWARD, Do.LET_THROUGH, Do.RESUME, Do.KILL_COMMAND}
 VITAL.add(Do.ANSWER_CALLERS)
+# These come before the interrupt, which the import for the first log line would delay.
+UNSPOKEN = {Do.PAUSE, Do.WAKE_MANAGERS, Do.BAR_APPLIES}
 
 
 class Supervisor:
@@ -54,7 +56,7 @@ class Supervisor:
         self._code = 0  # with no command
         self._callers: dict[int, bool] = {}  # preStop hooks, and whether each has its answer
         self._relays: list[tasks.Task] = []
-        self._is_announced = self._is_leaving = self._is_reported = False
+        self._is_announced = self._is_leaving = self._is_reported = self._is_giving_way = False
         self._times = stop.times
         self._handlers: dict[type, Callable[[Any], object]] = {
             Signal: self._on_signal,
@@ -98,6 +100,7 @@ class Supervisor:
 
             self._output = Output(command, self._stop, has_front=bool(keeper))
             self._load_runs().journal = self._output.journal
+            tasks.start(self._output.count_notices(self.tracker), "service")
         elif not keeper:
             self._replace_sockets()
         if command.uses_state:  # the run could be over before these imports are
@@ -123,16 +126,14 @@ class Supervisor:
     def _world(self) -> World:
         command, engines = self._command, self.tracker.summary()
         busy = tasks.count("settle", "hook", "results") + self._is_reported * tasks.count("news")
+        reading = bool(engines) and self._load_runs().are_reading_ids
         if not command:
-            reading = bool(engines) and (not self._runs or self._runs.are_reading_ids)
             return World(engines, code=self._code, tasks=busy, reading=reading)
         callers = len(self._callers), not all(self._callers.values())
-        leftovers = bool(self._delivery.leftovers())
-        world = World(engines, command.state, command.code, busy, leftovers, *callers)
+        leftovers, calling = bool(self._delivery.leftovers()), bool(self._delivery.shields())
+        world = World(engines, command.state, command.code, busy, leftovers, *callers, reading)
         # A shell that dies of its signal does not wait for a shield, so we have to.
-        if self._stop.began is not None and world.command == "ended" and not engines:
-            return world._replace(keepers=bool(self._delivery.keepers()))
-        return world
+        return world._replace(calling=calling, keepers=calling and world.command == "ended")
 
     def _look(self) -> None:
         # Once the command has its signal, nothing depends on there being no engine.
@@ -152,6 +153,8 @@ class Supervisor:
         pauses = [action for action in actions if action.do is Do.PAUSE]
         if pauses and self.pauses_scripts:
             self.tracker.steps.pause_above(pauses, self.tracker.processes)
+        if wake := next((action for action in actions if action.do is Do.WAKE_MANAGERS), None):
+            self.tracker.steps.wake_managers(wake, self.tracker.processes, self.tracker.command_pid)
         if steps := [action for action in actions if action.engine and action not in pauses]:
             self.tracker.steps.take(steps, before_log=self._announce)
         for action in actions:
@@ -165,7 +168,8 @@ class Supervisor:
             self._times = times
             self._loop.limit(settle=times.finish, probe=times.finish)
             self._loop.limit(hook=times.exit, news=times.exit)
-        if len(actions) > len(pauses) and not steps and self._stop.phase is not Phase.RUN:
+        is_visible = any(action.do not in UNSPOKEN for action in actions)
+        if is_visible and not steps and self._stop.phase is not Phase.RUN:
             self.tracker.after_steps(self._announce)
 
     # News
@@ -177,6 +181,7 @@ class Supervisor:
             self._actions[Do.FORWARD](Action(Do.FORWARD, "", received))  # this has to be quick
         else:
             now = time.monotonic()
+            self.tracker.include_visitors()
             self._look()
             self._carry_out(self._stop.on_signal(received, self._world(), now))
 
@@ -193,7 +198,11 @@ class Supervisor:
             self._stop.on_ctrl_c(self._world(), time.monotonic())
 
     def _on_request(self, request: StopRequested) -> None:
-        if not (request.only_before_start and self._command and self._command.state != "waiting"):
+        is_waiting = self._command is not None and self._command.state == "waiting"
+        if request.trigger is Trigger.ABOVE_STOPS and is_waiting and self._gives_way():
+            return
+        if is_waiting or not request.only_before_start:
+            self.tracker.include_visitors()
             self.tracker.look()
             self._stop.begin(request.trigger, self._world(), time.monotonic())
 
@@ -203,14 +212,14 @@ class Supervisor:
             if command and pid != command.pid and not os.WIFSTOPPED(status):
                 log.warning("orphan_reaped", "reaped an orphan", pid=pid)
         if command and command.alive and command.pid in statuses:
-            if command.is_front or any(one.pid == command.pid for one in self.tracker.engines):
-                self._stop.on_command_answers()
             command.on_status(statuses[command.pid])
             if self._output and not command.alive:
                 self._output.on_end()
             if self._keeper and not command.alive:
                 self._keeper.tell("ended", statuses[command.pid])
         self.tracker.on_reaped(statuses)
+        if command and command.state == "ended":
+            self.tracker.include_visitors()
 
     def _on_news_of_run(self, event: object) -> None:
         with log.contained("handle news of a run"):
@@ -235,6 +244,8 @@ class Supervisor:
     def _start(self, command: Command) -> None:
         if self._keeper and self._keeper.is_left_behind():
             return self._stop.begin(Trigger.ABOVE_ENDED, self._world(), time.monotonic())
+        if command.creates and not command.is_front and self._gives_way():
+            return
         command.start()
         if command.pid:
             if self._keeper:
@@ -242,6 +253,13 @@ class Supervisor:
             is_engine = command.asked is not None
             self.tracker.command_started(command.pid, command.group, command.argv, is_engine)
             log.debug("command_started", "started the command", pid=command.pid)
+
+    def _gives_way(self) -> bool:
+        from tfinit.init import barring
+
+        if not self._is_giving_way and self._command and (asked := self._command.asked):
+            self._is_giving_way = barring.give_way(asked.operation, self._stop, self._environ)
+        return self._is_giving_way
 
     def _answer_callers(self, _: Action) -> None:
         for fd in [fd for fd, has_answer in self._callers.items() if not has_answer]:
@@ -315,7 +333,7 @@ class Supervisor:
 
         if not self._runs:
             self.tracker.prepare()
-            self._runs = OwnRuns(self._stop, self.tracker, found_late=not self._command)
+            self._runs = OwnRuns(self._stop, self.tracker)
             if command := self._command:
                 self._runs.on_new_run = lambda run: self._load_admission(command).on_new_run(run)
         return self._runs
@@ -332,12 +350,21 @@ def supervise(
     settings: Settings, environ: Mapping[str, str], command: Command, keeper: "Keeper | None" = None
 ) -> int:
     """tfinit around a command: as PID 1, as a wrapper, or as the shield's keeper."""
-    stop, supervisor = Stop(settings, signal.SIGHUP in command.ignored, bool(keeper)), None
+    stands_for = (
+        names.effect_of(command.asked.operation, command.creates)
+        if keeper and command.asked
+        else None
+    )
+    stop, supervisor = Stop(settings, signal.SIGHUP in command.ignored, stands_for), None
     try:
         supervisor = Supervisor(environ, stop, lambda helpers: tree.below(os.getpid(), helpers))
         _become_init(settings)
         supervisor.take_on(command, keeper)
         code = supervisor.run()
+        if command.asked and command.state == "waiting":
+            from tfinit.init import barring
+
+            barring.call_above()
         if keeper:
             keeper.tell_done(code, has_started=bool(command.pid))
         return code

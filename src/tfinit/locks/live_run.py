@@ -37,11 +37,10 @@ from tfinit.system.threads import in_background, off_loop
 
 
 class OwnRuns:
-    """What they have in common. ``found_late``: the engines were at work before we came."""
+    """What they have in common."""
 
-    def __init__(self, stop: Stop, tracker: Tracker, found_late: bool) -> None:
+    def __init__(self, stop: Stop, tracker: Tracker) -> None:
         self.stop, self.tracker, self.above = stop, tracker, TfinitsAbove(tracker, stop)
-        self.found_late = found_late
         self.on_new_run: Callable[[WatchedRun], object] = bool
         self.unsettled: dict[str, WatchedRun] = {}
         self.journal: JournalWriter | None = None  # if we read the command's output
@@ -50,9 +49,9 @@ class OwnRuns:
 
     @property
     def are_reading_ids(self) -> bool:
-        engines = self.tracker.engines.values()
-        unseen = any(engine.run.key not in self.unsettled for engine in engines)
-        return unseen or any(watched.awaits_id for watched in self.unsettled.values())
+        """Of engines that were found late, whose interrupt has to wait for that."""
+        keys = [engine.run.key for engine in self.tracker.engines.values() if engine.is_visitor]
+        return any(key not in self.unsettled or self.unsettled[key].awaits_id for key in keys)
 
     def take(self, event: object) -> None:
         match event:
@@ -153,7 +152,7 @@ class WatchedRun(Case):
         log.debug("lock_seen", "saw the engine holding its lock", pid=pid, **self.run.label)
         await tasks.until(lambda: engine.owned)
         if self.awaits_id:
-            reading = self._reader.read(self._runs.found_late, self._runs.stop.deadlines)
+            reading = self._reader.read(engine.is_visitor, self._runs.stop.deadlines)
             self._reading = tasks.start(reading, "probe")
 
     async def _open_record(self) -> bool:
@@ -286,7 +285,8 @@ class WatchedRun(Case):
         # A run that ends by itself may mean to leave a process running, such as a tunnel.
         self.children = run.members if troubled or run.status is None else ()
         self.retry = troubled or bool(run.seen_holding and run.status)
-        await tree.end_all(self.children if troubled else ())
+        if troubled:
+            await self._end_children()
         audit = self.audit(await self._read_journal(), store)
         await audit.before_release(self.policy == "safe")
         self.publish()
@@ -314,6 +314,21 @@ class WatchedRun(Case):
         if lock.holder and is_in_the_way(run, lock) and not troubled:
             await self._name_holder(verdict, lock.holder)
         return verdict, troubled or is_risky or lock.remains or lock.word == "released"
+
+    async def _end_children(self) -> None:
+        """What a provisioner has started, such as helm, may have something to roll back."""
+        asked = set(self.children) - set(self.run.providers)
+
+        async def say_if_slow() -> None:
+            await tasks.until(seconds=limits.WIND_UP)
+            left = (info.name for info in tree.look_at(one.pid for one in asked if tree.alive(one)))
+            line = f"waiting for what the run has left running to end: {', '.join(left)}"
+            log.info("waiting", line, **self.run.label)
+
+        reminder = tasks.start(say_if_slow(), "service")
+        await tree.ask_to_end(asked)
+        reminder.cancel()
+        await tree.end_all(self.children)
 
     async def _settle_lock(self) -> LockStatus:
         run = self.run

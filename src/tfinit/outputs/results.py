@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any
 
+from tfinit.core.invocation import changes_resources
 from tfinit.core.stop import Stop
 from tfinit.core.verdict import ProblemFound, Verdict, VerdictReached
 from tfinit.outputs import hook, messages, report, termination
@@ -32,6 +33,9 @@ class Results:
                 if verdict and ended_at is not None:
                     crashed_at = ended_at if verdict.crashed else -inf
                     self._stop.on_verdict(bool(verdict.run.forced), crashed_at)
+                if verdict and key == (run := verdict.run).key:  # a recovered run goes by its ID
+                    is_cut_short = bool(run.interrupts or run.forced) and not run.succeeded
+                    self._stop.on_run(key, is_cut_short, changes_resources(run.operation))
                 self._note(key, verdict, speak)
             case ProblemFound(text, blocks):
                 self.problems.append(text)

@@ -90,8 +90,8 @@ class TfinitsBelow:
         while parent != os.getpid() and (info := host.look(parent)):
             chain.append(info.process)
             parent = info.parent
-        # `prestop` sees engines that are not below it.
-        chain = chain if parent == os.getpid() else []
+        # `prestop` sees engines that are not below it, and is no init to their tfinits.
+        chain = chain if os.getpid() in (parent, 1) else []
         called = (self._all.get(one) or self._call(one, command_group) for one in chain)
         if found := list(filter(None, called)):
             engine.owned, self._owners[engine] = False, found

@@ -32,6 +32,8 @@ class Keeper:
 
     def abandon(self, trigger: Trigger) -> None:
         """Nobody is left to give up on the engine, so its stop needs a deadline of our own."""
+        if trigger is Trigger.ABOVE_KILLED:
+            self._stop.deadlines.take_over()
         self._stop.deadlines.offer_grace(limits.ABANDONED_STOP)
         tasks.post(StopRequested(trigger))
 

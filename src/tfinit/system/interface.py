@@ -11,9 +11,12 @@ from collections.abc import Callable, Collection
 from math import inf
 
 from tfinit.core.events import Signal
-from tfinit.core.hints import Protocol
+from tfinit.core.hints import Literal, Protocol
 from tfinit.core.process import Launch, Place, Presence, Process, ProcessInfo
 from tfinit.system.posix import attempt
+
+# When a listening socket had a caller from its own host, as an engine is and a kubelet is not.
+Use = Literal["never", "lately", "now"]
 
 
 class Host(Protocol):
@@ -38,7 +41,7 @@ class Host(Protocol):
     def started_at(self, process: Process) -> float:
         """By the wall clock, and never later than the truth."""
 
-    def _parent_of(self, pid: int) -> int | None: ...
+    def parent_of(self, pid: int) -> int | None: ...
     def _zombie(self, pid: int) -> Process | None: ...
 
     def own_environ(self) -> dict[str, str]:
@@ -95,7 +98,7 @@ class Host(Protocol):
         """A function from a pid to its children, good for one walk of the tree."""
         children: dict[int | None, list[int]] = {}
         for pid in self.pids():
-            children.setdefault(self._parent_of(pid), []).append(pid)
+            children.setdefault(self.parent_of(pid), []).append(pid)
         return lambda pid: children.get(pid, ())
 
     def started_by(self, process: Process) -> float:
@@ -133,9 +136,9 @@ class Host(Protocol):
     def open_flags(self, pid: int, fd: int) -> int | None:
         return None
 
-    def listeners(self, pid: int) -> set[str]:
+    def listeners(self, pid: int) -> dict[str, Use]:
         """The listening sockets in that process's network, as ``descriptors`` has them."""
-        return set()
+        return {}
 
     def open_process(self, process: Process) -> int | None:
         """A descriptor that becomes readable when the process has ended."""

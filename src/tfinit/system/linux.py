@@ -21,7 +21,7 @@ from tfinit.core import limits
 from tfinit.core.events import Signal
 from tfinit.core.hints import Any
 from tfinit.core.process import HOST_PIDS, Launch, Place, Process, ProcessInfo
-from tfinit.system.interface import Host
+from tfinit.system.interface import Host, Use
 from tfinit.system.posix import FROM_TERMINAL, attempt, if_spare, is_ready
 
 _C: Any = _ctypes
@@ -34,7 +34,7 @@ PF_FORKNOEXEC = 0x40
 SYS_PIDFD_OPEN = 434
 PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
-TCP_LISTEN, UNIX_LISTEN = b"0A", b"00010000"
+TCP_OPEN, TCP_LISTEN, UNIX_LISTEN = b"01", b"0A", b"00010000"
 CROWD = 256
 LOCAL_FILESYSTEMS = b"ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay".split()
 # By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
@@ -223,7 +223,7 @@ class Linux(Host):
             return lambda pid: ()
         return _children if self._lists_children else super().child_finder()
 
-    def _parent_of(self, pid: int) -> int | None:
+    def parent_of(self, pid: int) -> int | None:
         return int(fields[PARENT]) if (fields := _stat(pid)[1]) else None
 
     def look(self, pid: int) -> ProcessInfo | None:
@@ -304,13 +304,18 @@ class Linux(Host):
         words = _read(f"/proc/{pid}/fdinfo/{fd}").partition(b"flags:")[2].split()
         return int(words[0], 8) if words else None
 
-    def listeners(self, pid: int) -> set[str]:
+    def listeners(self, pid: int) -> dict[str, Use]:
         def rows(table: str) -> list[list[bytes]]:
             return [line.split() for line in _read(f"/proc/{pid}/net/{table}").splitlines()[1:]]
 
-        inodes = [row[9] for row in rows("tcp") + rows("tcp6") if row[3] == TCP_LISTEN]
-        inodes += [row[6] for row in rows("unix") if row[3:4] == [UNIX_LISTEN]]
-        return {f"socket:[{inode.decode()}]" for inode in inodes}
+        tcp, uses = rows("tcp") + rows("tcp6"), dict[bytes, Use]()
+        for near, far, state in (row[1:4] for row in tcp if row[1][:-4] == row[2][:-4]):
+            # Either end of a connection stays listed for a minute after it was closed.
+            for port in (near[-4:], far[-4:]) if state != TCP_LISTEN else ():
+                uses[port] = "now" if state == TCP_OPEN else uses.get(port, "lately")
+        found = {row[9]: uses.get(row[1][-4:], "never") for row in tcp if row[3] == TCP_LISTEN}
+        found |= {row[6]: "now" for row in rows("unix") if row[3:4] == [UNIX_LISTEN]}
+        return {f"socket:[{inode.decode()}]": use for inode, use in found.items()}
 
     def open_process(self, process: Process) -> int | None:
         if (fd := if_spare(_pidfd(process.pid))) is None:

@@ -47,7 +47,7 @@ class Portable(Host):
     def pids(self) -> list[int]:
         return psutil.pids()
 
-    def _parent_of(self, pid: int) -> int | None:
+    def parent_of(self, pid: int) -> int | None:
         with suppress(psutil.Error):
             return psutil.Process(pid).ppid()
         return None

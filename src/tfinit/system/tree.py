@@ -31,6 +31,14 @@ def below(root: int, skip: Container[int] = ()) -> list[ProcessInfo]:
     return found
 
 
+def visitors() -> list[ProcessInfo]:
+    """What was started in this container from outside, with all below it."""
+    ours = host.mounts_of(os.getpid()), ""  # another user's are not shown
+    roots = [pid for pid in host.pids() if pid != os.getpid() and host.parent_of(pid) == 0]
+    found = look_at(pid for pid in roots if host.mounts_of(pid) in ours)
+    return found + [info for root in found for info in below(root.process.pid)]
+
+
 def look_at(pids: Iterable[int]) -> list[ProcessInfo]:
     """Those that live, oldest first, and parents before their children."""
     found = {pid: info for pid in pids if (info := host.look(pid))}
@@ -69,6 +77,25 @@ def send(process: Process, number: int) -> None:
     if alive(process):
         with suppress(ProcessLookupError):
             os.kill(process.pid, number)
+
+
+def interrupt(engine: Process) -> None:
+    """One that is started in a script's background ignores SIGINT until it has set its handler."""
+    is_deaf = host.reacts_to(engine.pid, signal.SIGINT) == "ignore"
+    with suppress(ProcessLookupError):
+        os.kill(engine.pid, signal.SIGTERM if is_deaf else signal.SIGINT)
+
+
+async def ask_to_end(processes: Collection[Process]) -> None:
+    """Send them SIGTERM, and wait for as long as that leaves time for a release."""
+    # A script that lost its child first would go on to its next step.
+    for info in look_at(process.pid for process in processes if alive(process)):
+        attempt(send, info.process, signal.SIGTERM)
+    with tasks.within(limits.SLOWEST_STOP):
+        while tasks.time_left() > limits.RELEASE:
+            if not any(alive(one) and not host.is_stopped(one.pid) for one in processes):
+                return
+            await tasks.pause(limits.POLL)
 
 
 async def end_all(processes: Collection[Process]) -> bool:
