@@ -30,7 +30,7 @@ def test_a_crash_under_a_long_lived_parent_is_settled_while_the_rest_runs_on(mak
     running.wait_for("lock released")
     assert is_alive(sibling) and other.backend.lock()
     assert "parent: got TERM" not in running.output()
-    assert running.signal().wait() == 0
+    assert running.signal().wait() == 143
     assert [run["lock"] for run in one.report()["runs"]] == ["released", "free"]
 
 

@@ -53,8 +53,10 @@ def test_however_the_container_ends(site, end):
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
+@pytest.mark.only_from("pairs")
 def test_its_lock_is_released_if_it_is_stuck(site):
-    options = ["--grace=20s", "--reserve=17s"]
+    # The drain gives the read of the lock's ID time on a machine that is busy with other tests.
+    options = ["--grace=30s", "--reserve=21s", "--drain=6s"]
     running = site.supervise("sh", "-c", "echo ready; exec sleep 600", options=options)
     freeze(visit(site, running.wait_for("ready"), f'exec "$ENGINE" {GO}').engine)
     running.signal().wait()

@@ -90,11 +90,12 @@ def test_a_sigterm_to_the_group_does_not_reach_the_providers(site):
 
 
 @pytest.mark.parametrize("manner", ["kill", "interrupt"])
-def test_a_hung_provider_is_forced_within_the_budget_of_the_tfinit_above(site, manner):
+def test_a_cancelled_jobs_hung_provider_is_forced_when_the_tfinit_above_stops(site, manner):
     running = called(site, manner, FORCING)
     running.freeze_providers()
     running.main.send_signal(signal.SIGUSR1)
-    finish(running)
+    running.wait_for("caller: cancelled").signal().wait()
+    assert running.took < 10
     assert assert_saved(site)["times"]["forced"]
 
 

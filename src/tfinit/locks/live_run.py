@@ -76,10 +76,12 @@ class OwnRuns:
 
     async def close(self) -> None:
         unfinished = sum(watched.writer is not None for watched in self.unsettled.values())
+        has_time = tasks.time_left() > limits.DISK_WRITE
         await tasks.until(lambda: tasks.count("record") <= unfinished, limits.LAST_WRITES)
         if self._store and len(open_records()) > unfinished:
             place = "state directory" if self._store.is_trusted else "API server"
-            line = f"the {place} does not answer, so its records may be out of date"
+            why = "does not answer" if has_time else "was not written to in the time left"
+            line = f"the {place} {why}, so its records may be out of date"
             log.warning("records_unavailable", line)
         elif self._store and self._store.fd is not None:
             with suppress(OSError), tasks.within(limits.LAST_WRITES):

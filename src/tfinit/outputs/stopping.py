@@ -62,7 +62,7 @@ def show_progress(stop: Stop, world: World) -> None:
         then, at = "giving up", stop.keepers_until
     else:
         what, then, at = "the command to exit", "killing it", times.finish
-    left = f"{then} in {at - time.monotonic():.0f}s" if at < inf else "no deadline"
+    left = f"{then} in {max(0, at - time.monotonic()):.0f}s" if at < inf else "no deadline"
     log.info("waiting", f"waiting for {what}; {left}")
 
 
