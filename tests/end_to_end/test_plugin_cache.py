@@ -204,3 +204,15 @@ def test_a_cache_that_no_init_has_used_says_so(new_site, cache, options, script)
     assert init(site, cache).wait() == 0
     later_step = site.start(*words, "terraform version")
     assert (later_step.wait(), "tfinit:" in later_step.output()) == (0, False)
+
+
+@pytest.mark.xfail(strict=True, reason="only a cache that was never used is named, and at the exit")
+def test_an_init_that_passes_the_cache_by_is_named_while_its_server_runs(new_site, registry, cache):
+    site = new_site()
+    site.put_on_path()
+    script = 'terraform init; rm -r .terraform; echo second; "$ENGINE" init; echo served; sleep 600'
+    running = site.start(TFINIT, "-v", "--plugin-cache", cache, "sh", "-c", script)
+    registry.before_download = lambda: until(
+        lambda: "found an engine" in running.output().rpartition("second")[2]
+    )
+    assert running.wait_for("served").output().count("has no effect on an init") == 1

@@ -52,7 +52,7 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
         _drop_partial_packages(cache)
     except OSError as error:
         log.warning("plugin_cache_failed", f"running without the plugin cache: {error}")
-        return _run(program, argv, env)
+        return _run(program, argv, env | {HELD: ""})
 
     os.set_inheritable(turn, True)  # if we are killed, the turn lasts as long as the engine
     env |= {"TF_PLUGIN_CACHE_DIR": str(cache), HELD: identity}
