@@ -27,14 +27,19 @@ TOOLS = {
     "consul": ("consul=1.7.3", "bin/consul"),
     "etcd": ("etcd=3.4.16", "bin/etcd"),
     "kube-apiserver": ("kubernetes-server=1.34.3", "bin/kube-apiserver"),
-    "kubelet": ("kubernetes-node=1.34.3", "bin/kubelet"),  # only for `make kubelet`
+    "kubelet": ("kubernetes-node=1.34.3", "bin/kubelet"),
     "postgres": ("postgresql=17.10", "bin/postgres"),
     "tini": ("tini=0.19.0", "bin/tini"),  # built without -s
     "glibc-2.17": ("sysroot_linux-64=2.17", "x86_64-conda-linux-gnu/sysroot/lib64"),
     "actionlint": ("actionlint=1.7.12", "bin/actionlint"),
+    "act": ("act=0.2.87", "bin/act"),
+    "task": ("go-task=3.51.1", "bin/task"),
+    "nomad": ("nomad=1.11.3", "bin/nomad"),
     "node": ("nodejs=22.22.3", "bin/node"),
     "azurite": ("azurite@3.37.0", "node_modules/azurite/dist/src/blob/main.js"),  # from npm
 }
+# Only `make kubelet` and the deepest tests need these, and each fetches its own.
+ON_DEMAND = ("kubelet", "act", "nomad")
 
 
 def tool(name):
@@ -85,5 +90,5 @@ def _install_from_npm(package, prefix, node):
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or [name for name in TOOLS if name != "kubelet"]:
+    for wanted in sys.argv[1:] or [name for name in TOOLS if name not in ON_DEMAND]:
         tool(wanted)
