@@ -31,7 +31,7 @@ test-binary: install
 	    $(patsubst %,tests/fast/test_%.py,check hook shield_link) \
 	    $(patsubst %,tests/end_to_end/test_%.py,stop failures recovery backends prestop) \
 	    $(patsubst %,tests/end_to_end/test_%.py,shield shield_invisible journal plugin_cache) \
-	    $(patsubst %,tests/end_to_end/test_%.py,leases news retry)
+	    $(patsubst %,tests/end_to_end/test_%.py,leases news retry settings)
 
 test-fast test-end-to-end test-slow: test-%: install
 	$(PYTEST) -o testpaths=tests/$(subst -,_,$*) $(ARGS)
