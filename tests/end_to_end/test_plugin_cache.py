@@ -206,7 +206,6 @@ def test_a_cache_that_no_init_has_used_says_so(new_site, cache, options, script)
     assert (later_step.wait(), "tfinit:" in later_step.output()) == (0, False)
 
 
-@pytest.mark.xfail(strict=True, reason="only a cache that was never used is named, and at the exit")
 def test_an_init_that_passes_the_cache_by_is_named_while_its_server_runs(new_site, registry, cache):
     site = new_site()
     site.put_on_path()

@@ -145,7 +145,6 @@ def test_with_no_dev_null_an_apply_is_stopped(without_dev, site):
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
-@pytest.mark.xfail(strict=True, reason="a job still opens /dev/null for its input")
 def test_with_no_dev_null_the_hook_runs(without_dev):
     running = without_dev("--hook=echo ran", "true")
     assert (running.wait(), running.output()) == (0, "ran\n")

@@ -45,6 +45,7 @@ class OwnRuns:
         self.unsettled: dict[str, WatchedRun] = {}
         self.journal: JournalWriter | None = None  # if we read the command's output
         self._store: Store | None = None
+        self._has_named_bypass = False
         self._opening: tasks.Task | None = None
 
     @property
@@ -53,11 +54,22 @@ class OwnRuns:
         keys = [engine.run.key for engine in self.tracker.engines.values() if engine.is_visitor]
         return any(key not in self.unsettled or self.unsettled[key].awaits_id for key in keys)
 
+    def _name_bypass_of_cache(self, engine: Engine) -> None:
+        """Once, since a server may call every init by its path."""
+        environ, has_cache = engine.launch.environ, self.stop.settings.plugin_cache
+        is_bypass = has_cache and environ and "TFINIT_CACHE_TURN" not in environ
+        if is_bypass and not self._has_named_bypass:
+            self._has_named_bypass = True
+            line = "--plugin-cache has no effect on an init that does not go through the shield's "
+            log.warning("setting_ignored", f"{line}link on PATH: {engine.run.executable}")
+
     def take(self, event: object) -> None:
         match event:
             case EngineChanged(engine):
                 if (run := engine.run).key not in self.unsettled:
                     self.unsettled[run.key] = WatchedRun(self, engine)
+                    if engine.owned and run.operation == "init":
+                        self._name_bypass_of_cache(engine)
                     if engine.owned and (run.locking or run.creates):
                         self.on_new_run(self.unsettled[run.key])
                 self.unsettled[run.key].publish()

@@ -106,7 +106,7 @@ def _perform(job: Job, writer: int, parent: int) -> int:
     try:
         os.chdir(job.directory)
         output = os.dup(writer if job.output is None else job.output)
-        for source, fd in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
+        for source, fd in ((spawn.open_null(), 0), (output, 1), (output, 2)):
             os.dup2(source, fd)
         spawn.execute(job.work, job.env)
     except OSError as error:
