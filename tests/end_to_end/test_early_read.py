@@ -11,6 +11,7 @@ import pytest
 
 from lab import standins, wrappers
 from lab.backends import Http
+from lab.memory import Memory
 from lab.recovering import in_new_container, kill_container, record_of, recover
 from lab.running import attempt, freeze, is_alive, is_probe
 from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
@@ -73,23 +74,30 @@ def test_the_id_is_read_at_the_approval_prompt(each_site):
     assert each_site.backend.lock() in running.output()
 
 
-@pytest.mark.parametrize(("used", "reads"), [(1000, False), (500, True)])
 @pytest.mark.parametrize("version", [1, 2])
-def test_no_engine_is_started_in_a_container_with_no_room_for_it(site, version, used, reads):
-    # The files are imitated: a test may not make control groups.
-    names = {1: "memory/memory.limit_in_bytes memory/memory.usage_in_bytes"}
-    limit, usage = names.get(version, "memory.max memory.current").split()
-    line = "1:memory:/pod" if version == 1 else "0::/pod"
-    (site.root / "cgroup").write_text(line + "\n")
-    setup = f"""
-        mount -t tmpfs none /sys/fs/cgroup && mount --bind ../cgroup /proc/1/cgroup
-        mkdir /sys/fs/cgroup/memory
-        echo {1024 << 20} >/sys/fs/cgroup/{limit}; echo {used << 20} >/sys/fs/cgroup/{usage}
-        exec "$@"
-    """
-    running = site.supervise(before=["sh", "-ec", setup, "-"]).holding()
-    running.wait_for("read the lock's ID" if reads else "no memory to spare")
+def test_no_engine_is_started_until_the_container_has_room_for_it(site, version):
+    memory = Memory(site, version).set(limit=512, used=500)
+    running = site.supervise(before=memory.prefix).holding().wait_for("no memory to spare")
     assert probes(running) == []
+    memory.set(limit=512, used=500, cache=400)
+    running.wait_for("probed the lock early (held=True")
+
+
+@pytest.mark.parametrize(("used", "cache"), [(100, 0), (500, 400)])
+def test_page_cache_is_no_reason_to_leave_the_id_unread(site, used, cache):
+    site.supervise(before=Memory(site).set(512, used, cache).prefix).identified()
+
+
+@pytest.mark.only_from("all")
+def test_the_read_is_tried_for_as_long_as_the_run_lives(make_site, server):
+    state = server(standins.HttpState, "strict")
+    site, failures = make_site(backend="http-strict").init(), iter(range(-1, 4))
+    # The first request for the lock is the engine's own.
+    state.fault = lambda it: it.method == "LOCK" and next(failures, -1) >= 0 and (503, {})
+    try:
+        site.supervise().holding().wait_for("probed the lock early (held=True")
+    finally:
+        state.fault = lambda _: None
 
 
 def test_an_engine_that_fails_its_own_unlock_after_one_interrupt(proxied, proxy):

@@ -359,7 +359,9 @@ def test_an_object_that_opentofu_saved_at_two_addresses_is_named(make_site):
     site.init().run(*APPLY, "-target=terraform_data.old", "-target=time_static.done")
     site.resources["terraform_data"] = {"new": {"input": 2}}
     site.blocks["moved"] = [{"from": "terraform_data.old", "to": "terraform_data.new"}]
-    assert "state rm terraform_data.old`" in with_a_save_in_mid_run(site, "terraform_data.new")
+    assert "state rm -lock=false terraform_data.old`" in with_a_save_in_mid_run(
+        site, "terraform_data.new"
+    )
     doubled = {"address": "terraform_data.new", "other": "terraform_data.old"}
     assert site.verdict()["untracked"]["doubled"] == [doubled]
 
@@ -368,7 +370,7 @@ def test_an_object_that_opentofu_saved_at_two_addresses_is_named(make_site):
 def test_an_object_that_terraform_saved_before_its_provisioner_ended_is_named(plain):
     provisioner = {"local-exec": {"command": "sleep 300"}}
     plain.resources["terraform_data"] = {"half": {"provisioner": provisioner}}
-    assert " taint terraform_data.half`" in with_a_save_in_mid_run(plain)
+    assert " taint -lock=false terraform_data.half`" in with_a_save_in_mid_run(plain)
     assert plain.verdict()["untracked"]["unprovisioned"] == [{"address": "terraform_data.half"}]
 
 

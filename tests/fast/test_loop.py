@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import threading
 
@@ -22,6 +24,7 @@ from tfinit.locks.dead_run import RecordedRun
 from tfinit.locks.errand import Errand
 from tfinit.records.directory import Directory
 from tfinit.system import jobs, log, tasks
+from tfinit.system.channel import Channel
 
 
 def test_a_claim_that_is_granted_too_late_is_given_back(tmp_path):
@@ -127,3 +130,34 @@ def make_engine(tmp_path):
         return shutil.copy("/bin/sh", tmp_path / "terraform")
 
     return make
+
+
+def test_verdicts_wait_for_a_busy_tfinit_above_and_a_request_does_not():
+    async def exchange():
+        ours, theirs = (Channel(end.detach()) for end in socket.socketpair())
+        sent = [ours.send("verdict", number, "." * 70_000) for number in range(100)]
+        sent.append(ours.send("step"))
+        got = []
+        while tasks.count("record"):
+            await tasks.until(seconds=0.001)
+            got += theirs.receive()
+        return sent[-2:], [message[:2] for message in got]
+
+    assert drive(exchange)[0] == ([False, False], [["verdict", n] for n in range(100)])
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+def test_lines_wait_for_a_slow_reader_and_come_in_order(kind):
+    ends = os.pipe() if kind == "pipe" else [end.detach() for end in socket.socketpair()]
+    code = """from tfinit.system import log
+import sys, time
+for number in range(3000):
+    log.info("waiting", f"{number} " + "." * 500)
+print("not blocked", flush=True)
+while not log.flush():
+    time.sleep(0.01)"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=-1, stderr=ends[1]) as writer:
+        os.close(ends[1])
+        assert writer.stdout.readline() == b"not blocked\n"
+        with open(ends[0]) as lines:
+            assert [int(line.split()[1]) for line in lines] == list(range(3000))

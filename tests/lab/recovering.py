@@ -31,10 +31,10 @@ def kill_tfinit_and_canary(running):
     running.signal(signal.SIGKILL).wait()
 
 
-def in_new_container(site, *arguments, **how):
+def in_new_container(site, *arguments, before=(), **how):
     """tfinit in another container on the same volume."""
     options = ["--state-dir", site.state_dir, "--report", site.report_file]
-    return site.start(TFINIT, *options, *arguments, **{"namespace": True} | how)
+    return site.start(*before, TFINIT, *options, *arguments, **{"namespace": True} | how)
 
 
 def recover(site, *arguments, **how):

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from tfinit.backends.base import Kind, unless_default
 from tfinit.backends.client import Client
-from tfinit.core.untracked import LARGEST_STATE
-from tfinit.system.files import read_small
+from tfinit.system.files import pour
 from tfinit.system.jobs import Job
 from tfinit.system.threads import off_loop
 
@@ -16,10 +16,9 @@ class LocalClient(Client):
         if not (directory := self.run.directory) or not await off_loop(os.path.isdir, directory):
             return None
         path = Local("local", dict(self.access.config)).path(self.run.workspace, directory)
-        try:
-            return (await off_loop(read_small, path, LARGEST_STATE)).decode(errors="replace")
-        except FileNotFoundError:
-            return ""
+        with suppress(FileNotFoundError):  # no job is needed, but its reader is
+            await off_loop(pour, path, adjust(Job([])).on_output)
+        return ""
 
 
 class Local(Kind):

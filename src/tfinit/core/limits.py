@@ -42,8 +42,9 @@ ABANDONED_STOP = 300.0  # the grace period of a shielded engine whose caller is 
 # Backends
 PROBE = 1.0  # an engine was measured to start and reach its backend in 0.1 to 0.7 s
 LOCKING = 3.0  # an engine asks for its lock, and gives up if it is held, within this of its start
-STATE_READ = 8.0  # for an engine to print a state
+STATE_READ = 600.0  # for an engine that makes headway to print a state; 50 MB took it 3 CPU s
 REQUEST = 10.0  # for one attempt to reach a backend
+LONGEST_READ_REST = 60.0  # between two tries at a lock's ID, while its run lives
 OUTAGE = 30.0  # for a server that fails to come back
 FRESH_EVIDENCE = 10.0  # for this long, a sighting or a kill says something about who holds a lock
 LONGEST_HOLD = 10.0  # of a paused engine, since Consul documents that a session lapses after 15 s

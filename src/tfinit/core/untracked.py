@@ -3,8 +3,9 @@
 from typing import Any, Literal, NamedTuple
 
 Action = Literal["create", "update", "delete"]
+Unread = Literal["time", "memory"]  # what ran out while a state was being read
 
-LARGEST_STATE = 128 << 20
+SHORT_LIST = 10  # the log names this many, and a file names them all
 MOST_TEXT = 64 << 10  # so that a verdict fits into a record, and into one message
 
 
@@ -51,8 +52,10 @@ class Untracked(NamedTuple):
     tainted: tuple[Named, ...] = ()  # their creates were cut off, but the state has them
     unprovisioned: tuple[Named, ...] = ()  # saved as whole, though a provisioner was cut off
     doubled: tuple[Doubled, ...] = ()
-    imports: str | None = None  # the file with the import blocks
+    imports: str | None = None  # the file that names them all
+    has_blocks: bool = False  # that file has import blocks
     compared: bool = True  # or the state was not read, and may have some of them
+    unread: Unread | None = None
     complete: bool = True  # the journal has no gap
     were_absent: bool = False  # the state was seen with nothing where a create was cut off
     omitted: int = 0  # these are only in that file
@@ -67,14 +70,14 @@ class Untracked(NamedTuple):
         cut_off = any(step.action == "create" for step in self.in_flight)
         return bool(cut_off or self.created or self.replaced or self.unprovisioned or self.doubled)
 
-    def bounded(self) -> "Untracked":
-        """Within ``MOST_TEXT``. What harms a retry is the last to be left out."""
+    def bounded(self, most: int = MOST_TEXT) -> "Untracked":
+        """Within ``most`` bytes. What harms a retry is the last to be left out."""
         creates = [step for step in self.in_flight if step.action == "create"]
         entries = [("in_flight", step) for step in creates]
         entries += [(kind, one) for kind in KINDS[1:] for one in getattr(self, kind)]
         entries += [("in_flight", step) for step in self.in_flight if step.action != "create"]
         kept, size = dict[str, Any](dict.fromkeys(KINDS, ())), 0
         for kind, entry in entries:
-            if (size := size + len(ascii(entry)) + 16) < MOST_TEXT:
+            if (size := size + len(ascii(entry)) + 16) < most or not any(kept.values()):
                 kept[kind] += (entry,)
         return self._replace(**kept, omitted=self.total - sum(map(len, kept.values())))

@@ -1,120 +1,150 @@
-"""What to do about each resource at risk, and its import block."""
+"""What to do about each resource at risk, and the file that lists them all."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
 from tfinit.core import address
+from tfinit.core.run import Run
 from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
+from tfinit.journal import imports
 
-# An import of these would put wrong values into the state, or there is no object to import.
-_NO_OBJECT = r"(random|time|local|null|tls|archive)_.*|terraform_data"
-# These are imported by something other than their ID, and one bad block fails the whole plan.
-_OTHER_ID = r"""(?x)aws_(
-    route|route_table_association|security_group_rule|network_acl_rule|volume_attachment
-    |iam_(role|user|group)_policy_attachment|iam_policy_attachment|iam_(user_)?group_membership
-    |s3_(bucket_)?object|lambda_permission|cloudwatch_event_target|cloudwatch_log_stream
-    |ecs_(cluster|service|task_definition)|api_gateway_(resource|method|integration)
-    |lb_target_group_attachment|dynamodb_table_item)"""
-_HEAD = """\
-# Written by tfinit for run {run}. These objects exist, but the state lacks them.
-# Copy this file into the root module, run the commands that its comments name, and `{engine} plan`.
-# If the plan rejects a block, that type is imported by another ID: see its provider's manual.
+_HEAD = "# Written by tfinit for run {run}. It names each resource at risk, with the next step.\n"
+_UNREAD = """\
+# The state was not read, so it may have some of them, and there is no import block.
+# `tfinit recover` tries to read it again, and then writes this file again.
 """
+_BLOCKS = """\
+# Run the commands that the comments name. Then copy this file into the root module, and run
+# `{plan}`. If that replaces nothing that it imports,
+# accept the run with the `tfinit recover` command that the log gives, and apply.
+"""
+# The first versions that have import blocks, and `destroy = false` in a resource's lifecycle.
+_HAS_BLOCKS, _MAY_RETAIN = (1, 5), {"terraform": (1, 16), "tofu": (1, 12)}
 
 
-def can_import(entry: Created | Replaced, untracked: Untracked) -> bool:
-    if not entry.id or not untracked.compared or getattr(entry, "old", "") == "unknown":
-        return False
-    kind = address.split(entry.address).type
-    return not (re.fullmatch(_NO_OBJECT, kind) or re.fullmatch(_OTHER_ID, kind))
+class Advice:
+    """On a run's resources. ``untracked`` may be the whole of what the run has a part of."""
 
+    def __init__(self, run: Run, untracked: Untracked) -> None:
+        self._run, self._untracked = run, untracked
+        self._lost: list[Created | Replaced] = [*untracked.replaced, *untracked.created]
+        self._lacks_names = any(imports.names_others(_type_of(one)) for one in self._lost)
+        version = re.match(r"(\d{1,9})\.(\d{1,9})", run.version)
+        self._version = version and (int(version[1]), int(version[2]))
 
-def lines(untracked: Untracked, engine: str) -> Iterator[str]:
-    """One for each resource: what happened to it, and the next step. ``engine`` is for a shell."""
-    for step in untracked.in_flight:
-        yield _in_flight(step, untracked)
-    for lost in untracked.replaced:
-        yield _replaced(lost, untracked, engine)
-    for made in untracked.created:
-        yield _created(made, untracked)
-    for twice in untracked.doubled:
-        yield (
-            f"in the state twice: {twice.address} and {twice.other} have one ID. If the first was "
-            f"moved from the second, the next apply deletes it, unless you run "
-            f"`{_command(engine, 'state', 'rm', twice.other)}`"
+    def lines(self) -> Iterator[str]:
+        """One for each resource: what happened to it, and the next step."""
+        untracked = self._untracked
+        # A lost value comes first, since it has to be back before its objects are planned.
+        values = [one for one in self._lost if imports.names_others(_type_of(one))]
+        yield from map(self._lost_line, values)
+        yield from (self._in_flight(it) for it in untracked.in_flight if it.action == "create")
+        yield from (
+            self._lost_line(it) for it in self._lost if not imports.names_others(_type_of(it))
         )
-    for (where,) in untracked.unprovisioned:
-        yield (
-            f"not provisioned: {where} is in the state, but its provisioner was cut off and will "
-            f"not run again. To have it replaced, run `{_command(engine, 'taint', where)}`"
-        )
-    for (where,) in untracked.tainted:
-        yield (
-            f"tainted: the create of {where} was cut off, so the next apply destroys it and makes "
-            f"a new one. To keep it, check it and run `{_command(engine, 'untaint', where)}`"
-        )
+        for twice in untracked.doubled:
+            yield (
+                f"in the state twice: {twice.address} and {twice.other} have one ID. If the first "
+                f"was moved from the second, the next apply deletes it, unless you run "
+                f"`{self._command('state rm', twice.other)}`"
+            )
+        for (where,) in untracked.unprovisioned:
+            yield (
+                f"not provisioned: {where} is in the state, but its provisioner was cut off and "
+                f"will not run again. To have it replaced, run `{self._command('taint', where)}`"
+            )
+        for (where,) in untracked.tainted:
+            yield (
+                f"tainted: the create of {where} was cut off, so the next apply destroys it and "
+                f"makes a new one. To keep it, check it and run `{self._command('untaint', where)}`"
+            )
+        yield from (self._in_flight(it) for it in untracked.in_flight if it.action != "create")
 
+    def blocks(self) -> list[str]:
+        return [
+            f"\nimport {{\n  to = {address.requoted(one.address)}\n"
+            f"  id = {address.quote(one.id or '')}\n}}\n"
+            for one in filter(self._has_block, self._lost)
+        ]
 
-def imports_file(untracked: Untracked, run_id: str, engine: str) -> str | None:
-    """None if it would add nothing to the log."""
-    entries: list[Created | Replaced] = [*untracked.replaced, *untracked.created]
-    blocks = [
-        f"\nimport {{\n  to = {address.requoted(one.address)}\n"
-        f"  id = {address.quote(one.id or '')}\n}}\n"
-        for one in entries
-        if can_import(one, untracked)
-    ]
-    if not blocks and not untracked.bounded().omitted:
-        return None
-    notes = [f"# {_one_line(line)}\n" for line in lines(untracked, engine)]
-    return "".join([_HEAD.format(run=run_id, engine=_one_line(engine)), "\n", *notes, *blocks])
+    def file(self) -> str:
+        untracked, blocks = self._untracked, self.blocks()
+        head = _HEAD.format(run=self._run.id) + _UNREAD * (not untracked.compared)
+        head += _BLOCKS.format(plan=_one_line(self._command("plan"))) * bool(blocks)
+        return "".join([head, "\n", *(f"# {_one_line(line)}\n" for line in self.lines()), *blocks])
 
+    def _has_block(self, lost: Created | Replaced) -> bool:
+        if not lost.id or not self._untracked.compared or getattr(lost, "old", "") == "unknown":
+            return False
+        if self._lacks_names or (self._version and self._version < _HAS_BLOCKS):
+            return False
+        return imports.is_import_id(_type_of(lost), lost.id)
 
-def _in_flight(step: InFlight, untracked: Untracked) -> str:
-    if step.action == "create":
-        look = "Look" if untracked.compared else "Unless the state has it, look"
-        what = f"may exist. {look} for it at the provider; import or delete it"
-    else:
-        what = "may be half done. The next plan shows what is left"
-    return f"in flight: the {step.action} of {step.address} was cut off, and it {what}"
+    def _in_flight(self, step: InFlight) -> str:
+        if step.action == "create":
+            look = "Look" if self._untracked.compared else "Unless the state has it, look"
+            what = f"may exist. {look} for it at the provider; import or delete it"
+        else:
+            what = "may be half done. The next plan shows what is left"
+        return f"in flight: the {step.action} of {step.address} was cut off, and it {what}"
 
+    def _lost_line(self, lost: Created | Replaced) -> str:
+        named = f"{lost.address} [id={lost.id}]" if lost.id else lost.address
+        if isinstance(lost, Created) and not self._untracked.compared:
+            return f"created: {named}. If the state lacks it, import or delete it"
+        if isinstance(lost, Created):
+            return f"created but not in the state: {named}. {self._import_step(lost)}"
+        line = f"replacement not in the state: {named}"
+        if lost.old == "unknown":
+            step = "the state's object at that address, or at the one it was moved from"
+            return f"{line}, or a duplicate. Compare it with {step}"
+        return f"{line}. The old object {self._old_step(lost)}. {self._import_step(lost)}"
 
-def _created(made: Created, untracked: Untracked) -> str:
-    if not untracked.compared:
-        return f"created: {_named(made)}. If the state lacks it, import or delete it"
-    return f"created but not in the state: {_named(made)}. {_import_step(made, untracked)}"
-
-
-def _replaced(lost: Replaced, untracked: Untracked, engine: str) -> str:
-    line = f"replacement not in the state: {_named(lost)}"
-    if lost.old == "unknown":
-        step = "Compare it with the state's object at that address, or at the one it was moved from"
-        return f"{line}, or a duplicate. {step}"
-    if lost.old == "destroyed":
-        old, words = "is destroyed, so drop it from the state", ["rm", lost.address]
-    else:
+    def _old_step(self, lost: Replaced) -> str:
+        drop = f"`{self._command('state rm', lost.address)}`"
+        if lost.old == "destroyed":
+            return f"is destroyed, so drop it from the state: {drop}"
         _, kind, name, _ = address.split(lost.address)
         aside = f"{kind}.{name}_old_{re.sub('[^A-Za-z0-9]', '', lost.id or '')[-8:]}"
-        old, words = "still exists, so set it aside to be destroyed", ["mv", lost.address, aside]
-    command = _command(engine, "state", *words)
-    return f"{line}. The old object {old}: `{command}`. {_import_step(lost, untracked)}"
+        move = f"set it aside to be destroyed: `{self._command('state mv', lost.address, aside)}`"
+        if self._version and self._version < _MAY_RETAIN[self._run.program]:
+            return f"still exists, so {move}"
+        # No block describes an object that is set aside, so no lifecycle protects it there.
+        keep = f"If its lifecycle has destroy = false, only drop it from the state: {drop}"
+        return f"still exists. {keep}. If not, {move}"
+
+    def _import_step(self, lost: Created | Replaced) -> str:
+        kind = _type_of(lost)
+        if imports.takes_its_value_back(kind):
+            command = f"`{self._command('import', lost.address, 'ID')}`"
+            return (
+                f"A new value would replace each object that is named from it, so first run "
+                f"{command}, with the ID that the run printed for it. If a plan still replaces "
+                f"it, as with a prefix or keepers, add those to its ignore_changes"
+            )
+        if imports.names_others(kind):
+            return "The next apply makes a new one, and replaces each object that is named from it"
+        if not imports.has_object(kind):
+            return "The next apply makes a new one, so check what uses its value"
+        if self._has_block(lost):
+            return "Import it"
+        if not lost.id:
+            return "Import it by hand, or delete it"
+        command = self._command("import", lost.address, lost.id)
+        step = f"Try `{command}`; if that is refused, its provider's manual says which ID it takes"
+        return (
+            step + ". If its name holds a lost random value, a plan replaces it" * self._lacks_names
+        )
+
+    def _command(self, verb: str, *words: str) -> str:
+        """It passes the run's own lock, which goes on keeping everybody else out."""
+        options = ["-lock=false"] * self._run.still_locks
+        return f"{self._run.engine} {shlex.join([*verb.split(), *options, *words])}"
 
 
-def _command(engine: str, *words: str) -> str:
-    return f"{engine} {shlex.join(words)}"
-
-
-def _import_step(entry: Created | Replaced, untracked: Untracked) -> str:
-    if can_import(entry, untracked):
-        return "Import it"
-    if re.fullmatch(_NO_OBJECT, address.split(entry.address).type):
-        return "The next apply makes a new one, so check what uses its value"
-    return "Import it by hand, or delete it"
-
-
-def _named(entry: Created | Replaced) -> str:
-    return f"{entry.address} [id={entry.id}]" if entry.id else entry.address
+def _type_of(lost: Created | Replaced) -> str:
+    return address.split(lost.address).type
 
 
 def _one_line(text: str) -> str:

@@ -2,20 +2,21 @@
 
 import os
 import tempfile
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from math import inf
 
 from tfinit import backends
 from tfinit.core import limits
 from tfinit.core.run import Observed, Run
-from tfinit.core.untracked import LARGEST_STATE, Untracked
-from tfinit.journal import advice, statefile
+from tfinit.core.untracked import SHORT_LIST, Untracked
+from tfinit.journal import reading
+from tfinit.journal.advice import Advice
 from tfinit.journal.compare import placed, untracked_of
 from tfinit.journal.entries import Journal
+from tfinit.journal.reading import Source, StateReading
 from tfinit.journal.statefile import Snapshot
 from tfinit.records.store import Files
 from tfinit.system import log, tasks
-from tfinit.system.files import read_small
 from tfinit.system.threads import off_loop
 
 
@@ -29,50 +30,69 @@ class Audit:
         self,
         observed: Observed,
         journal: Journal | None,
-        read_state: Callable[[], Awaitable[str | None]],
+        source: Source,
         files: Files | None,
         has_just_ended: bool,
         dry_run: bool,
     ) -> None:
         self.was_disturbed = journal is not None and "disturbed" in journal.marks
+        self.patience = limits.OUTAGE  # with a backend that is silent
         run = placed(observed.run, journal)
         observed.note(seen_on=run.seen_on, interrupts=run.interrupts)
         journal, earlier = journal if run.executes == "here" else None, run.untracked
         # A Lease keeps only a part of a long journal, which must not replace the whole account.
         is_partial = earlier and earlier.complete and journal and "gap" in journal.marks
         self._observed, self._journal = observed, None if is_partial else journal
-        self._read_state, self._files, self._dry_run = read_state, files, dry_run
+        self._source, self._files, self._dry_run = source, files, dry_run
         self._was_compared = bool(earlier and earlier.compared)
+        self._had_list = bool(earlier and earlier.imports)
         self._may_be_pushed = bool(observed.run.unsaved) and not has_just_ended
         self._state: Snapshot | None = None
-        self._has_tried = False
-        self._noted: Untracked | None = None
+        self._reading: StateReading | None = None
+        self._noted: tuple[Untracked, bool] | None = None
+        self._path, self._has_blocks = "", False  # of the list, as we have last written it
 
     async def before_release(self, decides_release: bool) -> None:
-        """If time is short, a release that does not depend on the state comes first."""
+        """A release that does not depend on the state waits for it only briefly, if at all."""
         await self._note()
-        if decides_release or tasks.time_left() > limits.RELEASE + limits.MARGIN:
-            await self._compare(tasks.time_left() / 2)
+        reserve = limits.RELEASE + limits.MARGIN
+        if decides_release or tasks.time_left() > reserve:
+            with tasks.within(inf if decides_release else limits.REQUEST + reserve):
+                await self._compare(reserve)
+            await self._note()
 
-    async def after_release(self) -> None:
+    async def after_release(self, backend_answers: bool = True) -> None:
         """The lock has shown by now whether the engine made its last save."""
-        await self._compare(tasks.time_left() * 0.7)
+        first = self._reading
+        has_more_time = first and first.ran_out_of == "time" and tasks.time_left() > first.took
+        if not first or (has_more_time and backend_answers and first.took < limits.STATE_READ):
+            await self._compare(limits.DISK_WRITE)
         await self._note()
 
-    async def _compare(self, seconds: float) -> None:
+    async def _compare(self, reserve: float) -> None:
         run, journal = self._observed.run, self._journal
         is_open = journal and not untracked_of(run, journal, None).compared
-        is_needed = is_open or self._may_be_pushed
-        if not is_needed or self._has_tried:
+        if not (is_open or self._may_be_pushed):
             return
-        self._has_tried, seconds = True, min(seconds, limits.STATE_READ)
-        with log.contained("read the state"), suppress(OSError), tasks.within(seconds):
-            text = await self._read_state()
-            state = None if text is None else await off_loop(statefile.parse, text)
-            self._state = state = state if state and self._is_the_runs(state) else None
+        self._reading = StateReading(reserve, self.patience)
+        reminder = tasks.start(self._say_if_slow(), "service")
+        try:
+            await self._reading.read(self._source)
+        finally:
+            reminder.cancel()
+        state = self._reading.state
+        self._state = state = state if state and self._is_the_runs(state) else None
+        with (
+            log.contained("read the rescued state"),
+            suppress(OSError),
+            tasks.within(limits.REQUEST),
+        ):
             if state and self._may_be_pushed and await off_loop(self._is_pushed, state):
                 self._observed.note(unsaved=None, unsearched=False, unlocked=True)
-        await self._note()
+
+    async def _say_if_slow(self) -> None:
+        if await tasks.pause(limits.PROGRESS):
+            log.info("waiting", "still reading the state", **self._observed.run.state_label)
 
     def _is_the_runs(self, state: Snapshot) -> bool:
         run, journal = self._observed.run, self._journal
@@ -85,29 +105,43 @@ class Audit:
 
     def _is_pushed(self, state: Snapshot) -> bool:
         path = self._files.rescued_path(self._observed.run) if self._files else ""
-        copy = statefile.parse(read_small(path, LARGEST_STATE).decode(errors="replace"))
-        return copy is not None and state.includes(copy)
+        return (copy := reading.from_file(path)) is not None and state.includes(copy)
 
     async def _note(self) -> None:
         run = self._observed.run
         if not self._journal:
             return
         untracked = untracked_of(run, self._journal, self._state.objects if self._state else None)
-        if untracked == self._noted or (self._was_compared and not untracked.compared):
+        if not untracked.compared and self._reading:
+            untracked = untracked._replace(unread=self._reading.ran_out_of)
+        is_known = (untracked, run.still_locks) == self._noted  # the commands depend on the lock
+        if is_known or (self._was_compared and not untracked.compared):
             return
-        self._noted = untracked
+        self._noted, advice = (untracked, run.still_locks), Advice(run, untracked)
+        self._show(untracked)
+        # An earlier list is replaced even by an empty one, since its advice is no longer true.
+        is_needed = self._had_list or self._path or untracked.total > SHORT_LIST or advice.blocks()
+        if is_needed and not self._dry_run:
+            with log.contained("write the list of resources at risk"):
+                text = await off_loop(advice.file)
+                with tasks.within(limits.DISK_WRITE):
+                    self._path = await off_loop(self._keep, run, text)
+                self._has_blocks = "\nimport {" in text
+                self._show(untracked)
+
+    def _show(self, untracked: Untracked) -> None:
+        if self._path and untracked.total:
+            untracked = untracked._replace(imports=self._path, has_blocks=self._has_blocks)
         self._observed.note(untracked=untracked.bounded())
-        if not self._dry_run and (text := advice.imports_file(untracked, run.id, run.engine)):
-            with log.contained("write the import blocks"), tasks.within(limits.DISK_WRITE):
-                path = await off_loop(self._keep, run, text)
-                self._observed.note(untracked=untracked.bounded()._replace(imports=path))
 
     def _keep(self, run: Run, text: str) -> str:
         with suppress(OSError):
             if self._files:
                 return self._files.keep_imports(run, text)
         # The file gets a folder of its own, since the temporary directory may be the module.
-        path = os.path.join(tempfile.mkdtemp(prefix="tfinit-imports-"), f"{run.id}.tf")
+        path = self._path or os.path.join(
+            tempfile.mkdtemp(prefix="tfinit-imports-"), f"{run.id}.tf"
+        )
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
         return path

@@ -8,6 +8,7 @@ from tfinit.core.risk import ended_abruptly, has_unlocked
 from tfinit.core.run import Run
 from tfinit.core.untracked import Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.journal.entries import Journal, Step
+from tfinit.journal.imports import names_others
 from tfinit.journal.statefile import Objects, Saved
 
 
@@ -58,6 +59,8 @@ def compare(
     steps = [one for one in journal.steps if (not ending.saved if one.done else ending.cut_short)]
     updates = [step for step in steps if step.action == "update" and not ending.saved]
     creates = [step for step in steps if step.action == "create"]
+    # The advice on all others depends on these, so no shortened list may leave them out.
+    creates.sort(key=lambda step: not names_others(split(step.address).type))
     objects = state or {}
     known = {(instance.type, saved.id) for instance, saved in objects.items()}
     knows_old = were_absent or "refreshed" in journal.marks

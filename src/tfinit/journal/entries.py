@@ -3,8 +3,10 @@
 On disk each entry is a line of JSON, in a file that is only appended to.
 """
 
+import binascii
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import accumulate
@@ -17,6 +19,7 @@ from tfinit.core.untracked import Action
 from tfinit.records.store import Store
 
 HEAD = b'{"journal": 1}\n'
+PACKED, MOST_UNPACKED = b'{"journal": 1, "packed": "zlib"}\n', 16 << 20  # base64 follows that head
 
 # gap        a line may have been missed
 # closed     the output was read to its end
@@ -93,6 +96,16 @@ def bounded(journal: Journal, most: int) -> bytes:
     return b"".join([HEAD, *reversed(kept), encode(sorted(marks))])
 
 
+def packed(journal: Journal, most: int) -> bytes:
+    """As ``bounded``, but a long one is kept whole if twice the room is enough, once compressed."""
+    whole = HEAD + encode([*journal.steps, *sorted(journal.marks)])
+    if most < len(whole) < MOST_UNPACKED:
+        data = PACKED + binascii.b2a_base64(zlib.compress(whole))
+        if len(data) <= 2 * most:
+            return data
+    return bounded(journal, most)
+
+
 def load(store: Store, name: str) -> Journal | None:
     return decode(store.journal(name))
 
@@ -107,6 +120,11 @@ def of_dead_run(store: Store, name: str, record: Record, signs: Signs) -> Journa
 
 
 def decode(data: bytes) -> Journal | None:
+    if data.startswith(PACKED):
+        with suppress(ValueError, zlib.error):
+            stream = zlib.decompressobj()
+            whole = stream.decompress(binascii.a2b_base64(data[len(PACKED) :]), MOST_UNPACKED)
+            data = whole if stream.eof else b""
     if not data.startswith(HEAD):
         return None
     return Journal.of(map(_entry, data[len(HEAD) :].splitlines()))

@@ -1,11 +1,20 @@
-"""Which objects a state has. The rest of it, secrets included, is dropped at once."""
+"""Which objects a state has. The rest of it, secrets included, is dropped at once.
 
+A state can be larger than the memory that is left, so it is taken in piece by piece, and only one
+object of it is decoded at a time.
+"""
+
+import codecs
 import json
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from tfinit.core.address import Instance
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # it yields whenever it needs more text
+_NOT_SPACE, _START = re.compile(r"\S"), re.compile(r"\n\{")
 
 
 class Saved(NamedTuple):
@@ -29,21 +38,112 @@ class Snapshot(NamedTuple):
         return self.serial >= other.serial and saved >= theirs
 
 
-def parse(text: str) -> Snapshot | None:
-    """None unless it is a state in the clear, or empty. Warnings may surround it."""
-    if not (start := re.search(r"(?m)^\{", text)):
-        return None if text.strip() else Snapshot()
-    try:
-        state = json.JSONDecoder().raw_decode(text, start.start())[0]
-        found: dict[Instance, Saved] = {}
-        for resource in state["resources"]:
-            for one in resource["instances"] if resource["mode"] == "managed" else ():
+class Parser:
+    """Warnings may surround the state. It gives up on an object of more than ``most`` bytes."""
+
+    def __init__(self, most: int) -> None:
+        self.is_too_large = False
+        self._most, self._decoder = most, codecs.getincrementaldecoder("utf-8")("replace")
+        self._text, self._at = "\n", 0
+        self._new: list[str] = []
+        self._size = self._wanted = 0  # of what is new: there is, and the reading waits for
+        self._is_blank = True
+        self._found: Snapshot | None = None
+        self._reading: Reading[None] | None = self._state()
+
+    def feed(self, data: bytes) -> None:
+        if self._reading:
+            self._new.append(self._decoder.decode(data))
+            self._size += len(data)
+            self._is_blank &= not data.strip()
+            if self._size >= self._wanted:
+                self._go_on()
+
+    def finish(self) -> Snapshot | None:
+        """None unless it was a state in the clear, or empty."""
+        self._go_on()
+        return Snapshot() if self._is_blank else self._found
+
+    def _go_on(self) -> None:
+        if not self._reading:
+            return
+        self._text = "".join([self._text[self._at :], *self._new])
+        self._at, self._size, self._new = 0, 0, []
+        try:
+            next(self._reading)
+            # Each try at an object that is not whole starts again, so the next has twice the text.
+            self._wanted = len(self._text) - self._at
+            self.is_too_large = 2 * self._wanted > self._most
+        except (StopIteration, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            self._reading = None
+        if self.is_too_large or not self._reading:
+            self._reading, self._text = None, ""
+
+    def _state(self) -> Reading[None]:
+        while not (start := _START.search(self._text, self._at)):
+            self._at = len(self._text) - 1
+            yield
+        self._at, found = start.start(), dict[Instance, Saved]()
+        state = yield from self._fields("resources", lambda: self._resource(found))
+        if state["version"] == 4 and state["resources"] is not None:
+            self._found = Snapshot(found, int(state["serial"]))
+
+    def _resource(self, found: dict[Instance, Saved]) -> Reading[None]:
+        resource = yield from self._fields("instances", self._instance)
+        for key, saved in filter(None, resource["instances"]):
+            if resource["mode"] == "managed":
                 parts = resource.get("module", ""), resource["type"], resource["name"]
-                saved = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
-                if not one.get("deposed"):
-                    is_tainted = one.get("status") == "tainted"
-                    instance = Instance(*parts, one.get("index_key"))
-                    found[instance] = Saved(saved and str(saved), is_tainted)
-        return Snapshot(found, int(state["serial"])) if state["version"] == 4 else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
+                found[Instance(*parts, key)] = saved
+
+    def _instance(self) -> Reading[tuple[int | str | None, Saved] | None]:
+        one = yield from self._value()
+        saved = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
+        found = one.get("index_key"), Saved(saved and str(saved), one.get("status") == "tainted")
+        return None if one.get("deposed") else found
+
+    def _fields(self, listed: str, item: Callable[[], Reading[Any]]) -> Reading[dict[str, Any]]:
+        """An object's plain fields, and what ``item`` makes of each entry in one of its lists."""
+
+        def field() -> Reading[tuple[str, Any]]:
+            name = yield from self._value()
+            yield from self._take(":")
+            if name == listed:
+                return name, (yield from self._series("[", item, "]"))
+            value = yield from self._value()
+            return name, value if isinstance(value, str | int) else None
+
+        return dict((yield from self._series("{", field, "}")))
+
+    def _series(self, first: str, item: Callable[[], Reading[T]], last: str) -> Reading[list[T]]:
+        yield from self._take(first)
+        items: list[T] = []
+        while (yield from self._peek()) != last:
+            if items:
+                yield from self._take(",")
+            items.append((yield from item()))
+        self._at += 1
+        return items
+
+    def _value(self) -> Reading[Any]:
+        yield from self._peek()
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                if end < len(self._text):  # or else a number may go on in the next piece
+                    self._at = end
+                    return value
+            except json.JSONDecodeError:
+                pass
+            yield
+
+    def _take(self, char: str) -> Reading[None]:
+        if (yield from self._peek()) != char:
+            raise ValueError
+        self._at += 1
+
+    def _peek(self) -> Reading[str]:
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            yield
+        self._at = found.start()
+        return found[0]

@@ -46,6 +46,7 @@ class JournalWriter:
     def attach(self, run: Run, command_pid: int) -> bool:
         """Make it this run's journal. False if it is already another's."""
         if not self._run_key:
+            log.beside[:] = [tap.spool for tap in self._taps if 2 in tap.fds]
             self._run_key = run.key
             self._add(["old_taint"] if run.replaces_taint else [])
             if launch := host.launch(run.pid):  # a wrapper may have added some
@@ -115,7 +116,7 @@ class JournalWriter:
         """Returns how many bytes that was."""
         if not (save := self._to_lease):
             return 0
-        data = await off_loop(entries.bounded, Journal.of(list(self._entries)), MOST_IN_LEASE)
+        data = await off_loop(entries.packed, Journal.of(list(self._entries)), MOST_IN_LEASE)
         await off_loop(save, data)
         return len(data)
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 
 from tfinit.backends.access import Located
 from tfinit.backends.identity import CHOSEN_BY_US, is_same_state
-from tfinit.core import liveness, risk
+from tfinit.core import limits, liveness, risk
 from tfinit.core.reasons import Why
-from tfinit.core.run import Observed, Record
+from tfinit.core.run import Observed, Record, Run
+from tfinit.core.untracked import MOST_TEXT
 from tfinit.core.verdict import GONE_EARLIER, LockStatus, Verdict
 from tfinit.journal import entries
 from tfinit.journal.compare import at_a_glance
@@ -15,7 +16,7 @@ from tfinit.locks.case import Case
 from tfinit.locks.errand import Errand
 from tfinit.records.life import LifeWatch
 from tfinit.records.store import Store
-from tfinit.system import log
+from tfinit.system import log, tasks
 from tfinit.system.threads import off_loop
 
 
@@ -39,17 +40,24 @@ def blocks_in(store: Store, own: Located) -> tuple[list[Verdict], bool]:
     warned = [record.run for record in store.warnings().values()]
     found += [Verdict(run, GONE_EARLIER) for run in warned if is_same_state(run, own)]
     blocks = {one.run.id: one for one in found if one.risk.blocks_retry}.values()
-    return [one._replace(settled=time.time(), state_dir=store.path) for one in blocks], has_rival
+    told = [one._replace(run=_shortened(one.run, len(blocks))) for one in blocks]
+    return [one._replace(settled=time.time(), state_dir=store.path) for one in told], has_rival
+
+
+def _shortened(run: Run, among: int) -> Run:
+    """All the runs for which an apply is refused go to the tfinits above in one message."""
+    return run._replace(untracked=run.untracked and run.untracked.bounded(MOST_TEXT // among))
 
 
 async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
-    """Look again at a run that left no lock. None if it no longer blocks a retry."""
+    """Look again at a run that left no lock. None if a retry would do no harm any more."""
     store = errand.store
     if errand.accepts(warning.run):
         await _drop(errand, name, warning._replace(accepted=True), "")
         return None
-    run, access = await off_loop(errand.way_to, warning.run)
-    journal = await off_loop(entries.load, store, name)
+    with tasks.within(limits.OUTAGE):
+        run, access = await off_loop(errand.way_to, warning.run)
+        journal = await off_loop(entries.load, store, name)
     # A Lease's journal may lag behind what the run's own tfinit knew.
     had_no_gap = store.is_trusted and run.untracked and run.untracked.complete
     if journal and "closed" not in journal.marks and not had_no_gap:
@@ -58,11 +66,14 @@ async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
     await case.audit(journal, store).after_release()
     theirs = {name: getattr(warning.run, name) for name in CHOSEN_BY_US}
     record = warning if case.run == run else warning._replace(run=case.run._replace(**theirs))
-    blocks, untracked = risk.risk_of(record.run).blocks_retry, record.run.untracked
-    if not blocks and not (untracked and untracked.tainted):
+    # That a person has removed its lock ends its block, but says nothing of its state.
+    blocks = risk.risk_of(record.run._replace(overruled=False)).blocks_retry
+    untracked = record.run.untracked
+    if not blocks and not (untracked and (untracked.tainted or not untracked.compared)):
         await _drop(errand, name, record, ": the state now has all that was at risk")
     elif record != warning and not errand.dry_run:
-        await off_loop(store.save, name, record)
+        with tasks.within(limits.OUTAGE):
+            await off_loop(store.save, name, record)
     return Verdict(case.run, GONE_EARLIER, time.time(), state_dir=store.path) if blocks else None
 
 

@@ -1,7 +1,7 @@
 """One run's lock, as the task that reads or settles it sees it."""
 
 import os
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
 from tfinit import backends
@@ -15,13 +15,13 @@ from tfinit.core.process import Process
 from tfinit.core.reasons import Reason
 from tfinit.core.run import Observed, Run
 from tfinit.core.settings import Policy
-from tfinit.core.untracked import LARGEST_STATE
 from tfinit.core.verdict import LockStatus, taught_by
 from tfinit.engines.directory import failed_upload, is_read_only
 from tfinit.journal.audit import Audit
 from tfinit.journal.entries import Journal
 from tfinit.records.store import Store
 from tfinit.system import log
+from tfinit.system.jobs import Job
 from tfinit.system.threads import off_loop
 
 
@@ -69,12 +69,11 @@ class Case:
         return backends.client_for(self.run, await off_loop(self.way_to_lock))
 
     def audit(self, journal: Journal | None, store: Store | None) -> Audit:
-        async def read_state() -> str | None:
+        async def read_state(adjust: Callable[[Job], Job]) -> str | None:
             access = await off_loop(self.way_to_lock)
             if not access or access.doubt or not (kind := backends.named(access.type)).is_known:
                 return None
-            client = kind.client(self.run, access)
-            return await client.read_state(lambda job: job._replace(most_output=LARGEST_STATE))
+            return await kind.client(self.run, access).read_state(adjust)
 
         files = store.files if store else None
         return Audit(self.observed, journal, read_state, files, self.has_just_ended, self.dry_run)
@@ -82,7 +81,7 @@ class Case:
     async def learn_from(self, lock: LockStatus, audit: Audit) -> None:
         run = taught_by(lock, self.run, self.has_just_ended, audit.was_disturbed)
         self.observed.note(unlocked=run.unlocked, overruled=run.overruled)
-        await audit.after_release()
+        await audit.after_release(backend_answers=lock.word != "unknown")
 
     async def rescue_state(self, store: Store | None, since: float) -> None:
         """Note a state that the run could not upload, and copy it before its directory goes."""

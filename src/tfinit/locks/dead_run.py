@@ -179,8 +179,11 @@ class RecordedRun(Case):
         self.policy = self._record.policy_with(settings.unlock)
         journal = await off_loop(entries.of_dead_run, self._store, self._name, record, self._signs)
         audit, began = self.audit(journal, self._store), time.monotonic()
+        if not (errand.on_demand or errand.admits):  # a command waits, and may not need this state
+            audit.patience = limits.RECOVERY / 2
+        self._allow(limits.STATE_READ)
         await audit.before_release(self.policy == "safe")
-        self._allow(time.monotonic() - began)
+        self._allow(time.monotonic() - began - limits.STATE_READ)
         await self.save()
 
         with tasks.within(limits.OUTAGE):

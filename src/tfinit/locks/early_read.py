@@ -29,17 +29,8 @@ class EarlyReader:
         case = self._case
         # A short run is over after this pause, and costs no probe.
         await tasks.until(seconds=0 if found_late else limits.PROBE / 2)
-        # The kernel answers a full container by killing its largest process: the run's engine.
-        while host.spare_memory() < ENGINE_MEMORY * (len(_under_way) + 1):
-            if not _under_way or not await tasks.pause(limits.POLL):
-                line = "no memory to spare for reading the lock's ID"
-                return log.debug("lock_probed", line, **case.run.label)
-        _under_way.add(case)
-        try:
-            client = await case.client()
-            holder = await self._read(client) if client and not client.access.doubt else None
-        finally:
-            _under_way.discard(case)
+        client = await case.client()
+        holder = await self._read(client) if client and not client.access.doubt else None
         log.debug("lock_probed", "probed the lock early", held=bool(holder), **case.run.label)
         if client and holder:
             to_take_lock = client.to_take_lock if client.takes_lock else 0.0
@@ -47,16 +38,39 @@ class EarlyReader:
             await self._vouch_for(EarlyRead(holder, time.monotonic() - self._first, found_late))
 
     async def _read(self, client: Client) -> Holder | None:
-        """Each try gets twice the time of the last, since engines start slowly if CPU is short."""
+        """Later tries get more time, since engines start slowly if CPU is short."""
         case, peek = self._case, self._peek_by_locking if client.peek_takes_lock else _peek
-        with tasks.within(2 * limits.OUTAGE):
-            self._engine.note(version=case.run.version or await version_of(client.access))
-        for tried in range(3):
-            await tasks.until(lambda: not may_read_early(case.run), limits.SLOW_ANSWER * tried**2)
-            client.to_answer, client.slowest = limits.REQUEST * 2**tried, 0.0
-            if not may_pass((result := await peek(client)).problem):
-                break
-        return result.holder
+        tried = 0
+        while await self._wait_for_memory():
+            client.to_answer, client.slowest = limits.REQUEST * 2 ** min(tried, 2), 0.0
+            _under_way.add(case)
+            try:
+                with tasks.within(2 * limits.OUTAGE):
+                    self._engine.note(version=case.run.version or await version_of(client.access))
+                result = await peek(client)
+            finally:
+                _under_way.discard(case)
+            if not may_pass(result.problem):
+                return result.holder
+            tried += 1
+            rest = min(limits.SLOW_ANSWER * tried**2, limits.LONGEST_READ_REST)
+            await tasks.until(lambda: not may_read_early(case.run), rest)
+        return None
+
+    async def _wait_for_memory(self) -> bool:
+        """The kernel answers a full container by killing its largest process: the run's engine.
+
+        False if a read is of no more use.
+        """
+        case, has_said = self._case, False
+        while may_read_early(case.run) and tasks.time_left() > 0:
+            if host.spare_memory() >= ENGINE_MEMORY * (len(_under_way) + 1):
+                return True
+            if not (has_said or _under_way):
+                line, has_said = "no memory to spare yet for reading the lock's ID", True
+                log.debug("lock_probed", line, **case.run.label)
+            await tasks.until(seconds=limits.POLL if _under_way else limits.SLOW_ANSWER)
+        return False
 
     async def _peek_by_locking(self, client: Client) -> ProbeResult:
         case, engine = self._case, self._engine

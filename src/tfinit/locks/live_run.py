@@ -147,7 +147,8 @@ class WatchedRun(Case):
         tasks.post(VerdictReached(run.key, so_far, False, self._ended_at or time.monotonic()))
         if not engine.owned:
             return
-        told = above.tell(run, self.policy, self.writer.store if self.writer else None)
+        news = run._replace(untracked=None)  # only its verdict needs that long list
+        told = above.tell(news, self.policy, self.writer.store if self.writer else None)
         self._told = len(told) == len(above.pids)
         if writer := self.writer:
             writer.write(run, self.policy, held_by_init=1 in (os.getpid(), *told))

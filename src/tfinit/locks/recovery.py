@@ -7,7 +7,7 @@ from contextlib import suppress
 from math import inf
 
 from tfinit.core import limits, risk
-from tfinit.core.run import Record
+from tfinit.core.run import Record, Run
 from tfinit.core.verdict import ProblemFound, VerdictReached
 from tfinit.locks.blocks import review
 from tfinit.locks.dead_run import RecordedRun
@@ -67,7 +67,7 @@ class Recovery:
         if self._stop.began is not None or not self._under_way:
             await self.wind_up()
         reviews = self._errand.on_demand or self._errand.admits
-        warnings = await self._review_warnings() if reviews else 0
+        warnings = await self._review_warnings(grace) if reviews else 0
         if self._stop.began is None and not self._errand.dry_run:
             in_background(self._store.tidy)
         return len(entries) + warnings
@@ -139,31 +139,40 @@ class Recovery:
     def _cases(self) -> list[RecordedRun]:
         return [case for _, cases in self._under_way.values() for case in cases]
 
-    async def _review_warnings(self) -> int:
-        """Those that block a retry, or are accepted. Returns how many there were."""
+    async def _review_warnings(self, grace: float) -> int:
+        """Those that block a retry, are accepted, or were not compared. Returns how many."""
+
+        def is_open(run: Run) -> bool:
+            is_unread = self._errand.on_demand and run.untracked and not run.untracked.compared
+            return bool(is_unread or risk.risk_of(run).blocks_retry or self._errand.accepts(run))
 
         def wanted() -> dict[str, Record]:
             return {
                 name: record
                 for name, record in self._store.warnings().items()
-                if risk.risk_of(record.run).blocks_retry or self._errand.accepts(record.run)
-                if self._errand.concerns(record.run)
+                if is_open(record.run) and self._errand.concerns(record.run)
             }
 
         with tasks.within(inf if self._errand.on_demand else limits.DISK_HANG):
             warnings = await off_loop(wanted) if self._stop.began is None else {}
         for name, record in warnings.items():
-            remains = True
-            with log.contained("look at a warning"):
-                # The state of a run that we have only just settled need not be read again.
-                if self._stop.began is None and record.run.id not in self._errand.spoken_of:
-                    block = await review(self._errand, name, record)
-                    remains = block is not None
-                    if block and self._errand.on_demand:
-                        tasks.post(VerdictReached(block.run.id, block, speak=True))
             counts = self._stop.settings.unlock != "own" or self._errand.accepts(record.run)
-            self.unsettled += remains and counts
+            counts &= risk.risk_of(record.run).blocks_retry or self._errand.accepts(record.run)
+            self.unsettled += counts
+            # The state of a run that we have only just settled need not be read again.
+            if self._stop.began is None and record.run.id not in self._errand.spoken_of:
+                seconds = grace if self._errand.on_demand else tasks.time_left()
+                task = tasks.start(self._review(name, record, counts), "settle", seconds)
+                await self._wait(lambda: task.done)  # noqa: B023
+                task.cancel()
         return len(warnings)
+
+    async def _review(self, name: str, record: Record, counts: bool) -> None:
+        with log.contained("look at a warning"):
+            left = await review(self._errand, name, record)
+            self.unsettled -= counts and not (left and left.risk.blocks_retry)
+            if left and self._errand.on_demand:
+                tasks.post(VerdictReached(left.run.id, left, speak=True))
 
     async def _recover(
         self, name: str, cases: list[RecordedRun], retry: bool, beside: bool

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from itertools import islice
 from typing import cast
 
 from tfinit.core.codes import Code
@@ -10,8 +11,9 @@ from tfinit.core.reasons import Why, kind_of
 from tfinit.core.risk import Cause, risk_of
 from tfinit.core.run import NoJournal, Run
 from tfinit.core.settings import LEASES
+from tfinit.core.untracked import SHORT_LIST
 from tfinit.core.verdict import GONE_EARLIER, Verdict
-from tfinit.journal import advice
+from tfinit.journal.advice import Advice
 from tfinit.outputs.wording import words
 from tfinit.system import log
 
@@ -36,8 +38,9 @@ def next_step(store: str, runs: Sequence[Run]) -> str:
     accept = f"`{accept_command(store, runs)}`"
     if any(run.unsaved for run in runs):
         return f"Restore the state first. Then run {accept}, which deletes the rescued copy"
-    if any(run.still_locks for run in runs):  # an import would fail on that lock
-        return f"Run {accept} to release the lock, and mend the state before anything applies"
+    if any(run.still_locks for run in runs):
+        fenced = "If the backend refuses a write with -lock=false, release it first"
+        return f"Mend the state, then run {accept} to release the lock. {fenced}"
     return f"Mend the state, then run {accept}"
 
 
@@ -136,42 +139,59 @@ def _gaps(run: Run) -> str:
     if not (known := run.untracked):
         because = _NO_JOURNAL[run.why_no_journal]
         return f"There is no journal{because}, so compare the run's output with the state"
-    parts = [] if known.compared else ["The state was not read, so it may have some of them"]
+    unread = f"The state was not read{f' for lack of {known.unread}' * bool(known.unread)}"
+    again = "`tfinit recover` tries again"
+    parts = [] if known.compared else [f"{unread}, so it may have some of them; {again}"]
     parts += [] if known.complete else ["The journal has gaps, so there may be more"]
     return ". ".join(parts)
 
 
 def resource_lines(run: Run) -> list[str]:
-    """Where the import blocks are, and then each resource at risk."""
+    """The first few resources at risk, and then where the rest and the import blocks are."""
     if not (untracked := run.untracked):
         return []
-    lines = list(advice.lines(untracked, run.engine))
-    if path := untracked.imports:
-        lines.insert(0, f"import blocks are in {path}; copy that into the root module, and plan")
-    if untracked.omitted:
-        lines.append(f"and {untracked.omitted} more{', which that file names' if path else ''}")
+    lines, path = list(islice(Advice(run, untracked).lines(), SHORT_LIST)), untracked.imports
+    if more := untracked.total - len(lines):
+        whole = f"the whole list is in {path}" if path else "`tfinit recover` writes the whole list"
+        lines.append(f"and {more} more; {whole}")
+    if path and untracked.has_blocks and untracked.compared:
+        lines.append(f"import blocks are in {path}; its first lines say how to use them")
     return lines
 
 
 def say(verdict: Verdict) -> None:
+    """The verdict comes last, where a person looks first."""
+    _say_resources(verdict)
     lock = verdict.lock
     alarming = lock.remains and not verdict.calm and kind_of(lock.why) is not Why.WOULD_RELEASE
     if lock != GONE_EARLIER:
         code = cast(Code, f"lock_{lock.word}")
         log.emit("error" if alarming else "info", code, lock_line(verdict), **verdict.label)
-    say_state(verdict)
+    _say_state_line(verdict)
     if line := retry_line(verdict):
         log.error("retry_blocked", line, **verdict.run.state_label)
 
 
 def say_state(verdict: Verdict) -> None:
+    _say_resources(verdict)
+    _say_state_line(verdict)
+
+
+def _say_resources(verdict: Verdict) -> None:
+    for line in resource_lines(verdict.run):
+        log.emit(_level(verdict), "resource_at_risk", line, **verdict.run.state_label)
+
+
+def _say_state_line(verdict: Verdict) -> None:
+    code = cast(Code, f"state_{verdict.state}")
+    log.emit(_level(verdict), code, state_line(verdict), **verdict.run.state_label)
+
+
+def _level(verdict: Verdict) -> str:
     cause, lock_is_ok = verdict.risk.cause, verdict.calm or not verdict.lock.remains
     harmless = Cause.NO_SIGN, Cause.FAILED_UNSEEN, Cause.FAILED_ON_SERVER
     is_calm = cause is Cause.NONE or (lock_is_ok and cause in harmless)
-    level, label = "info" if is_calm else "error", verdict.run.state_label
-    log.emit(level, cast(Code, f"state_{verdict.state}"), state_line(verdict), **label)
-    for line in resource_lines(verdict.run):
-        log.emit(level, "resource_at_risk", line, **label)
+    return "info" if is_calm else "error"
 
 
 def why_refused(blocks: Sequence[Verdict]) -> str:

@@ -1,15 +1,18 @@
 """The latest verdict on each run, in bounded space, and getting it to those who asked."""
 
+import errno
 import json
+import time
 from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any
 
+from tfinit.core import limits
 from tfinit.core.invocation import changes_resources
 from tfinit.core.stop import Stop
 from tfinit.core.verdict import ProblemFound, Verdict, VerdictReached
 from tfinit.outputs import hook, messages, report, termination
-from tfinit.system import log, tasks
+from tfinit.system import log, log_backlog, tasks
 from tfinit.system.threads import off_loop
 
 MOST_RUNS = 100
@@ -25,6 +28,7 @@ class Results:
         self._omitted = self._announcing = 0
         self._hook: dict[str, Any] | None = None
         self._changed = self._finished = False
+        self._unsaid: list[Verdict] = []
         self._message = tasks.start(self._keep_termination_message(), "service")
 
     def take(self, event: object) -> None:
@@ -53,8 +57,9 @@ class Results:
             if known.settled and known.run.id == verdict.run.id:
                 earlier = self.verdicts.pop(name)
         known_before = earlier and earlier.run.untracked
-        if earlier and known_before and known_before.imports and verdict.risk.blocks_retry:
-            verdict = verdict._replace(run=verdict.run._replace(untracked=earlier.run.untracked))
+        has_list = verdict.run.untracked and verdict.run.untracked.imports
+        if known_before and known_before.imports and verdict.risk.blocks_retry and not has_list:
+            verdict = verdict._replace(run=verdict.run._replace(untracked=known_before))
         self.verdicts[key] = verdict
         if len(self.verdicts) > MOST_RUNS:
             # The oldest goes, but one that nobody needs to see goes first.
@@ -67,9 +72,23 @@ class Results:
         if earlier and earlier.settled and earlier.lock[:2] == verdict.lock[:2]:
             return
         if speak:
-            messages.say(verdict)
+            self._unsaid.append(verdict)
+            if log.is_behind_output():
+                tasks.start(self._say_after_output(), "service")
+            else:
+                self._say()
         if self._settings.on_run and verdict.settled and verdict.is_news:
             tasks.start(self._announce(self._settings.on_run, verdict), "news")
+
+    async def _say_after_output(self) -> None:
+        """A verdict amid thousands of the engine's lines would not be found."""
+        while log.is_behind_output():
+            await tasks.until(lambda: not log.is_behind_output(), limits.MOMENT)
+        self._say()
+
+    def _say(self) -> None:
+        while self._unsaid:
+            messages.say(self._unsaid.pop(0))
 
     async def _announce(self, line: str, verdict: Verdict) -> None:
         await tasks.until(lambda: self._announcing < ON_RUN_AT_ONCE)
@@ -89,13 +108,31 @@ class Results:
 
     async def finish(self) -> None:
         for verdict in self.verdicts.values():
-            if verdict.lock.remains and not verdict.settled:  # time ran out
-                messages.say(verdict)
+            matters = verdict.lock.remains or (verdict.run.ended and verdict.risk.in_doubt)
+            if matters and not verdict.settled:  # time ran out
+                self._unsaid.append(verdict)
+        if self._unsaid and self._stop.began is not None:
+            await self._end_output()
+        self._say()
+        log.flush()
         self._changed = self._finished = True
         if self._settings.report:
             with log.contained("report"):
                 await off_loop(report.write, self._settings.report, self._document())
+        with tasks.within(max(self._stop.times.exit - time.monotonic(), limits.MOMENT)):
+            while not log.flush() and await tasks.pause(limits.POLL):
+                pass
         await tasks.until(lambda: self._message.done)
+
+    async def _end_output(self) -> None:
+        """The stop has given up on the engine's last output, which must not bury the verdict."""
+        for spool in (one for one in log.beside if one.size):
+            is_short = spool.size < log_backlog.LARGEST_PIPE / 2
+            if not (log_backlog.enlarge(spool.fd, log_backlog.LARGEST_PIPE) and is_short):
+                spool.error = errno.EPIPE  # so it discards all but the write that it is in
+        await tasks.until(
+            lambda: not log.is_behind_output(), min(limits.ANSWER, tasks.time_left() / 3)
+        )
 
     def _document(self) -> bytes:
         rest = {"runs_omitted": self._omitted, "problems": self.problems, "hook": self._hook}

@@ -47,15 +47,17 @@ def compose(
             room -= len(lines)
         else:
             left_out += 1
-    unnamed = 0
+    is_cut = False
     for lines, run in parts:  # every run's lock comes before any run's resources
         message += lines
-        for line in (_line("  " + text) for text in resource_lines(run)):
-            if len(line) < room:
-                message, room = message + line, room - len(line)
+        fitting = b""
+        for line in (_line("  " + text) for text in reversed(resource_lines(run))):
+            if len(line) < room:  # from the end, which has the path of the whole list
+                fitting, room = line + fitting, room - len(line)
             else:
-                unnamed += 1
-    message += _line(f"and {unnamed} more resources; see the log") if unnamed else b""
+                is_cut = True
+        message += fitting
+    message += _line("there are more resources; see the log") if is_cut else b""
     return message + (_line(f"and {left_out} more runs; see the log") if left_out else b"")
 
 

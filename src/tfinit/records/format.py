@@ -17,7 +17,16 @@ from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.reasons import Detailed, Why
 from tfinit.core.run import Host, IdProof, NoJournal, Record, Run
-from tfinit.core.untracked import Action, Created, Doubled, InFlight, Named, Replaced, Untracked
+from tfinit.core.untracked import (
+    Action,
+    Created,
+    Doubled,
+    InFlight,
+    Named,
+    Replaced,
+    Unread,
+    Untracked,
+)
 from tfinit.core.verdict import LockStatus, Verdict
 
 VERSION = 2
@@ -87,7 +96,8 @@ _UNTRACKED = _table(
     ("tainted unprovisioned", _each(_row(Named, _ADDRESS))),
     ("doubled", _each(_row(Doubled, _ADDRESS, _TEXT))),
     ("imports", _optional(_TEXT)),
-    ("compared complete were_absent", _SWITCH),
+    ("unread", _optional(_one_of(Unread))),
+    ("compared complete were_absent has_blocks", _SWITCH),
     ("omitted", _whole(0, 2**31)),
 )
 _RUN = _table(
@@ -113,7 +123,7 @@ _RUN = _table(
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None, "seen_on": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
-_UNTRACKED_UNLESS_GIVEN |= {"were_absent": False}
+_UNTRACKED_UNLESS_GIVEN |= {"were_absent": False, "has_blocks": True, "unread": None}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
 _NAME = _check(lambda value: bool(re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,252})?", value)))
 _POD = dict.fromkeys(("cluster", "namespace", "name", "uid", "container", "start"), _NAME)

@@ -13,10 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from tfinit.core import limits
 from tfinit.system import spawn, tasks
 from tfinit.system.posix import attempt, is_ready
 
 _RIGHTS = _socket.SOL_SOCKET, _socket.SCM_RIGHTS
+# A shorter message is a request, which must not come late. A longer one is news, such as a verdict.
+NEWS, MOST_UNSENT = 512, 16 << 20  # bytes
 
 
 class Channel:
@@ -25,19 +28,36 @@ class Channel:
         self.received_fds: list[int] = []
         self.end = _socket.socket(fileno=fd)
         self.end.setblocking(False)
-        self._partial = b""
+        self._partial, self._unsent = b"", bytearray()
         self._sent_fds: set[int | None] = {None}
 
     def send(self, *message: object, fd: int | None = None) -> bool:
-        """The descriptor goes along, unless it has before."""
+        """True if it has gone out. If there is no room, news follows later, and a request never.
+
+        The descriptor goes along, unless it has before.
+        """
         data = json.dumps(message).encode() + b"\n"
         rights = [] if fd in self._sent_fds else [(*_RIGHTS, struct.pack("i", fd))]
+        try:
+            sent = 0 if self._unsent else self.end.sendmsg([data], rights)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            return False
+        if sent:
+            self._sent_fds.add(fd)
+        if sent < len(data) and (sent or len(data) > NEWS) and len(self._unsent) < MOST_UNSENT:
+            if not self._unsent:
+                tasks.start(self._send_later(), "record")  # so our exit waits for it, for a while
+            self._unsent += data[sent:]
+        return sent == len(data)
+
+    async def _send_later(self) -> None:
         with suppress(OSError):
-            if self.end.sendmsg([data], rights) == len(data):
-                self._sent_fds.add(fd)
-                return True
-            self.end.shutdown(_socket.SHUT_WR)  # nothing that follows half a line could be read
-        return False
+            while self._unsent and await tasks.pause(limits.POLL):
+                with suppress(BlockingIOError):
+                    del self._unsent[: self.end.send(self._unsent)]
+        self._unsent.clear()
 
     def receive(self, seconds: float = 0) -> list[list[Any]]:
         """All that has arrived. It blocks for up to ``seconds`` until there is something."""

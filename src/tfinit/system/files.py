@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
@@ -80,6 +80,18 @@ def _hide(path: str, text: str, cleanup: ExitStack) -> None:
 
 
 def read_small(path: str, limit: int = 1 << 20) -> bytes:
-    """The start of a file. A FIFO in its place cannot make us wait."""
-    with open(path, "rb", opener=lambda file, flags: os.open(file, flags | os.O_NONBLOCK)) as file:
+    """The start of a file."""
+    with _opened(path) as file:
         return file.read(limit) or b""
+
+
+def pour(path: str, take: Callable[[bytes], object]) -> None:
+    """A file of any size, piece by piece."""
+    with _opened(path) as file:
+        while data := file.read(1 << 16):
+            take(data)
+
+
+def _opened(path: str) -> BinaryIO:
+    """A FIFO in its place cannot make us wait."""
+    return open(path, "rb", opener=lambda file, flags: os.open(file, flags | os.O_NONBLOCK))

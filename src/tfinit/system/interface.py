@@ -61,6 +61,10 @@ class Host(Protocol):
         """Bytes that this container may still use."""
         return inf
 
+    def usage(self, pid: int) -> tuple[float, int]:
+        """A process's seconds of CPU, and its bytes that no file backs. Zeros if not known."""
+        return 0.0, 0
+
     def shares_locks(self, fd: int) -> bool:
         """Whether this file's filesystem is known to show every process the same locks."""
         return False

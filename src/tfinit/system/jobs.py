@@ -32,6 +32,8 @@ class Job(NamedTuple):
     admit: Wanted = always  # asked just before it starts
     dies_with_us: bool = False
     most_output: int = MOST_OUTPUT  # the end of it is kept
+    on_start: Callable[[int], object] = bool  # it is given the pid
+    on_output: Callable[[bytes], object] = bool  # it is given each piece, as that comes
 
 
 class Result(NamedTuple):
@@ -56,8 +58,9 @@ async def run(job: Job) -> Result:
             return Result(spawn.start_failure_code(error))
         tasks.helpers()[pid], _started[pid] = status, time.monotonic()
         cleanup.callback(_end, pid)
+        job.on_start(pid)
         with tasks.within(job.timeout):
-            output = await _collect(reader, status, job.most_output)
+            output = await _collect(reader, status, job)
     code = spawn.exit_code(status[0]) if status else None
     if callable(job.work):
         return Result(code, value=pickle.loads(output) if code == 0 else None)
@@ -76,14 +79,15 @@ def _has_room() -> bool:
     return len(_started) < MOST_JOBS and fresh < FRESH_JOBS
 
 
-async def _collect(fd: int, status: list[int], most: int) -> bytearray:
+async def _collect(fd: int, status: list[int], job: Job) -> bytearray:
     output = bytearray()
     os.set_blocking(fd, False)
     while tasks.time_left() > 0:
         await tasks.until(lambda: status, fd=fd)
         if (data := attempt(os.read, fd, MOST_OUTPUT)) is not None:
             output += data
-            del output[:-most]
+            job.on_output(data)
+            del output[: -job.most_output]
             fd = fd if data else -1
         if status and not data:  # a job can end long before we have read all that it wrote
             break

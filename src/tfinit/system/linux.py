@@ -37,16 +37,16 @@ RLIMIT_LOCKS = 10
 TCP_OPEN, TCP_LISTEN, UNIX_LISTEN = b"01", b"0A", b"00010000"
 CROWD = 256
 LOCAL_FILESYSTEMS = b"ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay".split()
-# By the controllers of a line in /proc/self/cgroup: the root, limit, use, and cache that can go.
+# By the controllers of a line in /proc/self/cgroup: the root, limit, use, and prefix in `stat`.
 MEMORY_FILES = {
-    "": ("/sys/fs/cgroup", "max", "current", b"inactive_file"),
-    "memory": ("/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", b"total_inactive_file"),
+    "": ("/sys/fs/cgroup", "max", "current", b""),
+    "memory": ("/sys/fs/cgroup/memory", "limit_in_bytes", "usage_in_bytes", b"total_"),
 }
 _CALLS = {"x86_64": (b"0", b"1"), "aarch64": (b"63", b"64")}
 READ_CALL, WRITE_CALL = _CALLS.get(os.uname().machine, (None, None))
 
 # Fields of /proc/PID/stat, counted from the one after the name.
-STATE, PARENT, FLAGS, THREADS, START = 0, 1, 6, 17, 19
+STATE, PARENT, FLAGS, CPU, THREADS, START = 0, 1, 6, 11, 17, 19
 ARGS_BEGIN, ARGS_END, ENV_END, EXIT_CODE = 45, 46, 48, 49
 
 
@@ -176,19 +176,27 @@ class Linux(Host):
         return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
     def spare_memory(self) -> float:
-        spare = inf
+        available = _read("/proc/meminfo").partition(b"MemAvailable:")[2].split()[:1]
+        spare = int(available[0]) * 1024 if available else inf
         for line in os.fsdecode(_read("/proc/self/cgroup")).splitlines():
             _, controllers, path = line.split(":", 2)
             while controllers in MEMORY_FILES:  # a limit on any group above ours counts too
-                root, limit_in, used_in, idle_key = MEMORY_FILES[controllers]
+                root, limit_in, used_in, prefix = MEMORY_FILES[controllers]
                 names = limit_in, used_in, "stat"
                 limit, used, stat = (_read(f"{root}{path}/memory.{one}").split() for one in names)
                 if limit and used and limit[0].isdigit():
-                    idle = dict(zip(stat[::2], stat[1::2], strict=False)).get(idle_key, 0)
-                    spare = min(spare, int(limit[0]) - int(used[0]) + int(idle))
+                    # The kernel drops the page cache before it kills, however lately it was used.
+                    sizes = dict(zip(stat[::2], stat[1::2], strict=False))
+                    cache = (sizes.get(prefix + it, 0) for it in (b"inactive_file", b"active_file"))
+                    spare = min(spare, int(limit[0]) - int(used[0]) + sum(map(int, cache)))
                 if path == (path := os.path.dirname(path)):
                     break
         return spare
+
+    def usage(self, pid: int) -> tuple[float, int]:
+        ticks, pages = _stat(pid)[1][CPU : CPU + 2], _read(f"/proc/{pid}/statm").split()
+        private = int(pages[1]) - int(pages[2]) if pages else 0
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), private * resource.getpagesize()
 
     def shares_locks(self, fd: int) -> bool:
         mount = _read(f"/proc/self/fdinfo/{fd}").partition(b"mnt_id:")[2].split()[:1]

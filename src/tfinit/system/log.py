@@ -13,6 +13,7 @@ from tfinit.system.posix import is_ready
 
 if TYPE_CHECKING:
     from tfinit.core.codes import Code
+    from tfinit.system.log_backlog import Backlog
 
 _LEVELS = {"error": 0, "warning": 1, "info": 1, "debug": 2}
 
@@ -22,23 +23,35 @@ class AlreadySaid(OSError):
 
 
 class _Stderr:
-    """The sink and its settings. A line that does not fit into a full pipe is dropped."""
+    """The sink and its settings. A line that does not fit into a full pipe waits in a backlog."""
 
     verbosity = 1
     json = False
     fd = 2
     logger: Any = None
+    backlog: "Backlog | None" = None
+    is_leaving = False
 
     def write(self, line: str) -> None:
         data = (line + "\n").encode(errors="backslashreplace")
-        while data and is_ready(self.fd, select.POLLOUT):
-            data = data[os.write(self.fd, data[: select.PIPE_BUF]) :]
+        with suppress(BlockingIOError):
+            while data and not self.backlog and is_ready(self.fd, select.POLLOUT):
+                data = data[os.write(self.fd, data[: select.PIPE_BUF]) :]
+        if data:
+            from tfinit.system.log_backlog import Backlog
+
+            self.backlog = self.backlog or Backlog(self.fd)
+            self.backlog.fd = self.fd
+            self.backlog.put(data)
+            if self.is_leaving:
+                self.backlog.make_room()
 
     error = warning = info = debug = write
 
 
 _stderr = _Stderr()
 _faults: set[tuple[str, object]] = set()
+beside: list[Any] = []  # the spools that copy an engine's output to where the log goes
 
 
 def configure(verbosity: int, json: bool) -> None:
@@ -50,9 +63,22 @@ def configure(verbosity: int, json: bool) -> None:
 
 def reopen() -> None:
     """Call it when descriptor 2 has been replaced."""
+    if _stderr.backlog:
+        _stderr.backlog.fd = 2
     if _stderr.fd != 2:
         os.close(_stderr.fd)
     _stderr.fd, _stderr.logger = 2, None
+
+
+def is_behind_output() -> bool:
+    """Whether a line would come out before some of what an engine has already written."""
+    return any(spool.size for spool in beside)
+
+
+def flush() -> bool:
+    """For our exit. It does not wait, and says whether every line is out."""
+    _stderr.is_leaving = True
+    return not _stderr.backlog or _stderr.backlog.make_room()
 
 
 def printable(text: str) -> str:
