@@ -53,7 +53,7 @@ def test_a_run_on_the_server_is_left_to_the_server(served, cloud, end, tmp_path)
         assert recovering.recover(site)[0] == 0
     else:
         running.signal() if end == "stopped" else running.engine.kill()
-        running.wait()
+        assert running.wait() != 0
         assert "may be going on there" in running.output()
     verdict = site.verdict()
     assert (verdict["state"], verdict["blocks_retry"]) == ("unknown", False)
@@ -80,7 +80,7 @@ def test_the_approval_prompt_is_no_sign_that_the_client_holds_the_lock(served, c
 def test_with_no_journal_tfinit_says_that_it_cannot_tell(served, cloud, end):
     running = apply(served, options=["--no-shield"]).wait_for(STREAMED)
     running.signal() if end == "stopped" else running.engine.kill()
-    running.wait()
+    assert running.wait() != 0
     verdict = served.verdict()
     assert (verdict["state"], verdict["blocks_retry"]) == ("unknown", False)
     assert (verdict["manual_command"], "cannot tell" in running.output()) == (None, True)

@@ -38,7 +38,9 @@ class Results:
                     crashed_at = ended_at if verdict.crashed else -inf
                     self._stop.on_verdict(bool(verdict.run.forced), crashed_at)
                 if verdict and key == (run := verdict.run).key:  # a recovered run goes by its ID
-                    is_cut_short = bool(run.interrupts or run.forced) and not run.succeeded
+                    # A server's client exits 0 at an interrupt, though its run is not done.
+                    is_done = run.succeeded and run.executes == "here"
+                    is_cut_short = bool(run.interrupts or run.forced) and not is_done
                     self._stop.on_run(key, is_cut_short, changes_resources(run.operation))
                 self._note(key, verdict, speak)
             case ProblemFound(text, blocks):
