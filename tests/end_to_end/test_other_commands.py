@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from lab import backends, servers, standins
-from lab.probing import released
+from lab.probing import kill, released
 from lab.sites import APPLY
 from lab.waiting import until
 
@@ -128,10 +128,19 @@ def test_a_digest_that_a_kill_left_behind_is_named_with_its_cure(make_site, mini
         assert "No changes" in site.run("plan")
 
 
+def test_the_digest_is_not_checked_at_the_price_of_an_oom_kill(make_site, make_backend, proxy):
+    site = make_site(backend=make_backend("s3+dynamodb", via=proxy.url)).init()
+    site.run(*APPLY, "-target=time_static.done")
+    full = "from tfinit.system import host\ntype(host).spare_memory = lambda _: 0"
+    running = site.supervise(patch=full).holding()
+    proxy.requests.clear()
+    kill(running)
+    assert released(site)
+    assert [one for one in proxy.requests if one.path.endswith(site.backend.name)] == []
+
+
 def test_a_sound_digest_is_no_alarm(make_site):
     site = make_site(backend="dynamodb").init()
     site.run(*APPLY, "-target=time_static.done")
-    running = site.supervise().holding()
-    running.engine.kill()
-    running.wait()
+    kill(site.supervise())
     assert (released(site), site.report()["problems"]) == (True, [])

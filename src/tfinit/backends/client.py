@@ -41,6 +41,7 @@ class Client(Caller):
     creates_default = False  # any call creates a missing default state, and lists it regardless
     locks_to_pull = False  # outside the default workspace, an engine takes the lock even to read
     hides_refusals = False  # the engine lists no workspace if it may not see them
+    saves_in_steps = False  # a kill between them leaves ``damage``
     state_rm: tuple[str, ...] = ("state", "rm", "-no-color", "-dry-run", "-lock-timeout=0s")
 
     def __init__(self, run: Run, access: Access) -> None:
@@ -104,8 +105,11 @@ class Client(Caller):
             result = await self._engine(("state", "pull"), may_init=False)
         return result.output if result.code == 0 else None
 
-    async def damage(self) -> Reason | None:
-        """What a run that was cut off in a save has left, that would fail every later run."""
+    async def damage(self, adjust: Callable[[Job], Job]) -> Reason | None:
+        """What a run that was cut off in a save has left, that would fail every later run.
+
+        ``adjust`` is as for ``read_state``, since this may print the state too.
+        """
         return None
 
     async def _read(self) -> ProbeResult:

@@ -34,6 +34,7 @@ class S3Client(Client):
         super().__init__(run, access)
         self._locks = [name for name in LOCKS if access.get(name)]
         self.free_signs = tuple(LOCKS[name] for name in self._locks)
+        self.saves_in_steps = "dynamodb_table" in self._locks
         self._table_in_doubt = bool(access.doubt) and len(self._locks) > 1
 
     async def read(self) -> ProbeResult:
@@ -49,13 +50,15 @@ class S3Client(Client):
         self._ignores_digest = True  # it may be out of date after a kill, and the state is not
         return await super().read_state(adjust)
 
-    async def damage(self) -> Reason | None:
+    async def damage(self, adjust: Callable[[Job], Job]) -> Reason | None:
         """An engine warns of a wrong digest at once, and then asks again for ten seconds."""
-        if "dynamodb_table" not in self._locks:
-            return None
+
+        def with_warnings(job: Job) -> Job:
+            job, timeout = adjust(job), limits.LOCKING + self.slowest
+            return job._replace(env={**job.env, "TF_LOG": "warn"}, timeout=timeout, on_output=bool)
+
         checker = S3Client(self.run, self.access)
-        checker.to_answer = limits.LOCKING + self.slowest
-        checker._adjust = lambda job: job._replace(env={**job.env, "TF_LOG": "warn"})
+        checker._adjust = with_warnings
         result = await checker._in_scratch(("state", "pull"), self._target(), may_init=False)
         if result.code == 0 or not re.search("(?i)state md5 mismatch", result.output):
             return None

@@ -1,6 +1,7 @@
 """Settling a dead run's lock: probe, judge, unlock, verify."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from tfinit.backends import calling, identity, unknown
@@ -12,10 +13,12 @@ from tfinit.core.reasons import Reason, Why, because
 from tfinit.core.risk import ended_abruptly
 from tfinit.core.stop import Phase, Stop
 from tfinit.core.verdict import LockStatus, ProblemFound, why_kept
+from tfinit.journal.reading import StateReading
 from tfinit.locks import brief
 from tfinit.locks.case import Case
 from tfinit.outputs.wording import words
 from tfinit.system import host, log, tasks, tree
+from tfinit.system.jobs import Job
 
 
 async def wait_for_quiet(case: Case, stop: Stop) -> Why | None:
@@ -94,14 +97,16 @@ async def _settle_alone(case: Case) -> LockStatus:
 
 
 async def _tell_of_damage(case: Case, client: Client, lock: LockStatus) -> None:
-    run = case.run
-    was_read = lock.word != "unknown" or lock.holder
-    if not (invocation.writes_state(run.operation) and ended_abruptly(run) and was_read):
-        return
-    with log.contained("check the state's digest"), tasks.within(tasks.time_left() / 2):
-        if lock.word != "foreign" and (damage := await client.damage()):
+    async def check(adjust: Callable[[Job], Job]) -> None:
+        if damage := await client.damage(adjust):
             tasks.post(ProblemFound(words(damage)))
             log.error("retry_blocked", words(damage), **run.state_label)
+
+    run = case.run
+    may_have_been_saving = invocation.writes_state(run.operation) and ended_abruptly(run)
+    is_at_rest = lock.word != "foreign" and (lock.word != "unknown" or lock.holder)
+    if client.saves_in_steps and may_have_been_saving and is_at_rest:
+        await StateReading(limits.MARGIN, limits.REQUEST).read(check)
 
 
 async def _say_if_slow(case: Case) -> None:
