@@ -123,7 +123,6 @@ def test_an_encrypted_plan_whose_lock_was_not_read_early_is_only_reported(make_s
     assert site.backend.lock() in site.verdict()["manual_command"]
 
 
-@pytest.mark.xfail(strict=True, reason="the early read does not yet confirm a guessed backend")
 @pytest.mark.parametrize(
     "kind", ["s3", *(pytest.param(kind, marks=LONG) for kind in ("gcs", "http-strict"))]
 )

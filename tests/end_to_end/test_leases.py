@@ -250,7 +250,7 @@ ONE_SECOND = 429, {"Retry-After": "1"}
         [(503, {}), ONE_SECOND],
         pytest.param(
             [ONE_SECOND] * 5,
-            marks=pytest.mark.xfail(strict=True, reason="a start waits only 3 s for its listing"),
+            marks=pytest.mark.only_from("all"),
         ),
     ],
     ids=["briefly", "for 5 s"],

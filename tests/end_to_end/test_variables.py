@@ -67,7 +67,6 @@ def test_the_next_run_lends_its_variables_and_its_checkout(encrypted):
 
 
 @pytest.mark.only_from("all")
-@pytest.mark.xfail(strict=True, reason="a start does not yet pass its command's variables on")
 def test_a_start_with_a_state_directory_lends_its_commands_variables(encrypted):
     given = f"-var=key={PASSPHRASE}"
     site = evict(encrypted, encrypted.engine, *APPLY, given)

@@ -71,7 +71,8 @@ class Admission:
         settings, command, tried = self._settings, self._command, set[str]()
         has_directory = settings.state_dir and settings.records == "directory"
         if has_directory and settings.recovers_all and (store := await self._store_for(None)):
-            tried = (await self._recover(store)).tried
+            given = command.asked.variables if command.asked else ()
+            tried = (await self._recover(store, given=given)).tried
         if not command.uses_state or command.is_front or not (own := await self._own_state()):
             return
         command.creates = own.run.creates

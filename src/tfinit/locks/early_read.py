@@ -10,6 +10,7 @@ from tfinit.core.budget import Deadlines, release_time
 from tfinit.core.holder import Holder, ProbeResult
 from tfinit.core.ownership import EarlyRead, Sighting, may_read_early, trusts
 from tfinit.engines.engine import Engine
+from tfinit.locks import hidden_backend
 from tfinit.locks.case import Case
 from tfinit.system import host, log, tasks
 
@@ -35,6 +36,7 @@ class EarlyReader:
         if client and holder:
             to_take_lock = client.to_take_lock if client.takes_lock else 0.0
             deadlines.release_time = release_time(client.slowest, to_take_lock)
+            await hidden_backend.confirm(self._engine, holder)
             await self._vouch_for(EarlyRead(holder, time.monotonic() - self._first, found_late))
 
     async def _read(self, client: Client) -> Holder | None:

@@ -317,7 +317,7 @@ class WatchedRun(Case):
         is_risky = names_resources or risk.in_doubt or risk.cause is Cause.FAILED_UNSEEN
         if why:
             matters = run.operation in (*invocation.LOCKS_AS, "test")
-            return verdict, is_risky or (troubled and matters) or why is Why.MAY_LOCK_BRIEFLY
+            return verdict, is_risky or (troubled and matters)
         troubled |= names_resources
         if lock.word == "unknown" and not (troubled or lock.holder or run.probe_id or run.unsaved):
             if not run.seen_holding:  # if it has failed, it has said why itself

@@ -92,7 +92,7 @@ class Recovery:
             except Exception as error:
                 found.append(error)
 
-        tasks.start(read(), "service", inf if self._errand.on_demand else limits.DISK_HANG)
+        tasks.start(read(), "service", inf if self._errand.on_demand else self._store.patience)
         await self._wait(lambda: bool(found))
         await tasks.until(lambda: found, limits.DISK_HANG / 10)  # enough for a healthy volume
         result = found[0] if found else OSError(errno.EINTR, "it had not answered before the stop")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from tfinit.core import limits
 from tfinit.core.liveness import LifeFile
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Record, Run
@@ -31,6 +32,7 @@ class Store(Protocol):
     is_trusted: bool  # whoever can write a record may use our credentials anyway
     pause: float  # between two writes of one record, unless somebody waits for the second
     poll: float  # between two looks at one
+    patience: float = limits.DISK_HANG  # how long a start waits for it to answer
 
     # Our own records
 
