@@ -76,6 +76,12 @@ def test_the_approval_prompt_is_no_sign_that_the_client_holds_the_lock(served, c
     assert cloud.locked and "force-unlock" not in running.output()
 
 
+@pytest.mark.parametrize("style", [[], ["-json"]], ids=["colour", "json"])
+def test_a_servers_run_is_known_in_any_style(served, style):
+    apply(served, "apply", "-auto-approve", *style).wait_for(STREAMED).signal().wait()
+    assert "executes on the server" in served.verdict()["why"]
+
+
 @pytest.mark.parametrize("end", ["stopped", "killed"])
 def test_with_no_journal_tfinit_says_that_it_cannot_tell(served, cloud, end):
     running = apply(served, options=["--no-shield"]).wait_for(STREAMED)

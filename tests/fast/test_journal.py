@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfinit.core import address
+from tfinit.core.backend import Backend
 from tfinit.core.reasons import Why
 from tfinit.core.run import Run
 from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
@@ -19,7 +20,7 @@ from tfinit.journal.compare import Ending, compare
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.progress import Progress
 from tfinit.journal.statefile import Parser, Saved, Snapshot
-from tfinit.outputs import termination
+from tfinit.outputs import messages, termination
 from tfinit.records import format as record
 
 BEGIN, DONE = "a_b.c: Creating...\n", "a_b.c: Creation complete after 1m2s [id=new]\n"
@@ -267,3 +268,12 @@ def test_a_lease_holds_the_journal_of_thousands(count, is_whole):
     assert (set(journal.steps) == set(steps), "gap" not in journal.marks) == (is_whole, is_whole)
     torn = on_disk.decode(data[:-9])
     assert torn is None or "gap" in torn.marks or "closed" not in torn.marks
+
+
+@pytest.mark.parametrize("guards_writes", [False, True])
+def test_commands_pass_a_kept_lock_or_follow_its_release(guards_writes):
+    backend = type("Some", (Backend,), {"guards_writes": guards_writes})("some", {})
+    run = Run(1, 1, "tofu", "apply", 1, backend=backend, unlocked=False)
+    text = Advice(run, Untracked((Created("a_b.c", "1"),))).file()
+    assert ("-lock=false" not in text, "release it first" in text) == (guards_writes,) * 2
+    assert messages.next_step("dir", [run]).startswith("First run" if guards_writes else "Mend")

@@ -111,7 +111,7 @@ class Cloud:
             for line in (site.folder / "imports.tf").read_text().splitlines():
                 if line.startswith("# replacement"):
                     env = site.env | {"PATH": f"{site.engine.rpartition('/')[0]}:/usr/bin"}
-                    command = ["sh", "-c", line.partition("`")[2].rpartition("`")[0]]
+                    command = ["sh", "-c", line.split("`")[-2]]
                     subprocess.run(command, cwd=site.folder, env=env, check=True, stdout=-3)
         messages = map(json.loads, site.run("plan", "-json").splitlines())
         changes = [one["change"] for one in messages if one["type"] == "planned_change"]

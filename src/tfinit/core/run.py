@@ -141,6 +141,11 @@ class Run(NamedTuple):
         return self.unlocked is False and not (self.unlock_sent or self.overruled)
 
     @property
+    def bars_writes(self) -> bool:
+        """Its lock is still there, and the backend lets no write pass that lock."""
+        return self.still_locks and getattr(self.backend, "guards_writes", False)
+
+    @property
     def never_began(self) -> bool:
         """SIGINT and SIGTERM kill an engine only while it starts, which is before it locks."""
         return self.exit_code in (-signal.SIGINT, -signal.SIGTERM) and self.seen_holding is None

@@ -14,6 +14,7 @@ _UNREAD = """\
 # The state was not read, so it may have some of them, and there is no import block.
 # `tfinit recover` tries to read it again, and then writes this file again.
 """
+_BARRED = "# The run's lock stops these commands, so release it first, as the log says.\n"
 _BLOCKS = """\
 # Run the commands that the comments name. Then copy this file into the root module, and run
 # `{plan}`. If that replaces nothing that it imports,
@@ -71,6 +72,7 @@ class Advice:
     def file(self) -> str:
         untracked, blocks = self._untracked, self.blocks()
         head = _HEAD.format(run=self._run.id) + _UNREAD * (not untracked.compared)
+        head += _BARRED * self._run.bars_writes
         head += _BLOCKS.format(plan=_one_line(self._command("plan"))) * bool(blocks)
         return "".join([head, "\n", *(f"# {_one_line(line)}\n" for line in self.lines()), *blocks])
 
@@ -139,7 +141,7 @@ class Advice:
 
     def _command(self, verb: str, *words: str) -> str:
         """It passes the run's own lock, which goes on keeping everybody else out."""
-        options = ["-lock=false"] * self._run.still_locks
+        options = ["-lock=false"] * (self._run.still_locks and not self._run.bars_writes)
         return f"{self._run.engine} {shlex.join([*verb.split(), *options, *words])}"
 
 

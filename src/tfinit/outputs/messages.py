@@ -38,6 +38,8 @@ def next_step(store: str, runs: Sequence[Run]) -> str:
     accept = f"`{accept_command(store, runs)}`"
     if any(run.unsaved for run in runs):
         return f"Restore the state first. Then run {accept}, which deletes the rescued copy"
+    if any(run.bars_writes for run in runs):
+        return f"First run {accept} to release the lock. Then mend the state, before any apply"
     if any(run.still_locks for run in runs):
         fenced = "If the backend refuses a write with -lock=false, release it first"
         return f"Mend the state, then run {accept} to release the lock. {fenced}"
