@@ -82,6 +82,15 @@ class Client(Caller):
         """Only the next ``read`` says whether this has worked."""
         await self._engine([*_FORCE_UNLOCK, holder.id])
 
+    @property
+    def unlock_compares_id(self) -> bool:
+        """It does wherever a ``force-unlock`` with a wrong ID is our probe."""
+        return not self.takes_lock and not isinstance(self, DirectClient)
+
+    async def release_unread(self, holder: Holder) -> bool:
+        """Only where the unlock compares the ID. True if it claims to have found that lock."""
+        return (await self._engine([*_FORCE_UNLOCK, holder.id], may_init=False)).code == 0
+
     def manual(self, holder: Holder) -> str:
         """The command with which a person releases that lock."""
         return by_hand(self.run, "force-unlock", holder.id)

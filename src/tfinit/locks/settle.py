@@ -8,7 +8,15 @@ from tfinit.backends import calling, identity, unknown
 from tfinit.backends.client import Client, may_pass
 from tfinit.core import invocation, limits
 from tfinit.core.holder import Holder
-from tfinit.core.ownership import Ownership, has_id_of, heir_of, judge, may_share_state
+from tfinit.core.ownership import (
+    Ownership,
+    has_id_of,
+    has_sure_id,
+    heir_of,
+    judge,
+    lock_as_left,
+    may_share_state,
+)
 from tfinit.core.reasons import Reason, Why, because
 from tfinit.core.risk import ended_abruptly
 from tfinit.core.stop import Phase, Stop
@@ -118,7 +126,7 @@ async def _settle(case: Case, client: Client) -> LockStatus:
     rivals_until = time.monotonic() + limits.LOCKING  # one that lost the race gives up by then
     hopes_until = time.monotonic() + case.hope
     status: LockStatus | None = None  # by the last good read, unless we have unlocked since
-    sent: Holder | None = None
+    sent = await _release_unread(case, client) if tasks.time_left() < limits.RELEASE else None
     while True:
         read = client.peek() if client.takes_lock and case.dry_run else client.read()
         needs_record = client.takes_lock and not case.dry_run
@@ -162,6 +170,19 @@ async def _settle(case: Case, client: Client) -> LockStatus:
         is_hopeless = time.monotonic() > hopes_until and not may_pass(problem)
         if is_hopeless or not await tasks.pause(limits.ANSWER):
             return status
+
+
+async def _release_unread(case: Case, client: Client) -> Holder | None:
+    """After our own kill there may be time for only one call, so that is the unlock."""
+    run = case.run
+    if not (run.forced and run.died and has_sure_id(run) and case.has_just_ended):
+        return None
+    holder = lock_as_left(run)
+    is_possible = client.unlock_compares_id and not client.access.doubt
+    ownership = await _judge(case, client, holder) if is_possible else None
+    if not ownership or ownership.owner != "ours" or _refusal(case, ownership.why):
+        return None
+    return holder if await client.release_unread(holder) else None
 
 
 async def _judge(case: Case, client: Client, holder: Holder | None) -> Ownership | None:
