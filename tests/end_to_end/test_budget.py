@@ -73,6 +73,15 @@ def test_a_stuck_engines_lock_is_released_in_a_short_grace_period_by_slow_probes
     assert proxied.backend.lock() is None
 
 
+def test_after_our_own_kill_the_first_call_to_the_backend_is_the_unlock(proxied, proxy):
+    running = proxied.supervise(options=["--grace=10s", "--reserve=9s"]).identified()
+    freeze(running.engine)
+    calls = []
+    proxy.fault = lambda call: calls.append(call.method) if ".tflock" in call.target else None
+    assert running.signal().wait() == 137
+    assert (calls[:2], proxied.backend.lock()) == (["GET", "DELETE"], None)
+
+
 def test_a_reserve_moves_the_forcing(site):
     running = site.supervise(options=["--grace=1m", "--reserve=58s"]).identified()
     running.freeze_providers()

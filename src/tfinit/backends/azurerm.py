@@ -45,6 +45,7 @@ class AzureClient(Client):
 
 class Azure(Kind):
     client, identity = AzureClient, "storage_account_name container_name key"
+    guards_writes = True
     route = """resource_group_name subscription_id tenant_id client_id environment metadata_host
         lookup_blob_endpoint use_azuread_auth use_oidc use_msi use_cli use_aks_workload_identity
         ARM_ENVIRONMENT ARM_METADATA_HOST ARM_METADATA_HOSTNAME endpoint ARM_ENDPOINT

@@ -25,6 +25,8 @@ def main(called: str, is_our_link: bool, blocked: frozenset[int]) -> NoReturn:
     except Exception as fault:
         log.fault("go on", fault)
         code = USAGE_ERROR
+    with suppress(Exception):
+        log.flush()
     # Not through the interpreter's own exit, which a broken stderr turns into code 120.
     os._exit(code)
 

@@ -23,6 +23,8 @@ class Backend(_Stored):
     shows_holder = True  # or else the only way to see the holder is to try to take the lock
     relocks = False  # a holder that loses the lock takes it again under a new ID
     lapses = False  # a dead run's lock goes by itself after a while
+    executes_runs = False  # its server may do a run's work, of which the engine is then a client
+    guards_writes = False  # it refuses a write with -lock=false while the lock is held
     has_default_workspace = True  # so TF_WORKSPACE may be set to "default"
 
     @property

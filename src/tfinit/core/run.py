@@ -114,7 +114,7 @@ class Run(NamedTuple):
     @property
     def executes(self) -> Host | None:
         """None if we cannot tell. A prompt shows nothing, since a server's client asks too."""
-        has_server = getattr(self.backend, "executes_runs", False)
+        has_server = self.backend is not None and self.backend.executes_runs
         if not (has_server and self.operation in _MAY_EXECUTE_ON_SERVER):
             return "here"
         return "here" if self.providers or self.unsaved else self.seen_on
@@ -143,7 +143,7 @@ class Run(NamedTuple):
     @property
     def bars_writes(self) -> bool:
         """Its lock is still there, and the backend lets no write pass that lock."""
-        return self.still_locks and getattr(self.backend, "guards_writes", False)
+        return self.still_locks and self.backend is not None and self.backend.guards_writes
 
     @property
     def never_began(self) -> bool:

@@ -54,7 +54,10 @@ class Verdict(NamedTuple):
     @property
     def restore(self) -> str | None:
         """The command ignores the run's own lock, which goes on keeping everybody else out."""
-        run, options = self.run, ["-lock=false"] * self.run.still_locks
+        run, options = (
+            self.run,
+            ["-lock=false"] * (self.run.still_locks and not self.run.bars_writes),
+        )
         return by_hand(run, "state", "push", *options, run.unsaved) if run.unsaved else None
 
     @property
