@@ -29,7 +29,7 @@ BESIDE = [
     "libffi8",
     "libexpat1",
 ]
-FROM_PYPI = ["click", "msgpack", "structlog", "PyYAML", "urllib3"]
+FROM_PYPI = ["click", "msgpack", "structlog", "PySocks", "PyYAML", "urllib3"]
 # Debian ships these only as shared libraries.
 EXTENSIONS = """
     _contextvarsmodule _json _ssl _typingmodule resource termios

@@ -17,7 +17,7 @@ UNSEEN += [f"encodings.{name}" for name in ("utf_32", "utf_32_le", "utf_32_be", 
 # These are imported only by code that tfinit never runs.
 UNUSED = """
     psutil rich colorama better_exceptions twisted greenlet structlog.twisted
-    brotli brotlicffi h2 socks OpenSSL cryptography backports compression js pyodide
+    brotli brotlicffi h2 win_inet_pton OpenSSL cryptography backports compression js pyodide
     doctest pdb pydoc unittest test tkinter webbrowser xml multiprocessing tarfile ftplib smtplib
     argparse optparse statistics decimal fractions tracemalloc pkgutil py_compile site __main__
 """

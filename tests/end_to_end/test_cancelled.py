@@ -64,9 +64,24 @@ def test_the_apply_after_a_cancelled_plan_does_not_start(staging):
     assert (running.signal().wait(), is_untouched(staging)) == (143, True)
 
 
-def test_the_next_stack_does_not_start_after_a_drain_that_ended_well(make_site, prod):
+def test_nor_after_a_signal_to_the_group_that_has_killed_the_engine(staging, prod):
+    script = f"trap : HUP; {BY_PATH} {GO}; terraform -chdir={prod.folder} {GO}; true"
+    running = staging.supervise("bash", "-c", script, namespace=False).holding()
+    running.signal_group(signal.SIGHUP)
+    assert (running.wait(), is_untouched(prod)) == (129, True)
+
+
+def test_a_saved_plan_that_bypasses_the_shield_makes_nothing(staging, prod):
+    prod.run("plan", "-out=saved")
+    script = f"{CARELESS}; terraform {GO}; {BY_PATH} -chdir={prod.folder} apply saved; true"
+    assert staging.supervise("bash", "-c", script).holding().signal().wait() == 143
+    assert is_untouched(prod)
+
+
+@EITHER_WAY
+def test_the_next_stack_does_not_start_after_a_drain_that_ended_well(make_site, prod, called):
     staging = make_site(seconds=2).with_defaults().init()
-    script = f"{CARELESS}; terraform {GO}; terraform -chdir={prod.folder} {GO}; true"
+    script = f"{CARELESS}; {called} {GO}; {called} -chdir={prod.folder} {GO}; true"
     running = staging.supervise("bash", "-c", script, options=["--drain=1m"]).holding()
     assert (running.signal().wait(), is_untouched(prod)) == (143, True)
     assert staging.saved() == {"time_static", "time_sleep"}

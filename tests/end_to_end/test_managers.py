@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import sys
 from urllib.parse import urlsplit
 
@@ -36,11 +37,13 @@ NODE = """const job = require("child_process").spawn("terraform", process.argv.s
 job.stdout.pipe(process.stdout);
 process.on("SIGTERM", () => { console.log("heard"); job.kill("SIGKILL");
     require("fs").copyFileSync("terraform.tfstate", "uploaded"); process.exit(4) })"""
+PASSES_ON = 'trap "sleep 1.5; kill \\$job; wait \\$job; exit \\$?" TERM; sh -c "$0" & job=$!; wait'
 MANAGERS = {
     "sh": ["sh", "-c", SHELL],
     "bash, with an exit trap": ["bash", "-c", f"trap : EXIT\n{SHELL}"],
     "bash, with job control": ["bash", "-mc", f"trap : EXIT\n{SHELL}"],
     "bash, through a pipeline": ["bash", "-c", f"{PLAN}\n($CALLED {GO} | cat) & job=$!; wait"],
+    "below a slow script": ["sh", "-c", PASSES_ON, SHELL],
     "below a runner": ["timeout", "--foreground", "600", "sh", "-c", SHELL],
     "below a tfinit": [TFINIT, "sh", "-c", SHELL],
     "Python": [sys.executable, "-c", PYTHON, "terraform", *APPLY],
@@ -83,6 +86,45 @@ def test_so_it_does_without_the_shield(make_site, options):
     assert_uploaded(site, *stop_with_a_stuck_provider(site, MANAGERS["sh"], site.engine, options))
 
 
+def test_and_if_its_trap_has_something_else_to_do_first(make_site):
+    site, script = (
+        make_site(backend="local"),
+        SHELL.replace("echo heard;", "echo heard; sleep 0.5;"),
+    )
+    assert_uploaded(site, *stop_with_a_stuck_provider(site, ["sh", "-c", script], site.engine))
+
+
+@pytest.mark.parametrize("how", ["kill 0", "timeout"])
+def test_a_signal_that_it_sends_to_its_group_does_not_reach_the_engine(site, how):
+    script = (
+        f"trap 'trap : TERM; kill 0; echo sent; wait; wait; exit 7' TERM; terraform {GO} & wait"
+    )
+    command = ["sh", "-c", script] if how == "kill 0" else ["timeout", "600", "terraform", *APPLY]
+    running = site.with_defaults().supervise(*command, options=[], namespace=False).holding()
+    providers = running.freeze_providers()
+    running.signal().wait_for(*["sent\n"] if how == "kill 0" else ["waiting for the engine", 2])
+    for provider in providers:
+        provider.resume()
+    running.wait()
+    assert (running.interrupts(), "Plugin did not respond" in running.output()) == (1, False)
+
+
+@pytest.mark.parametrize("then", ["the signal goes to the group", "tfinit is killed"])
+def test_its_trap_runs_once(site, then):
+    script = f"trap 'echo heard' TERM; terraform {GO} & until wait; do :; done; sleep 1"
+    running = site.with_defaults().supervise("sh", "-c", script, namespace=False).holding()
+    providers = running.freeze_providers()
+    if "group" in then:
+        running.signal_group(signal.SIGTERM)
+        running.wait_for("waiting for the engine")
+    else:
+        running.signal().wait_for("heard\n").signal(signal.SIGKILL)
+    for provider in providers:
+        provider.resume()
+    until(lambda: not running.survivors(), running.output)
+    assert (running.output().count("heard\n"), running.interrupts()) == (1, 1)
+
+
 @CANNOT_TELL
 @pytest.mark.only_from("all")
 @pytest.mark.parametrize("name", ["bash, with an exit trap", "Python"])
@@ -98,7 +140,7 @@ def test_one_that_has_had_the_signal_from_the_sender_is_not_kept_from_its_plan(m
     how = {"options": ["--shield"], "namespace": False, "env": {"CALLED": "terraform"}}
     running = site.supervise("sh", "-c", script, **how).holding()
     providers = running.freeze_providers()
-    running.signal_group(15)
+    running.signal_group(signal.SIGTERM)
     until((site.folder / "uploaded").exists, running.output, 60)
     for provider in providers:
         provider.resume()
@@ -123,7 +165,8 @@ SERVING = """import os, signal, subprocess, sys, threading
 threading.Thread(target=exec, args=(os.environ["TUNNEL"], {}), daemon=True).start()
 while not os.path.exists("tunnel-is-up"): pass
 if os.environ["HANDLES"]: signal.signal(signal.SIGTERM, lambda *_: os._exit(6))
-subprocess.run(["terraform", "init"]); subprocess.run(sys.argv[3:]); open("promoted", "w")"""
+subprocess.run(["terraform", "init"]); subprocess.run(sys.argv[3:]); open("promoted", "w")
+signal.pause()"""
 
 
 @pytest.mark.parametrize("tunnel", ["beside it", "itself", "itself, with no handler"])

@@ -49,8 +49,28 @@ def test_however_the_container_ends(site, end):
         prestop(site, running).wait()
     else:
         running.signal(signal.SIGINT if end == "SIGINT" else signal.SIGUSR1)
-    assert running.wait() == (130 if end == "SIGINT" else 143)
+    assert running.wait() == 143
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
+
+
+def test_a_signal_that_only_asks_for_a_reload_leaves_it_alone(site):
+    server = "trap 'echo reloaded' HUP; echo ready; while :; do sleep 600 & wait; done"
+    running = site.supervise("sh", "-c", server).wait_for("ready")
+    visit(site, running, f'exec "$ENGINE" {GO}')
+    running.signal(signal.SIGHUP).wait_for("reloaded")
+    assert "stopping" not in running.output() and site.backend.lock()
+
+
+@pytest.mark.only_from("all")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="only its output shows an interrupt")
+def test_an_interrupt_that_it_has_had_from_its_user_counts(site):
+    running = site.supervise("sh", "-c", "echo ready; exec sleep 600").wait_for("ready")
+    visitor = visit(site, running, f'exec "$ENGINE" {GO}')
+    visitor.freeze_providers()
+    visitor.engine.send_signal(signal.SIGINT)
+    visitor.wait_for("Interrupt received")
+    running.signal().wait()
+    assert visitor.interrupts() == 1
 
 
 @pytest.mark.only_from("pairs")
@@ -77,12 +97,13 @@ def test_an_interrupt_to_the_engines_own_pid_counts(each_site, how):
 
 
 @pytest.mark.parametrize("manner", ["interrupt", "kill"])
-@pytest.mark.parametrize("source", ["--grace", "TFINIT_GRACE", "the platform"])
+@pytest.mark.parametrize("source", ["--grace", "TFINIT_GRACE", "the platform", "no link"])
 def test_the_cancel_of_one_job_does_not_have_the_pods_deadline(site, manner, source):
     site.put_on_path()
-    variable = "ARGO_TERMINATION_GRACE_PERIOD_SECONDS" if source == "the platform" else source
+    variable = "ARGO_TERMINATION_GRACE_PERIOD_SECONDS" if "platform" in source else "TFINIT_GRACE"
     how = {"options": ["--grace=2s"]} if source == "--grace" else {"env": {variable: "2"}}
-    running = site.supervise(*wrappers.caller(manner, "terraform"), **{"options": []} | how)
+    job = ["interrupt", TFINIT, site.engine, *APPLY] if source == "no link" else [manner, site.name]
+    running = site.supervise(*wrappers.caller(*job), **{"options": []} | how)
     providers = running.holding().freeze_providers()
     running.signal(signal.SIGUSR1).wait_for("caller: cancelled")
     until(lambda: time.monotonic() > running.signalled_at + 3)  # by then it would have been forced
@@ -92,8 +113,8 @@ def test_the_cancel_of_one_job_does_not_have_the_pods_deadline(site, manner, sou
     until(lambda: site.backend.lock() is None)
 
 
-HELM = """trap 'sleep 1; touch rolled-back; exit' TERM
-echo begun; touch begun; sleep 600 >/dev/null 2>&1 & wait"""
+HELM = """trap 'echo rolling back; (sleep 1; echo done; touch rolled-back) & exit' TERM
+echo begun; while :; do echo working; sleep 0.02; done"""
 
 
 @pytest.mark.parametrize("end", ["a stop", "a stop behind the shield", "a crash"])

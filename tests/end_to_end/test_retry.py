@@ -167,6 +167,7 @@ def test_a_tainted_object_is_not_taken_for_its_replacement(make_site, engine, la
 def test_the_record_of_an_encrypted_plan_goes_when_it_is_accepted(make_site):
     site = make_site("tofu").with_defaults()
     site.terraform["encryption"] = ENCRYPTION | {"plan": {"method": "method.aes_gcm.method"}}
+    site.env["TFINIT_NO_EARLY_PROBE"] = "1"  # that read would show the plan's backend
     site.init().run("plan", "-out=plan")
     kill_engine(begin(site, "directly", *APPLY, "plan").holding())
     site.run("force-unlock", "-force", site.backend.lock())

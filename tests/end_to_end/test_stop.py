@@ -28,7 +28,7 @@ def test_an_engine_that_takes_a_while_is_waited_for(each_site):
     assert running.wait() == 1
     assert_clean(each_site, running)
     assert "forcing in" in running.output()
-    lock_line, state_line, resource_line, _ = running.output().splitlines()[-4:]
+    resource_line, lock_line, state_line, _ = running.output().splitlines()[-4:]
     assert "lock free" in lock_line
     assert "1 resource at risk" in state_line and "time_sleep.slow" in resource_line
 
@@ -132,7 +132,7 @@ def test_a_killed_engine_has_its_lock_released_and_its_state_called_uncertain(ea
     assert each_site.backend.lock() is None
     assert each_site.report()["reason"] == "crashed"
     assert (each_site.verdict()["lock"], each_site.verdict()["state"]) == ("released", "uncertain")
-    lock_line, state_line = map(json.loads, running.output().splitlines()[-5:-3])
+    lock_line, state_line = map(json.loads, running.output().splitlines()[-3:-1])
     assert lock_line["event"].startswith("lock released")
     assert state_line["level"] == "error"
 

@@ -145,6 +145,16 @@ def test_a_queueing_twin_when_our_engine_unlocked_but_had_to_be_killed(queued):
     assert_spared(site, holder, "foreign")
 
 
+def test_a_queueing_twin_when_there_is_no_time_to_read_before_the_unlock(queued):
+    site, running, twin = queued(options=["--grace=10s", "--reserve=9s"], early=True)
+    freeze(running.engine)
+    site.run("force-unlock", "-force", site.backend.lock())
+    twin.wait_for(MID_APPLY)
+    holder = site.backend.holder()
+    assert running.signal().wait() == 137
+    assert site.backend.holder() == holder and site.verdict()["lock"] in ("foreign", "unknown")
+
+
 def test_a_queueing_twin_when_our_engine_outlived_its_tfinit(queued):
     same_user = ["unshare", *AS_ROOT]  # as the twin, in its namespace
     site, running, twin = queued(

@@ -55,7 +55,9 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
             given["records"] = settings.records
     is_set = {name: value for name, value in given.items() if value}
     group = settings.group or "TINI_KILL_PROCESS_GROUP" in environ
-    is_inherited = above.is_known and ("grace" in taken or not given.get("grace"))
+    is_same = "grace" not in typed and (
+        not environ.get("TFINIT_GRACE") or above.had("TFINIT_GRACE")
+    )
     strictest = stricter(settings.unlock, above.strictest)
     return settings._replace(
         shield=False if given.get("no_shield") else settings.shield,
@@ -64,7 +66,7 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
         group=group and not given.get("single_child"),
         recovers_all="state_dir" in typed or "state_dir" not in taken,
         is_first_with_cache="plugin_cache" in sources,
-        grace_is_from_above=is_inherited and role == "shield",
+        grace_is_from_above=above.is_known and is_same and role != "subcommand",
         unlock_above=above.strictest,
         home=above.home,
         passed_down=above.extended(above.options | is_set, suspects, strictest),

@@ -70,7 +70,7 @@ def _shield(link: str, call: Call, asked: invocation.Invocation) -> int:
         has_journal = invocation.has_journal(asked.operation)
         command.file = path
         command.taps = taps.in_front_of_output(lambda fd: has_journal or taps.can_lose_reader(fd))
-        stays = is_by_default and any(front.is_in_group_of(one.pid) for one in above)
+        stays = is_by_default and any(front.belongs_with(one.pid) for one in above)
         # The new title keeps a tfinit above, and `pkill terraform`, from taking us for the engine.
         host.retitle("\0".join(["tfinit", os.path.basename(link), *call[1][1:]]))
     except BadInput:

@@ -94,7 +94,7 @@ class Deadlines:
             self._plan()
 
     def take_over(self) -> None:
-        """The tfinit above is gone, so its grace period is ours to keep to."""
+        """The tfinit above is gone or may not have heard, so we keep to its grace period."""
         if self._given.grace:
             self.settings, self._has_grace = self._given, True
             self._plan()

@@ -208,6 +208,12 @@ class Stop:
             self.command.mark_as_told(world)
         return self.on_ctrl_c(world, now) if received.keyboard and self.settings.group else []
 
+    def on_shield_signalled(self, number: int, now: float) -> None:
+        """If we had the same signal at the same moment, it went to the whole group."""
+        is_same = self.cause == self.command.first and number == self.command.first.number
+        is_fresh = now < (self.began or -inf) + limits.SLOW_ANSWER
+        self.command.went_to_group |= is_same and is_fresh and not self.command.is_through
+
     def on_ctrl_c(self, world: World, now: float) -> list[Action]:
         presses = self._presses
         if self.command.engines_before is not None:
@@ -377,6 +383,8 @@ class Stop:
         for_ids = min(limits.PROBE, (self.times.force - self._since) / 3)
         wait = for_ids if turn.world.reading else limits.SIGNAL_SPREAD
         drained = min(self.times.interrupt, self._presses.force)
+        if any(self._is_barred(engine, turn.world) for engine in turn.world.engines):
+            return True
         return turn.wait_for(max(self._since + wait, drained))
 
     def _must_force(self, turn: Turn) -> bool:
@@ -472,16 +480,18 @@ class Stop:
         before = self.command.engines_before
         return before is not None and engine.key not in before and world.command == "running"
 
+    def _is_barred(self, engine: EngineSummary, world: World) -> bool:
+        return self.bars_applies and engine.operation == "apply" and self._is_new(engine, world)
+
     def _is_answer(self, engine: EngineSummary, world: World) -> bool:
-        is_barred = self.bars_applies and engine.operation == "apply"
         is_the_call = engine.operation == self._stands_for
-        return self._is_new(engine, world) and not (is_barred or is_the_call)
+        return self._is_new(engine, world) and not (is_the_call or self._is_barred(engine, world))
 
     def _interrupt_due(self, engine: EngineSummary, world: World) -> float:
         if self._is_answer(engine, world):
             return self.times.interrupt_answer
         began = self.began or 0.0
-        if not self.command.first.nearby:
+        if not self.command.first.nearby or self._is_barred(engine, world):
             return began
         # The sender may signal the engine too, or have done so, and two interrupts lose state.
         wait = limits.SIGNAL_SPREAD + limits.SLOW_SIGNAL_SPREAD * engine.sweep

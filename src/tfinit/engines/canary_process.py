@@ -12,6 +12,7 @@ from tfinit.core import limits
 from tfinit.core.events import Signal
 from tfinit.core.process import Process
 from tfinit.engines.pipes import Pipe, Pipes
+from tfinit.engines.provisioners import Provisioners
 from tfinit.journal.writer import go_on_with
 from tfinit.records.directory import Directory
 from tfinit.records.life import note_end, note_outlived
@@ -120,8 +121,9 @@ class CanaryProcess:
         with tasks.within(limits.LAST_OUTPUT):
             if await tasks.until(lambda: noting.done):
                 run = await self._note(guarded, note_end, status, guarded.interrupts)
-                for end in (tree.ask_to_end, tree.end_all):  # a later recovery may not see them
-                    await end(run.members if run else ())
+                left = set(run.members if run else ())  # a later recovery may not see them
+                await Provisioners().ask_to_end(left)
+                await tree.end_all(left)
 
     async def _note(self, guarded: _Guarded, change: Any, *details: object) -> Any:
         with suppress(OSError, ValueError):

@@ -13,6 +13,7 @@ from tfinit.core.run import Observed, Run
 from tfinit.core.settings import Policy
 from tfinit.engines import names
 from tfinit.engines.pipes import Pipe
+from tfinit.engines.provisioners import Provisioners
 from tfinit.system import attempt, host, tasks, tree
 from tfinit.system.posix import terminal_group
 
@@ -44,6 +45,7 @@ class Engine(Observed):
         self.inherited: Inherited | None = None
         self.workers: set[Process] = set()  # providers and provisioners, which it waits for
         self.pipes: list[Pipe] = []
+        self.provisioners = Provisioners()
         self.unguarded = inf, inf  # from when to when it had no canary, by the monotonic clock
         self.has_canary = False
         self.is_held = False  # we have stopped it, until we know whether it may apply
@@ -91,6 +93,8 @@ class Engine(Observed):
         # A dead provider that nobody has collected yet may be about to show a crash.
         members = present | set(filter(host.exists, set(self.run.members) - present))
         providers = {info.process for info in children if names.is_provider(info)}
+        others = [info for info in children if info.process not in providers]
+        self.provisioners.hold(self.process.pid, others if self.owned else ())
         self._at_work = providers or self._provisioners_among(children)
         self.workers = self._at_work | (self.workers & members)
         providers |= members.intersection(self.run.providers)

@@ -172,6 +172,7 @@ class Following:
 
     def forget(self, engine: Engine) -> None:
         self.let_go(engine)
+        engine.provisioners.close()
         self.owners.forget(self.by_key.pop(engine.run.key))
 
     def drop(self, shim: Engine) -> None:

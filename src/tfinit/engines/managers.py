@@ -7,10 +7,10 @@ signal, and so does everything above it.
 
 import signal
 from collections.abc import Callable, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from tfinit.core import limits
-from tfinit.core.process import Process, ProcessInfo
+from tfinit.core.process import ProcessInfo
 from tfinit.core.stop import Stop
 from tfinit.engines import names, scripts
 from tfinit.engines.engine import Engine
@@ -49,18 +49,26 @@ class Managers:
         stop, pauses, globs = self._stop, self._following.pauses, self._stop.settings.engines
         stop.on_manager_found()
         await tasks.until(lambda: stop.command.is_through)
-        ours: set[Process] = set()
-        for chain in managers:
-            pids = {info.process.pid for info in chain}
-            chain += [one for one in walk if one.parent in pids and names.is_shield(one, globs)]
-            # A tfinit in between now begins its own stop, and wakes those below it.
-            near = list(takewhile(lambda one: not self._is_init(one), chain))
-            pauses.let_go({info.process for info in chain[len(near) :]})
-            ours |= {info.process for info in near}
-        heard = stop.command.first.number if stop.command.went_to_group else None
-        woken = await pauses.wake(ours, heard)
-        if exposed and not await _soon(lambda: all(map(_is_signalled, exposed))):
-            # It has done nothing about its engine, so its trap is only waiting for that to end.
+        chosen, command = {info for chain in managers for info in chain}, managers[0][0]
+        pids = {info.process.pid for info in chosen}
+        chosen |= {one for one in walk if one.parent in pids and names.is_shield(one, globs)}
+        if tree.is_tfinit(command):  # it now begins its own stop, and wakes those below it
+            pauses.let_go({info.process for info in chosen})
+            woken = []
+        else:
+            heard = stop.command.first.number if stop.command.went_to_group else None
+            woken = await pauses.wake({info.process for info in chosen}, heard)
+
+        def are_signalled() -> bool:
+            pauses.wake_signalled()
+            return all(map(_is_signalled, exposed))
+
+        if await _soon(are_signalled):
+            return
+        known = {info.process for info in walk}
+        if any(one.process not in known for one in tree.below(command.process.pid)):
+            await _soon(are_signalled, limits.LONGEST_SIGNAL_SPREAD)  # its trap is at work
+        else:  # its trap is waiting for the engine to end, and must not run before the release
             pauses.pause_again(woken)
             await _soon(lambda: all(host.is_stopped(one.info.process.pid) for one in woken))
 
@@ -68,24 +76,28 @@ class Managers:
         found, is_shielded = list[ProcessInfo](), self._following.owners.has_keeper(engine)
         pids = [*(info.process.pid for info in chain), engine.run.pid]
         for info, (pid, child) in zip(chain, pairwise(pids), strict=True):
+            shares_group = tree.group_of(pid) == tree.group_of(engine.run.pid)
             if tree.is_tfinit(info):
-                is_manager = self._is_init(info)
+                is_manager = not found and not names.is_shield(info, self._stop.settings.engines)
             elif host.reacts_to(pid, self._number) != "catch" or not tree.may_signal(pid):
                 is_manager = False
             elif scripts.runs_scripts(info):
-                is_manager = "make" not in info.name and _may_hear(pid, child, is_shielded)
+                is_manager = "make" not in info.name
+                is_manager &= _may_hear(pid, child, is_shielded, shares_group)
             else:  # a program may answer by killing its engine, which only the shield can undo
-                is_manager = is_shielded and scripts.uses_of(pid) <= {"never"}
+                # One that has made a group for it, as `timeout` does, signals that group.
+                has_made_group = info.name == "timeout" or not self._stop.settings.group
+                has_made_group &= shares_group and tree.group_of(pid) == pid
+                is_manager = (
+                    is_shielded and not has_made_group and scripts.uses_of(pid) <= {"never"}
+                )
             if not is_manager:
                 break
             found.append(info)
         return [] if all(map(tree.is_tfinit, found)) else found
 
-    def _is_init(self, info: ProcessInfo) -> bool:
-        return tree.is_tfinit(info) and not names.is_shield(info, self._stop.settings.engines)
 
-
-def _may_hear(shell: int, child: int, is_shielded: bool) -> bool:
+def _may_hear(shell: int, child: int, is_shielded: bool, shares_group: bool) -> bool:
     """A shell runs its trap only after a command in the foreground, so hearing early is harmless.
 
     But bash catches every fatal signal for the sake of an EXIT trap, which it would run at once.
@@ -93,6 +105,8 @@ def _may_hear(shell: int, child: int, is_shielded: bool) -> bool:
     if tree.group_of(child) != tree.group_of(shell):  # with job control it sees an engine's pause
         return is_shielded
     is_in_background = host.reacts_to(child, signal.SIGINT) == "ignore"
+    if is_in_background and is_shielded:  # at a terminal, `kill 0` would still reach the engine
+        return not shares_group
     return is_in_background or host.reacts_to(shell, signal.SIGVTALRM) != "catch"
 
 
@@ -110,8 +124,8 @@ def _is_signalled(engine: Engine) -> bool:
     return any(host.has_pending(engine.run.pid, one) for one in (signal.SIGINT, signal.SIGTERM))
 
 
-async def _soon(condition: Callable[[], bool]) -> bool:
-    with tasks.within(limits.ANSWER):
+async def _soon(condition: Callable[[], bool], seconds: float = limits.ANSWER) -> bool:
+    with tasks.within(seconds):
         while not condition() and await tasks.pause(limits.EAGER_POLL):
             pass
     return condition()

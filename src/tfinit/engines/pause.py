@@ -17,7 +17,7 @@ from math import inf
 
 from tfinit.core import limits
 from tfinit.core.process import Process, ProcessInfo
-from tfinit.core.stop import Phase, Stop
+from tfinit.core.stop import STOP_SIGNALS, Phase, Stop
 from tfinit.engines import names, scripts
 from tfinit.engines.engine import Engine
 from tfinit.engines.scripts import Paused
@@ -29,6 +29,7 @@ class Pauses:
     def __init__(self) -> None:
         self._paused: dict[Process, Paused] = {}
         self._stopped: list[Paused] = []  # those of them that have to stay so, parents first
+        self._awaiting_signal: set[Process] = set()  # these may go on once they have it
         self._guards: list[Channel] = []
         self._blocked_since = inf
 
@@ -86,6 +87,7 @@ class Pauses:
 
     def relieve(self, engines: Collection[Engine]) -> None:
         """The state comes first: those go on that an engine may be calling, or writing to."""
+        self.wake_signalled()
         readers = [paused for paused in self._stopped if paused.reads]
         if not readers or not any(map(_cannot_write, engines)):
             self._blocked_since = inf
@@ -100,19 +102,34 @@ class Pauses:
                 _send(paused.info.process, signal.SIGCONT)
 
     async def wake(self, chosen: Collection[Process], heard: int | None) -> list[Paused]:
-        """Resume just these, with their signals. Returns those of them that were stopped."""
-        stopped = [paused for paused in self._stopped if paused.info.process in chosen]
-        for _ in _resume_all([scripts.without(one, heard) for one in self.let_go(chosen)]):
+        """Resume the command, and the others once a signal has reached them. Returns the first."""
+        self._awaiting_signal = set(chosen)
+        first = [one for one in self._stopped if one.info.process in chosen]
+        first = [one for one in first if not one.depth or heard]
+        self.let_go([one.info.process for one in first])
+        for _ in _resume_all([scripts.without(one, heard) for one in first]):
             await tasks.pause(limits.POLL)
-        return stopped
+        return first
 
-    def let_go(self, chosen: Collection[Process]) -> list[Paused]:
-        self._stopped = [paused for paused in self._stopped if paused.info.process not in chosen]
-        return [self._paused.pop(process) for process in chosen if process in self._paused]
+    def wake_signalled(self) -> None:
+        for process in self._awaiting_signal & self._paused.keys():
+            if any(host.has_pending(process.pid, number) for number in STOP_SIGNALS):
+                self.let_go([process])
+                _send(process, signal.SIGCONT)
+
+    def let_go(self, chosen: Collection[Process]) -> None:
+        """They have had their signal, or will get it from another."""
+        self._stopped = [one for one in self._stopped if one.info.process not in chosen]
+        self._paused = {
+            process: it for process, it in self._paused.items() if process not in chosen
+        }
+        for guard in self._guards:
+            guard.send("signalled", *(process.pid for process in chosen))
 
     def pause_again(self, woken: Sequence[Paused]) -> None:
-        self._stopped[:0] = [paused._replace(signals=()) for paused in woken]
-        self._paused |= {paused.info.process: paused for paused in self._stopped[: len(woken)]}
+        again = [paused._replace(signals=()) for paused in woken]
+        self._stopped, self._awaiting_signal = again + self._stopped, set()
+        self._paused |= {paused.info.process: paused for paused in again}
         self.keep()
 
     async def resume(self, heard: int | None) -> None:
@@ -179,7 +196,7 @@ def _send(process: Process, number: int) -> None:
 
 
 async def _start_guard(paused: Sequence[Paused], engines: list[Engine], until: float) -> Channel:
-    """A helper that resumes them if we end first. Any message dismisses it."""
+    """A helper that resumes them if we end first."""
     pid, line = fork_with_line(partial(_guard, paused, engines, until))
     tasks.helpers()[pid] = []
     if _groups(paused):  # its children have to be in those groups before anything is paused
@@ -209,8 +226,13 @@ def _guard(paused: Sequence[Paused], engines: list[Engine], until: float, line: 
     for group, link in links.items():
         attempt(os.setpgid, link, group)
     line.send("ready")
-    while not (is_dismissed := line.receive(limits.FOREVER)) and line.open:
-        pass
+    is_dismissed = False
+    while line.open and not is_dismissed:
+        for word, *pids in line.receive(limits.FOREVER):
+            is_dismissed |= word == "dismissed"
+            paused = [
+                it._replace(signals=()) if it.info.process.pid in pids else it for it in paused
+            ]
     if not is_dismissed:
         try:
             _wait_until_harmless(paused, engines, until)

@@ -94,6 +94,7 @@ class Steps:
             if engine := self._alive(action.engine):
                 if not self._following.owners.pass_down(engine, step):
                     line = self._take(step, engine)
+                engine.let_on()
                 if line and step is not Do.INTERRUPT:
                     engine.note(forced=engine.run.forced or time.time())
                 self._following.publish(engine)

@@ -6,6 +6,7 @@ The rest of this package is imported at the first engine, so that a plain comman
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
+from math import inf
 
 from tfinit.core import limits
 from tfinit.core.events import StopRequested, Trigger
@@ -81,6 +82,7 @@ class Tracker:
         self._loop, self._stop, self._find, self._follow = loop, stop, find, follow
         self._globs, self._schedule = stop.settings.engines, Schedule()
         self.command_pid, self._title = 0, "canary"
+        self._failed_at = -inf  # when an engine last ended, other than well
         self._expecting = False  # the command is an engine, and should be found at once
         self._is_prepared = self._had_engines = self._found_one = self._sees_visitors = False
         tasks.start(self._poll(), "service")
@@ -109,6 +111,11 @@ class Tracker:
         effect = "" if is_unread else names.effect_of(engine.run.operation, engine.run.creates)
         more = engine.unguarded, engine.sweep, effect, self.following.owners.has_keeper(engine)
         return EngineSummary(engine.run.key, *facts, *more)
+
+    @property
+    def has_just_lost_one(self) -> bool:
+        """A signal to our whole group can end an engine before we have read that signal."""
+        return time.monotonic() < self._failed_at + limits.MOMENT
 
     def include_visitors(self) -> None:
         """The end of PID 1 kills what `exec` has started too, so a stop has to look there."""
@@ -189,6 +196,9 @@ class Tracker:
     def _tick(self) -> None:
         self._poll_for_ends()
         for engine in list(self.engines.values()):
+            if engine.asked.creates and not (engine.run.creates or engine.run.seen_holding):
+                # It was held as a barred apply, but its plan has turned out to be a teardown.
+                engine.let_on()
             for step in self.following.tick(engine):
                 self.steps.take([Action(step, engine.run.key)])
             self.following.guard(engine, self.command_group, self._title)
@@ -216,6 +226,8 @@ class Tracker:
         self._found_one = True
         is_ours = any(one.process.pid == os.getpid() for one in tree.ancestors(engine.parent))
         engine.is_visitor = not self.command_pid or (self._sees_visitors and not is_ours)
+        if self._stop.bars_applies and self._stop.command.is_through and engine.run.creates:
+            engine.hold(self.command_group)  # a saved plan would be under way in a moment
         self.following.begin(engine, self.command_group, self._title)
         if engine.pidfd is not None:
             tasks.start(self._wait_for_end(engine, engine.pidfd), "service")
@@ -251,6 +263,7 @@ class Tracker:
 
     def _end(self, engine: "Engine", status: int | None) -> None:
         del self.engines[engine.process]
+        self._failed_at = time.monotonic() if status != 0 else self._failed_at
         alone = all(other.run.directory != engine.run.directory for other in self.engines.values())
         unclear = bool(engine.run.seen_holding) and status != 0
         walk = (attempt(self._find, tasks.helpers()) or []) if unclear and alone else []

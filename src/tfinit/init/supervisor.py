@@ -181,11 +181,18 @@ class Supervisor:
             self._actions[Do.FORWARD](Action(Do.FORWARD, "", received))  # this has to be quick
         else:
             now = time.monotonic()
-            self.tracker.include_visitors()
+            if signal.SIGTERM in (received.number, self._settings.rewrites.get(received.number)):
+                self.tracker.include_visitors()  # any other signal may only ask for a reload
             self._look()
-            self._carry_out(self._stop.on_signal(received, self._world(), now))
+            world = self._world()
+            world = world._replace(calling=world.calling or self.tracker.has_just_lost_one)
+            self._carry_out(self._stop.on_signal(received, world, now))
+            if self._keeper and self._runs and self._stop.cause == received:
+                self._runs.above.tell_signalled(received)
 
     def _on_heard(self, heard: events.SignalHeard) -> None:
+        if self._keeper and os.getsid(0) == os.getpid():  # so the platform signals every process
+            self._stop.deadlines.take_over()
         self._carry_out(self._stop.on_heard(heard, self._world(), time.monotonic()))
         if self._keeper:
             self._load_runs().above.tell_heard(heard)

@@ -20,6 +20,7 @@ from tfinit.core.stop import Stop
 from tfinit.core.verdict import LockStatus, Verdict, VerdictReached, is_in_the_way, why_unchecked
 from tfinit.engines.engine import Engine
 from tfinit.engines.following import EngineChanged, EngineEnded
+from tfinit.engines.provisioners import living
 from tfinit.engines.tracker import Tracker
 from tfinit.journal import entries
 from tfinit.journal.writer import JournalWriter
@@ -331,18 +332,18 @@ class WatchedRun(Case):
         return verdict, troubled or is_risky or lock.remains or lock.word == "released"
 
     async def _end_children(self) -> None:
-        """What a provisioner has started, such as helm, may have something to roll back."""
         asked = set(self.children) - set(self.run.providers)
 
         async def say_if_slow() -> None:
             await tasks.until(seconds=limits.WIND_UP)
-            left = (info.name for info in tree.look_at(one.pid for one in asked if tree.alive(one)))
+            left = (info.name for info in living(asked))
             line = f"waiting for what the run has left running to end: {', '.join(left)}"
             log.info("waiting", line, **self.run.label)
 
         reminder = tasks.start(say_if_slow(), "service")
-        await tree.ask_to_end(asked)
+        await self.engine.provisioners.ask_to_end(asked)
         reminder.cancel()
+        self.children = {*self.children, *asked}
         await tree.end_all(self.children)
 
     async def _settle_lock(self) -> LockStatus:

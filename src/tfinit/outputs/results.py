@@ -40,7 +40,8 @@ class Results:
                 if verdict and key == (run := verdict.run).key:  # a recovered run goes by its ID
                     # A server's client exits 0 at an interrupt, though its run is not done.
                     is_done = run.succeeded and run.executes == "here"
-                    is_cut_short = bool(run.interrupts or run.forced) and not is_done
+                    was_struck = run.died or run.never_began
+                    is_cut_short = bool(was_struck or run.interrupts or run.forced) and not is_done
                     self._stop.on_run(key, is_cut_short, changes_resources(run.operation))
                 self._note(key, verdict, speak)
             case ProblemFound(text, blocks):

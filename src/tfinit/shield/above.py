@@ -37,6 +37,11 @@ class TfinitsAbove:
         for outer in self.pids:
             outer.send("heard", os.getpgrp(), *heard)
 
+    def tell_signalled(self, received: Signal) -> None:
+        """In a session of our own, our front is all that shows them a signal to their group."""
+        for outer in self.pids if os.getsid(0) == os.getpid() else ():
+            outer.send("signalled", tree.group_of(os.getppid()), received.number)
+
     def tell_verdict(self, key: str, verdict: Verdict) -> None:
         self._settled[key] = verdict
         if len(self._settled) > REMEMBERED:

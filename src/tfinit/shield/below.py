@@ -28,8 +28,10 @@ from tfinit.system.channel import Channel
 class Inner:
     """One tfinit below us. In another network namespace it has no channel, and tells us nothing."""
 
-    def __init__(self, process: Process, channel: Channel | None, group: int | None) -> None:
-        self.process, self.channel = process, channel
+    def __init__(
+        self, process: Process, channel: Channel | None, group: int | None, stop: Stop
+    ) -> None:
+        self.process, self.channel, self._stop = process, channel, stop
         self._command_group = group  # ours
         # A keeper's canary serves us too, and it stops its engine by itself if we are killed.
         self.is_keeper = bool(channel) and sockets.is_keeper(process.pid)
@@ -72,6 +74,8 @@ class Inner:
                 self.store = LEASES, where[1], None
         elif kind == "heard" and details[0] == self._command_group:
             tasks.post(SignalHeard(*details[1:]))
+        elif kind == "signalled" and details[0] == self._command_group:
+            self._stop.on_shield_signalled(details[1], time.monotonic())
         elif kind == "took":
             self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
@@ -201,7 +205,7 @@ class TfinitsBelow:
         if not line and not (info and tree.is_tfinit(info)):
             return None
         channel = Channel(line.detach()) if line else None
-        inner = self._all[process] = Inner(process, channel, command_group)
+        inner = self._all[process] = Inner(process, channel, command_group, self._stop)
         if inner.channel:
             tasks.start(inner.channel.listen(inner.on_message), "service")
         return inner

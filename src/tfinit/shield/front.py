@@ -9,6 +9,7 @@ import resource
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Literal, NoReturn
 
 from tfinit.core.events import Signal
@@ -27,8 +28,16 @@ class NoKeeper(Exception):
     """Nothing has been started."""
 
 
-def is_in_group_of(tfinit: int) -> bool:
-    """Whether we are still in the process group that this tfinit started its command in."""
+def belongs_with(tfinit: int) -> bool:
+    """Whether we are in the foreground, and in the group that this tfinit started its command in.
+
+    A shell shows a background job only by having it ignore SIGINT. The shell's trap may run while
+    that job works, and signal the whole group, as `kill 0` does.
+    """
+    line = takewhile(lambda one: one.process.pid != tfinit, tree.ancestors(os.getpid()))
+    is_deaf = any(host.reacts_to(one.process.pid, signal.SIGINT) == "ignore" for one in line)
+    if is_deaf and host.reacts_to(tfinit, signal.SIGINT) != "ignore":
+        return False
     leader = host.look(os.getpgrp())
     return os.getpgrp() == tree.group_of(tfinit) or bool(leader and leader.parent == tfinit)
 

@@ -11,12 +11,13 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
+import socks  # type: ignore[import-untyped]
 import urllib3
 from urllib3 import exceptions
 
 from tfinit.core import limits
 from tfinit.core.reasons import Why
-from tfinit.system import certificates, proxies, socks
+from tfinit.system import certificates, proxies
 from tfinit.system.files import scratch
 
 MOST_REDIRECTS = 10
@@ -100,7 +101,7 @@ class Client:
         if route.socket:
             _dial_with(pools, lambda host, port: _unix(route.socket))
         elif self._proxy:
-            _dial_with(pools, partial(socks.connect, self._proxy, timeout=self._timeout))
+            _dial_with(pools, partial(_through_socks, self._proxy, self._timeout))
         return pools
 
 
@@ -156,6 +157,14 @@ def _without_login(url: str) -> str:
 def _unix(path: str) -> socket.socket:
     (line := socket.socket(socket.AF_UNIX)).connect(path)
     return line
+
+
+def _through_socks(url: str, timeout: float, *server: str | int) -> Any:
+    """As with an engine, the proxy resolves the server's name."""
+    proxy = urlsplit(url)
+    login = (text and unquote(text) for text in (proxy.username, proxy.password))
+    how = socks.SOCKS5, proxy.hostname, proxy.port, True, *login
+    return socks.create_connection(server, timeout, None, *how)
 
 
 def _dial_with(pools: urllib3.PoolManager, dial: Callable[[str, int], socket.socket]) -> None:

@@ -86,18 +86,6 @@ def interrupt(engine: Process) -> None:
         os.kill(engine.pid, signal.SIGTERM if is_deaf else signal.SIGINT)
 
 
-async def ask_to_end(processes: Collection[Process]) -> None:
-    """Send them SIGTERM, and wait for as long as that leaves time for a release."""
-    # A script that lost its child first would go on to its next step.
-    for info in look_at(process.pid for process in processes if alive(process)):
-        attempt(send, info.process, signal.SIGTERM)
-    with tasks.within(limits.SLOWEST_STOP):
-        while tasks.time_left() > limits.RELEASE:
-            if not any(alive(one) and not host.is_stopped(one.pid) for one in processes):
-                return
-            await tasks.pause(limits.POLL)
-
-
 async def end_all(processes: Collection[Process]) -> bool:
     """Kill them. True once all are seen gone."""
     for process in processes:
