@@ -88,7 +88,7 @@ def test_page_cache_is_no_reason_to_leave_the_id_unread(site, used, cache):
     site.supervise(before=Memory(site).set(512, used, cache).prefix).identified()
 
 
-@pytest.mark.only_from("all")
+@pytest.mark.only_from("pairs")
 def test_the_read_is_tried_for_as_long_as_the_run_lives(make_site, server):
     state = server(standins.HttpState, "strict")
     site, failures = make_site(backend="http-strict").init(), iter(range(-1, 4))

@@ -64,9 +64,9 @@ def stop_with_a_stuck_provider(site, command, called="terraform", options=()):
     return running.signal(), providers
 
 
-def assert_uploaded(site, running, providers, timeout=60):
+def assert_uploaded(site, running, providers):
     uploaded = site.folder / "uploaded"
-    until(uploaded.exists, running.output, timeout)
+    until(uploaded.exists, running.output, 60)
     for provider in filter(is_alive, providers):
         provider.resume()
     assert running.wait() == 4
@@ -126,12 +126,12 @@ def test_its_trap_runs_once(site, then):
 
 
 @CANNOT_TELL
-@pytest.mark.only_from("all")
+@pytest.mark.only_from("pairs")
 @pytest.mark.parametrize("name", ["bash, with an exit trap", "Python"])
 def test_and_for_a_script_that_may_not_be_managing_its_unshielded_engine(make_site, name):
     site = make_site(backend="local")
-    stopped = stop_with_a_stuck_provider(site, MANAGERS[name], options=["--no-shield"])
-    assert_uploaded(site, *stopped, timeout=5)
+    running, _ = stop_with_a_stuck_provider(site, MANAGERS[name], options=["--no-shield"])
+    assert "heard\n" in running.wait_for("waiting for the engine", 2).output()
 
 
 def test_one_that_has_had_the_signal_from_the_sender_is_not_kept_from_its_plan(make_site):

@@ -61,7 +61,7 @@ def test_a_signal_that_only_asks_for_a_reload_leaves_it_alone(site):
     assert "stopping" not in running.output() and site.backend.lock()
 
 
-@pytest.mark.only_from("all")
+@pytest.mark.only_from("pairs")
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="only its output shows an interrupt")
 def test_an_interrupt_that_it_has_had_from_its_user_counts(site):
     running = site.supervise("sh", "-c", "echo ready; exec sleep 600").wait_for("ready")

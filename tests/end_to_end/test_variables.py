@@ -66,14 +66,14 @@ def test_the_next_run_lends_its_variables_and_its_checkout(encrypted):
     assert site.supervise(site.engine, "plan", given, env=elsewhere).wait() == 0
 
 
-@pytest.mark.only_from("all")
+@pytest.mark.only_from("pairs")
 def test_a_start_with_a_state_directory_lends_its_commands_variables(encrypted):
     given = f"-var=key={PASSPHRASE}"
     site = evict(encrypted, encrypted.engine, *APPLY, given)
     assert in_new_container(site, site.engine, "plan", given).wait() == 0
 
 
-@pytest.mark.only_from("all")
+@pytest.mark.only_from("pairs")
 def test_recover_takes_variables_from_its_environment(encrypted):
     site = evict(encrypted, encrypted.engine, *APPLY, "-var", f"key={PASSPHRASE}")
     env = {"TF_CLI_ARGS_apply": f"'{FROM_FILE}'"}

@@ -30,6 +30,15 @@ pytest.main(["--collect-only", "-p", "no:terminal", "-o", "addopts=--import-mode
              "tests/end_to_end"], [Lister()])
 """
 
+# Each takes a minute of CPU, or a large download.
+TOO_LONG_FOR_CI = {
+    "test_an_object_that_is_named_from_a_lost_value_is_not_replaced",
+    "test_five_thousand_at_risk_and_a_state_of_fifty_megabytes",
+    "test_no_block_fails_the_plan_and_none_replaces_its_object",
+    "test_nomad_stops_a_job",
+    "test_the_github_recipe_under_act",
+}
+
 
 @pytest.fixture(scope="module")
 def chosen():
@@ -47,7 +56,8 @@ def test_each_depth_covers_what_it_says(chosen):
     assert quick >= {*KINDS, *ENGINES, *KERNELS}
     assert {number for *_, numbers in chosen["quick"] for number in numbers} == set(depth.PROMISES)
 
-    assert {name for name, *_ in chosen["pairs"]} == {name for name, *_ in chosen["all"]}
+    in_pairs, in_all = ({name for name, *_ in chosen[one]} for one in ("pairs", "all"))
+    assert in_all - in_pairs == TOO_LONG_FOR_CI
     wanted = [("engine", ENGINES), ("kernel", KERNELS)]
     assert pairs_in(chosen["pairs"]) >= {
         *(

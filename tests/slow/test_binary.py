@@ -203,7 +203,8 @@ def test_installed_shims_work_and_a_bad_place_is_named(dist, start, tmp_path, ma
     running = site.start("terraform", *APPLY, env={"TFINIT_VERBOSE": "1"})
     assert (running.wait(), "found an engine" in running.output()) == (0, True)
     refused = start(dist / "tfinit", "--install", "tools/tfinit/below")
-    assert (refused.wait(), "cannot write to tools/tfinit/below" in refused.output()) == (125, True)
+    assert refused.wait() == 125
+    assert f"cannot write to {tmp_path}/tools/tfinit/below" in refused.output()
 
 
 def test_a_copy_under_the_engines_name_is_not_taken_for_one(dist, site):
