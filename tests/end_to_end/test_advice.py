@@ -97,11 +97,14 @@ def plan_with_blocks(site):
 @pytest.mark.parametrize("backend", ["s3", "kubernetes"])
 def test_the_printed_commands_work_under_the_kept_lock(make_site, engine, backend):
     site = make_site(engine, backend)
-    add(site, "random", {"id": {"byte_length": 8}})
+    add(site, "random", {"id": {"byte_length": "${var.size}"}})
+    site.blocks["variable"], given = {"size": {}}, "-var-file=prod.tfvars"
+    (site.folder / "prod.tfvars").write_text("size = 8")
     site.resources["terraform_data"] = {"old": {}}
     site.resources["time_sleep"]["slow"]["depends_on"] += ["terraform_data.old"]
-    site.init().run(*APPLY, "-target=terraform_data.old")
-    output, lock = crash(site, "-replace=terraform_data.old"), site.backend.lock()
+    site.init().run(*APPLY, given, "-target=terraform_data.old")
+    output, lock = crash(site, given, "-replace=terraform_data.old"), site.backend.lock()
+    assert f"run those commands in {site.folder}," in output
     value = re.search(r"random_id.x: Creation complete.*\[id=(.*)\]", output)[1]
     commands = re.findall(r"`(TF_WORKSPACE[^`]*)`", output)
     assert ["random_id.x" in commands[0], " state rm " in commands[1]] == [True, True]
@@ -109,7 +112,7 @@ def test_the_printed_commands_work_under_the_kept_lock(make_site, engine, backen
         done = shell(site, command.replace(" ID", f" {value}"))
         assert done.returncode == 0, done.stderr
     assert site.backend.lock() == lock
-    assert "random_id.x will be" not in site.run("plan", "-lock=false", "-no-color")
+    assert "random_id.x will be" not in site.run("plan", given, "-lock=false", "-no-color")
     assert "terraform_data" not in site.run("state", "list")
 
 

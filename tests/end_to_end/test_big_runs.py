@@ -90,9 +90,10 @@ def test_the_verdict_is_last_for_a_reader_that_has_fallen_behind(site, how):
 
 
 @pytest.mark.promise(6)
-def test_a_reader_that_is_stuck_until_after_the_exit_still_gets_the_verdict(site):
+@pytest.mark.parametrize("inner", [[], ["sh", "-c", '"$@"; exit', "-"], [TFINIT]], ids=len)
+def test_a_reader_that_is_stuck_until_after_the_exit_still_gets_the_verdict(site, inner):
     with_many(site).with_defaults()
-    argv = [TFINIT, "--state-dir", site.state_dir, "--grace=8s", "--", site.name, *APPLY]
+    argv = [TFINIT, "--state-dir", site.state_dir, "--grace=8s", "--", *inner, site.name, *APPLY]
     running = site.start(*argv, namespace=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     until(lambda: "time_sleep.slow" in journal_of(site))
     running.signal().wait()

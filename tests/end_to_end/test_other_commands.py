@@ -9,7 +9,7 @@ import pytest
 
 from lab import backends, servers, standins
 from lab.probing import kill, released
-from lab.sites import APPLY
+from lab.sites import APPLY, MID_APPLY
 from lab.waiting import until
 
 BLUE = {"TF_WORKSPACE": "blue"}
@@ -59,6 +59,16 @@ def test_a_command_under_another_name(stallable, proxy, line):
     verdict = stallable.verdict()
     assert (verdict["lock"], verdict["state"]) == ("unknown", "uncertain")
     assert verdict["portable_command"].endswith(f"force-unlock {stallable.backend.lock()}")
+
+
+def test_a_killed_init_does_not_hand_out_a_live_applys_lock(proxied, proxy):
+    reached = stall(proxy, lambda request: True)
+    running = proxied.supervise(proxied.engine, "init", "-input=false").wait_for("found an engine")
+    until(reached.is_set, running.output)
+    proxied.twin().wait_for(MID_APPLY)
+    running.engine.kill()
+    running.wait()
+    assert (proxied.verdict()["lock"], "force-unlock" in running.output()) == ("foreign", False)
 
 
 def test_a_killed_migration_is_an_error_that_tells_of_both_locks(stallable, make_backend, proxy):

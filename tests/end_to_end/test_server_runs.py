@@ -121,3 +121,12 @@ def test_a_migration_that_is_killed_is_not_called_saved(make_site, make_backend,
     (run,) = json.loads(site.report_file.read_text())["runs"]
     assert (run["state"], run["blocks_retry"]) == ("uncertain", False)
     assert "error: state uncertain: the run was cut short. If it was moving" in running.output()
+
+
+@pytest.mark.promise(4)
+@pytest.mark.parametrize("arguments", [("state", "rm", "a.b"), (*APPLY, "-parallelism=5")])
+def test_a_command_that_fails_beside_a_servers_run_is_offered_no_unlock(served, arguments):
+    served.twin().wait_for(STREAMED)
+    running = apply(served, *arguments)
+    assert running.wait() == 1
+    assert "force-unlock" not in running.output() + served.report_file.read_text()

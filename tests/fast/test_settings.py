@@ -222,3 +222,18 @@ def test_an_option_with_no_effect_in_its_company_says_so_once(tfinit, words, env
     done = tfinit(*words.split(), env=env, input="kind: Service")
     assert (done.returncode, done.stderr.count("\n")) == (0, bool(idle))
     assert not idle or f"{idle} has no effect" in done.stderr
+
+
+def test_what_only_looks_like_a_comment_or_a_switch_keeps_its_meaning(read, tmp_path):
+    (tmp_path / "1").mkdir()
+    assert read(TFINIT_HOOK="#notify\necho sent").hook == "#notify\necho sent"
+    assert configure({"hook": '"./my hook.sh"'}, {}, "init").hook == '"./my hook.sh"'
+    assert read(TFINIT_REPORT="/tmp/run #a1.json").report == "/tmp/run #a1.json"
+    assert read(TFINIT_STATE_DIR="1").state_dir == str(tmp_path / "1")
+
+
+@pytest.mark.parametrize("text", ['"s3://key:SECRET@bucket/x', "$PLACE"])
+def test_a_url_is_refused_however_it_comes_and_is_not_repeated(read, text):
+    with pytest.raises(BadInput, match="is a URL") as error:
+        read(TFINIT_STATE_DIR=text, PLACE="s3://key:SECRET@bucket/x")
+    assert "SECRET" not in str(error.value)

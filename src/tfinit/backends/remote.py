@@ -13,8 +13,8 @@ class RemoteClient(Client):
     state_rm = (*Client.state_rm, "-ignore-remote-version")
 
     def manual(self, holder: Holder) -> str:
-        """There is none for what may be a server's run, since that may be going on."""
-        return super().manual(holder) if self.run.executes == "here" else ""
+        """Unless this run was seen at work here, the lock may be that of a run on the server."""
+        return super().manual(holder) if self.run.providers or self.run.seen_on == "here" else ""
 
     def _holder_in(self, output: str) -> Holder | None:
         """The ``Lock Info`` that the engine prints here is the probe's own."""

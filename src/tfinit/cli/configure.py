@@ -85,10 +85,11 @@ def _read_with_the_disk(
     for name in filter(sources.get, ("report", "state_dir", "plugin_cache", "hook", "on_run")):
         from tfinit.cli import local_paths
 
-        if not bare(text := given[name]):
+        text = given[name]
+        if name in ("hook", "on_run"):  # a flag's quotes were typed for the shell
+            found[name] = text if sources[name][0] == "-" else local_paths.shell_line(text)
+        elif not bare(text):
             found[name] = None
-        elif name in ("hook", "on_run"):
-            found[name] = local_paths.shell_line(text)
         else:
             found[name] = local_paths.absolute(text, name == "report", sources[name], environ)
     return found

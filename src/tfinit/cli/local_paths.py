@@ -17,7 +17,7 @@ def absolute(text: str, is_file: bool, source: str, environ: Mapping[str, str]) 
         path = os.path.expanduser(known + (rest and paths.read(rest, environ)))
         if path.startswith("~"):
             raise ValueError(f"{text!r} is in the home of a user who is not known here")
-        is_wrong = briefly(limits.ANSWER, os.path.isdir if is_file else _is_no_directory, path)
+        is_wrong = briefly(limits.ANSWER, os.path.isdir if is_file else os.path.isfile, path)
         if is_wrong or (is_file and path.endswith("/")):
             raise ValueError(f"{text!r} is not {'a file' if is_file else 'a directory'}")
     except ValueError as error:
@@ -36,10 +36,6 @@ def shell_line(text: str) -> str:
 
 
 def _part_that_exists(path: str) -> str:
-    while os.path.isabs(path) and not os.path.exists(path):
+    while path and not os.path.exists(path):
         path = os.path.dirname(path)
-    return path.rstrip("/") if os.path.isabs(path) else ""
-
-
-def _is_no_directory(path: str) -> bool:
-    return os.path.exists(path) and not os.path.isdir(path)
+    return path.rstrip("/")

@@ -162,6 +162,15 @@ def may_be_from(run: Run, holder: Holder) -> bool:
     return run.locking and (not misfit or misfit.owner != "foreign")
 
 
+def may_be_from_brief_command(run: Run, holder: Holder) -> bool:
+    """For an ``init`` or ``workspace`` command, which has its own words for its locks."""
+    others = set(invocation.LOCKS_AS.values())
+    if run.operation == "workspace delete":  # it borrows that command's word
+        others.remove(invocation.LOCKS_AS["state replace-provider"])
+    is_other = holder.who not in run.who or holder.operation in others
+    return not is_other and (holder.created or run.started) >= run.started
+
+
 def lock_as_left(run: Run) -> Holder:
     """What a probe would find if the run's own lock were still there."""
     who, operation = "".join(run.who[:1]), invocation.LOCKS_AS.get(run.operation, "")

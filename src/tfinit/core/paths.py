@@ -32,9 +32,14 @@ def read(text: str, environ: Mapping[str, str]) -> str:
 
     path = re.sub(r"""^(["'])([^"']+)\1(?=/)""", r"\2", bare(text))  # as in "$HOME"/state
     path = re.sub(r"^file://(?=/)", "", path)
-    if url := re.match(_URL, path):  # the rest of it may hold a password
-        raise ValueError(f"{url[0]}... is a URL, and only a local path will do")
+    _refuse_url(path)
     for pattern, problem in _NO_PATH.items():
         if re.search(pattern, re.sub(_VARIABLE, "x", path)):
             raise ValueError(f"{text!r} {problem}")
-    return re.sub(_VARIABLE, expand, path)
+    _refuse_url(path := re.sub(_VARIABLE, expand, path))
+    return path
+
+
+def _refuse_url(text: str) -> None:
+    if url := re.search(_URL, text):  # the rest of it may hold a password
+        raise ValueError(f"{url[0]}... is a URL, and only a local path will do")

@@ -56,8 +56,8 @@ _UNSEEN = " \t\r\n\u00a0\u202f\u200b\ufeff"
 def bare(text: str) -> str:
     """A value without the quotes, blanks and comment that an env file or a template leaves."""
     text = text.strip(_UNSEEN)
-    if "#" in text and unquoted(text) is None:  # but "Build #12" is a folder
-        text = re.sub(r"(^|\s)#(\s.*|[A-Za-z#][^/]*)?$", "", text).strip(_UNSEEN)
+    if "#" in text and unquoted(text) is None:  # but "Build #12" and "run #a1.json" are paths
+        text = re.sub(r"(^|\s)#( .*|[A-Za-z#][^/.\n]*)?\Z", "", text).strip(_UNSEEN)
     while (inner := unquoted(text)) is not None:
         text = inner.strip(_UNSEEN)
     return text

@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from tfinit.core import limits
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.stop import STOP_SIGNALS, Action, Do, Stop
 from tfinit.engines import names
@@ -88,7 +89,9 @@ class Delivery:
             attempt(sockets.tell, keeper.process.pid, sockets.KEEPER, *message)
 
     def _end_keepers(self, _: Action) -> None:
-        self._tell_keepers("stop within", self._stop.keepers_until - time.monotonic())
+        """They need a moment to leave, and nothing of theirs may follow our last line."""
+        left = self._stop.keepers_until - time.monotonic()
+        self._tell_keepers("stop within", max(left / 2, left - limits.DISK_WRITE))
 
     def _kill_command(self, _: Action) -> None:
         self._command.send(signal.SIGKILL)

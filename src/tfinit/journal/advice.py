@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from tfinit.backends import variables
 from tfinit.core import address
 from tfinit.core.run import Run
 from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
@@ -142,6 +143,9 @@ class Advice:
     def _command(self, verb: str, *words: str) -> str:
         """It passes the run's own lock, which goes on keeping everybody else out."""
         options = ["-lock=false"] * (self._run.still_locks and not self._run.bars_writes)
+        if verb in ("import", "plan") and self._run.backend:
+            files = variables.on_record(self._run.backend.fingerprint)
+            options += [f"-{option}={path}" for option, path in files]
         return f"{self._run.engine} {shlex.join([*verb.split(), *options, *words])}"
 
 

@@ -30,16 +30,13 @@ def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked
 
 
 def placed(run: Run, journal: Journal | None) -> Run:
-    """The run, with what its journal shows of where it executes.
-
-    A client names its server before it asks for a run, so a journal would have that first.
-    """
+    """The run, with what its journal shows of where it executes."""
     if not journal or run.executes == "here":
         return run
     if "server" in journal.marks:
         interrupts = max(run.interrupts, int("disturbed" in journal.marks))
         return run._replace(seen_on="server", interrupts=interrupts)
-    return run._replace(seen_on="here") if journal.steps or "gap" not in journal.marks else run
+    return run._replace(seen_on="here") if journal.steps and run.seen_holding else run
 
 
 def at_a_glance(run: Run, journal: Journal | None) -> Run:

@@ -5,7 +5,7 @@ Such a run is never seen holding one, so none can be shown to be its own, and no
 
 from tfinit import backends
 from tfinit.backends.client import ANY_HOLDER
-from tfinit.core import invocation
+from tfinit.core import invocation, ownership
 from tfinit.core.holder import ProbeResult
 from tfinit.core.reasons import Why, because
 from tfinit.core.verdict import LockStatus
@@ -19,8 +19,9 @@ async def left_by(case: Case) -> LockStatus:
     if client and not client.peek_takes_lock:
         reading = await (client.peek() if client.takes_lock else client.read())
     holder = reading.holder
-    if holder and (holder.who not in run.who or (holder.created or run.started) < run.started):
-        holder = None  # nobody should be handed the ID of another's lock
+    if holder and not ownership.may_be_from_brief_command(run, holder):
+        # A migration holds this lock for as long as it holds the other.
+        return LockStatus("foreign", Why.NOT_FROM_THIS_COMMAND, holder=holder)
     if not may_migrate and run.backend and run.backend.is_known:
         if not run.backend.keeps_locks:
             return LockStatus("free", because(Why.NO_LASTING_LOCK, run.backend.type))

@@ -52,7 +52,8 @@ def lock_line(verdict: Verdict) -> str:
     line = f"lock {word}" if word == "free" else f"lock {word}: {why}"
     if kind_of(reason) is Why.WOULD_RELEASE:
         return f"lock {why.removeprefix('it ')}"
-    if verdict.lock.remains and not verdict.run.executes:
+    has_server = verdict.run.backend is not None and verdict.run.backend.executes_runs
+    if verdict.lock.remains and has_server and not manual:
         return f"{line}. It may be the server's, for a run that is going on. {_LOOK_THERE}"
     if not manual:
         return line
@@ -153,7 +154,12 @@ def resource_lines(run: Run) -> list[str]:
     if not (untracked := run.untracked):
         return []
     lines, path = list(islice(Advice(run, untracked).lines(), SHORT_LIST)), untracked.imports
-    if more := untracked.total - len(lines):
+    more = untracked.total - len(lines)
+    if any(f"`{run.engine} " in line for line in lines):
+        line = f"run those commands in {run.directory}, or in another checkout of this very state"
+        check = ". They pass the lock, so first check that it is this run's: `tfinit status --lock`"
+        lines.append(line + check * (run.still_locks and not run.bars_writes))
+    if more:
         whole = f"the whole list is in {path}" if path else "`tfinit recover` writes the whole list"
         lines.append(f"and {more} more; {whole}")
     if path and untracked.has_blocks and untracked.compared:

@@ -29,6 +29,7 @@ class Results:
         self._hook: dict[str, Any] | None = None
         self._changed = self._finished = False
         self._unsaid: list[Verdict] = []
+        self._said_below: list[str] = []  # the runs that a tfinit below has spoken of in this stop
         self._message = tasks.start(self._keep_termination_message(), "service")
 
     def take(self, event: object) -> None:
@@ -74,6 +75,13 @@ class Results:
         # Each of several tfinits below us passes a verdict on.
         if earlier and earlier.settled and earlier.lock[:2] == verdict.lock[:2]:
             return
+        if (
+            not speak
+            and verdict.settled
+            and verdict.needs_attention
+            and self._stop.began is not None
+        ):
+            self._said_below.append(key)
         if speak:
             self._unsaid.append(verdict)
             if log.is_behind_output():
@@ -114,6 +122,9 @@ class Results:
             matters = verdict.lock.remains or (verdict.run.ended and verdict.risk.in_doubt)
             if matters and not verdict.settled:  # time ran out
                 self._unsaid.append(verdict)
+        # Behind a slow reader, what a tfinit below has said may be lost, or buried by our lines.
+        if self._stop.began is not None and log.has_slow_reader():
+            self._unsaid += filter(None, map(self.verdicts.get, self._said_below))
         if self._unsaid and self._stop.began is not None:
             await self._end_output()
         self._say()

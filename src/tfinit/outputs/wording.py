@@ -45,6 +45,7 @@ WORDS = {
     # Whose it is
     Why.SAME_ID: "it has the ID that the run held it under",
     Why.DIED_HOLDING: "the run was seen holding it, and died before it could unlock",
+    Why.NOT_FROM_THIS_COMMAND: "it is from another user, command or time",
     Why.TOOK_NO_LOCK: "the run took no lock",
     Why.OTHER_ID: "the run held its lock under another ID",
     Why.OTHER_USER: "{} holds it",

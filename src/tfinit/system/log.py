@@ -75,6 +75,10 @@ def is_behind_output() -> bool:
     return any(spool.size for spool in beside)
 
 
+def has_slow_reader() -> bool:
+    return _stderr.backlog is not None or not is_ready(2, select.POLLOUT)
+
+
 def flush() -> bool:
     """For our exit. It does not wait, and says whether every line is out."""
     _stderr.is_leaving = True
