@@ -280,7 +280,9 @@ def test_a_queueing_twin_when_our_run_failed_at_once_and_lingers(proxied, proxy,
     if cause == "a precondition":
         running = site.supervise(site.engine, *APPLY, "-var=ok=false")
     else:
-        running = site.supervise(site.engine, "apply", stdin=subprocess.PIPE)
+        # With the shield's copy of the output, tfinit would see that interrupt.
+        options = ["--grace=10s", "--no-shield"]
+        running = site.supervise(site.engine, "apply", options=options, stdin=subprocess.PIPE)
         running.wait_for("holding its lock").engine.send_signal(signal.SIGINT)
     running.wait()
     assert (site.backend.lock(), site.verdict()["lock"] == "released") == (holders[0]["ID"], False)

@@ -27,7 +27,7 @@ pytestmark = [
 def test_one_term_stops_fifty_applies(make_site):
     sites = [make_site() for _ in range(50)]
     running = crowd(sites, ["--grace=30s"])
-    assert running.signal().wait() == 0
+    assert running.signal().wait() == 143
     assert running.took < 30
     assert [(site.backend.lock(), site.saved()) for site in sites] == [(None, {"time_static"})] * 50
     runs = sites[0].report()["runs"]

@@ -4,7 +4,6 @@ import re
 import signal
 import time
 from collections.abc import Callable
-from functools import partial
 from math import inf
 
 from tfinit.core import invocation, limits
@@ -32,7 +31,7 @@ class Output:
             if asked and invocation.has_journal(asked.operation):
                 self.journal = JournalWriter(self._taps, asked)
             for tap in self._taps:
-                tap.observe = partial(self._observe, tap.observe)
+                tap.glance = self._look_for_notice
                 tap.start()
         except RuntimeError:
             log.warning("shield_unavailable", "no thread is to be had, so this run has no journal")
@@ -51,8 +50,7 @@ class Output:
                     engine.count_first_interrupt()
                     tracker.following.publish(engine)
 
-    def _observe(self, observe: Callable[[bytes], object], data: bytes) -> None:
-        observe(data)
+    def _look_for_notice(self, data: bytes) -> None:
         if b"Interrupt received" in data and re.search(_NOTICE, data):
             self._has_notice = True
             wake_loop()

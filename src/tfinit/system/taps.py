@@ -82,6 +82,7 @@ class Tap:
         """``fds`` all lead to one file. The child is to get ``inlet`` in their place."""
         self.fds, self._is_terminal = fds, os.isatty(fds[0])
         self.observe: Callable[[bytes], object] = bool  # gets b"" when we have to stop reading
+        self.glance: Callable[[bytes], object] = bool  # as that, but it may fail
         self._reading, self._is_finished = threading.Lock(), False
         self.source, self.inlet = os.openpty() if self._is_terminal else os.pipe()
         os.set_blocking(self.source, False)
@@ -143,7 +144,7 @@ class Tap:
 
     def forked(self) -> list[int]:
         """Make it fit to be started in this new process. Returns the descriptors that it needs."""
-        self.fds, self.observe = [os.dup(self.fds[0])], bool
+        self.fds, self.observe, self.glance = [os.dup(self.fds[0])], bool, bool
         self._reading = threading.Lock()
         return [self.source, *self.fds]
 
@@ -157,6 +158,8 @@ class Tap:
             if data:
                 self.observe(data)
                 self.spool.put(data)
+                with suppress(Exception):
+                    self.glance(data)
             return len(data) or None
 
     def _copy(self) -> None:
