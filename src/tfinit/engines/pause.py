@@ -181,6 +181,9 @@ def _resume_all(paused: Sequence[Paused]) -> Iterator[None]:
 
 def _awaits_parent(paused: Paused) -> bool:
     """A signal that its parent passes on merges with ours only while it is still paused."""
+    if paused.turn > paused.depth > 1:  # a front, whose caller may get its signal only from another
+        front = host.look(paused.info.process.pid)
+        return front is not None and front.parent == paused.info.parent
     if not paused.signals or paused.turn != paused.depth:
         return False
     (pid, _), parent, number = paused.info.process, paused.info.parent, paused.signals[-1]

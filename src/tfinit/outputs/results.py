@@ -38,7 +38,12 @@ class Results:
                 if verdict and ended_at is not None:
                     crashed_at = ended_at if verdict.crashed else -inf
                     self._stop.on_verdict(bool(verdict.run.forced), crashed_at)
-                if verdict and key == (run := verdict.run).key:  # a recovered run goes by its ID
+                # News of a run that had ended before the stop can come after its beginning.
+                was_over = (
+                    ended_at < (self._stop.began or inf) if ended_at else key in self.verdicts
+                )
+                # A recovered run goes by its ID, and is no part of this stop either.
+                if verdict and key == (run := verdict.run).key and not was_over:
                     # A server's client exits 0 at an interrupt, though its run is not done.
                     is_done = run.succeeded and run.executes == "here"
                     was_struck = run.died or run.never_began
