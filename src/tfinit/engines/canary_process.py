@@ -109,7 +109,8 @@ class CanaryProcess:
             if not guarded.spared and not has_inner and host.count_interrupt(engine, 1):
                 # It is spared from now on, in case the count could not be stored.
                 guarded.spared, guarded.interrupts = True, max(guarded.interrupts, 1)
-                attempt(tree.interrupt, engine)
+                if tree.alive(engine):  # or its pid may be another's
+                    attempt(tree.interrupt, engine)
                 tree.send(engine, signal.SIGCONT)  # tfinit may have been holding it
             await tasks.pause(limits.ALERT_POLL)
         status = host.exit_status(engine, guarded.pidfd)

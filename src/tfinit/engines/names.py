@@ -8,6 +8,8 @@ from tfinit.core.process import Process, ProcessInfo
 from tfinit.system import host
 
 PLUGIN_CACHE = "tfinit.init.plugin_cache"  # the single file is that helper if so called
+# That helper sets this, so that a wrapper which comes back to it does not wait for its own turn.
+CACHE_TURN = "TFINIT_CACHE_TURN"
 _PROVIDER = "terraform-provider-"
 _ENGINE = r"(terraform|(?:open)?tofu)(?:[-_.]?v?[0-9][\w.+-]*)?(?:[-.](?:bin|real))?"
 _NAMES = {"terraform": "terraform", "tofu": "tofu", "opentofu": "tofu"}

@@ -224,8 +224,10 @@ class Tracker:
 
     def _begin(self, engine: "Engine") -> None:
         self._found_one = True
-        is_ours = any(one.process.pid == os.getpid() for one in tree.ancestors(engine.parent))
-        engine.is_visitor = not self.command_pid or (self._sees_visitors and not is_ours)
+        above = (one.process.pid for one in tree.ancestors(engine.parent))
+        engine.is_visitor = not self.command_pid or (
+            self._sees_visitors and os.getpid() not in above
+        )
         if self._stop.bars_applies and self._stop.command.is_through and engine.run.creates:
             engine.hold(self.command_group)  # a saved plan would be under way in a moment
         self.following.begin(engine, self.command_group, self._title)

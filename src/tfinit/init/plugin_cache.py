@@ -17,6 +17,7 @@ from pathlib import Path
 
 from tfinit.backends import workdir
 from tfinit.core import invocation, options
+from tfinit.engines.names import CACHE_TURN
 from tfinit.shield.inherited import Above
 from tfinit.system import host, log
 from tfinit.system.files import replacing
@@ -25,8 +26,6 @@ from tfinit.system.spawn import execute, exit_code, spawn, start_failure_code
 PACKAGES = "*/*/*/*/*"  # host, namespace, name, version, platform
 IS_PACKAGE = re.compile(r"/\d+\.\d+\.\d+[^/]*/[a-z]+_[a-z0-9]+$")  # we delete nothing else
 WHOLE, TURN = ".whole.json", ".lock"
-# A wrapper that we run may come back to us, and must not wait for the turn that we hold for it.
-HELD = "TFINIT_CACHE_TURN"
 FICLONE = 0x40049409
 
 
@@ -47,15 +46,15 @@ def main(arguments: list[str], blocked: frozenset[int] | None = None) -> int:
         cache.mkdir(parents=True, exist_ok=True)
         turn = os.open(cache / TURN, os.O_RDWR | os.O_CREAT, 0o666)
         identity = f"{os.fstat(turn).st_dev}:{os.fstat(turn).st_ino}"
-        if env.get(HELD) != identity:
+        if env.get(CACHE_TURN) != identity:
             fcntl.flock(turn, fcntl.LOCK_EX)
         _drop_partial_packages(cache)
     except OSError as error:
         log.warning("plugin_cache_failed", f"running without the plugin cache: {error}")
-        return _run(program, argv, env | {HELD: ""})
+        return _run(program, argv, env | {CACHE_TURN: ""})
 
     os.set_inheritable(turn, True)  # if we are killed, the turn lasts as long as the engine
-    env |= {"TF_PLUGIN_CACHE_DIR": str(cache), HELD: identity}
+    env |= {"TF_PLUGIN_CACHE_DIR": str(cache), CACHE_TURN: identity}
     # Or a directory with no dependency lock file would download the provider again.
     env.setdefault("TF_PLUGIN_CACHE_MAY_BREAK_DEPENDENCY_LOCK_FILE", "1")
     code = _run(program, argv, env)

@@ -126,7 +126,9 @@ class Supervisor:
     def _world(self) -> World:
         command, engines = self._command, self.tracker.summary()
         busy = tasks.count("settle", "hook", "results") + self._is_reported * tasks.count("news")
-        reading = bool(engines) and self._load_runs().are_reading_ids
+        # Only a visitor's interrupt may wait for the imports that this needs.
+        has_visitor = any(engine.is_visitor for engine in self.tracker.engines.values())
+        reading = has_visitor and self._load_runs().are_reading_ids
         if not command:
             return World(engines, code=self._code, tasks=busy, reading=reading)
         callers = len(self._callers), not all(self._callers.values())

@@ -20,6 +20,7 @@ from tfinit.core.stop import Stop
 from tfinit.core.verdict import LockStatus, Verdict, VerdictReached, is_in_the_way, why_unchecked
 from tfinit.engines.engine import Engine
 from tfinit.engines.following import EngineChanged, EngineEnded
+from tfinit.engines.names import CACHE_TURN
 from tfinit.engines.provisioners import living
 from tfinit.engines.tracker import Tracker
 from tfinit.journal import entries
@@ -58,7 +59,7 @@ class OwnRuns:
     def _name_bypass_of_cache(self, engine: Engine) -> None:
         """Once, since a server may call every init by its path."""
         environ, has_cache = engine.launch.environ, self.stop.settings.plugin_cache
-        is_bypass = has_cache and environ and "TFINIT_CACHE_TURN" not in environ
+        is_bypass = has_cache and environ and CACHE_TURN not in environ
         if is_bypass and not self._has_named_bypass:
             self._has_named_bypass = True
             line = "--plugin-cache has no effect on an init that does not go through the shield's "
