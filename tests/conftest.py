@@ -159,6 +159,14 @@ def proxied(make_site, make_backend, proxy):
 
 
 @pytest.fixture
+def guarded(make_site, server):
+    """On a Consul that asks for a token. It is not yet initialised."""
+    site = make_site("terraform", backends.Consul(server(servers.Consul, True)))
+    site.env["CONSUL_HTTP_TOKEN"] = servers.TOKEN
+    return site
+
+
+@pytest.fixture
 def start(tmp_path):
     """Starts a program that needs no engine."""
     started, numbers = [], itertools.count()

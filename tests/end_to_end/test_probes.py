@@ -70,13 +70,6 @@ def test_an_azure_lease_whose_release_hangs_is_reported(make_site, azure):
     assert (site.verdict()["lock"], site.backend.lock()) == ("unknown", "undescribed")
 
 
-@pytest.fixture
-def guarded(make_site, server):
-    site = make_site("terraform", backends.Consul(server(servers.Consul, True)))
-    site.env["CONSUL_HTTP_TOKEN"] = TOKEN
-    return site
-
-
 def test_a_consul_lock_that_the_token_cannot_see_is_not_called_free(guarded):
     evict(guarded.init())
     assert recover(guarded, grace="1s", env={"CONSUL_HTTP_TOKEN": None}) == 1

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from lab import backends, servers, standins
+from lab import backends, standins
 from lab.loop import drive
 from lab.probing import client_of, kill, released
 from lab.recovering import evict, recover
@@ -179,13 +179,6 @@ def test_an_authority_that_lies_in_a_directory_under_any_name(make_site):
     (folder / "ours.txt").write_text("Zoë's\n" + site.config.pop("client_ca_certificate_pem"))
     site.env["SSL_CERT_DIR"] = f"/absent:{folder}"
     engine_then_probe(site)
-
-
-@pytest.fixture
-def guarded(make_site, server):
-    site = make_site("terraform", backends.Consul(server(servers.Consul, True)))
-    site.env["CONSUL_HTTP_TOKEN"] = TOKEN
-    return site
 
 
 def test_consul_keeps_to_tls_and_prefers_its_token_file(guarded):
