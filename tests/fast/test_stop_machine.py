@@ -235,6 +235,17 @@ def test_scripts_are_paused_first_and_resumed_last():
     assert steps == [*drain, *interrupt, Do.LET_THROUGH, Do.RESUME, Do.REPORT]
 
 
+def test_a_manager_that_is_found_only_when_forcing_begins_gets_its_signal():
+    stop = Stop(Settings(grace=10))
+    stop.begin(Signal(SIGTERM), ONE, 0.0)
+    for now in (0.0, 1.0, stop.times.force):
+        while stop.advance(ONE, now):
+            pass
+    assert stop.phase is Phase.FORCE
+    stop.on_manager_found()
+    assert Do.LET_THROUGH in [action.do for action in stop.advance(ONE, stop.times.force)]
+
+
 def test_a_release_that_hangs_leaves_the_command_half_of_the_time():
     steps = play(Stop(Settings(grace=30)), ONE._replace(tasks=1), ends_on(Do.INTERRUPT))
     assert [round(at) for at, do, _ in steps if do is Do.LET_THROUGH] == [15]

@@ -309,6 +309,8 @@ class Stop:
 
     def _force(self, turn: Turn) -> Iterator[Action]:
         yield from self._pause(turn)
+        if self.command.is_manager:  # every step against an engine is queued behind its signal
+            yield from self._let_through(turn)
         times, presses = self.times, self._presses
         is_last_call = turn.wait_for(min(times.finish, presses.kill))
         for engine in turn.world.engines:
