@@ -19,7 +19,7 @@ LAYERS = [
     *({name} for name in ["core", "system", "backends", "records", "journal", "engines"]),
     {"shield", "outputs"},
     {"locks", "check"},
-    {"init"},
+    {"init", "repair"},
     {"cli"},
 ]
 # What would let a rule look at the world.

@@ -26,7 +26,7 @@ HELPER = "TFINIT_HELPER"  # our probes have it, so that a tfinit above does not 
 ENGINE_MEMORY = 90 << 20
 NO_ROOM = 125  # in place of an exit code, if there is no room for the scratch directory
 _WANTS_INIT = r"(?i)(terraform|tofu)\s+init|initialization required|decode current backend"
-_TAKES_NO_VARIABLES = "flag provided but not defined: -var"  # Terraform, and OpenTofu before 1.8
+TAKES_NO_VARIABLES = "flag provided but not defined: -var"  # Terraform, and OpenTofu before 1.8
 
 _DROPPED: tuple[str, ...] = ("TF_CLI_ARGS", "TF_DATA_DIR")  # `-lock=false` would fake a free lock
 _DROPPED += ("TF_LOG", "TF_TEMP_LOG")  # a log would hold secrets
@@ -85,7 +85,7 @@ class Caller:
         env["TF_DATA_DIR"] = checkout[1] or ""
         job = Job([self.access.executable, *arguments], env, checkout[0])
         result = await self._with_variables(job, locks) if self.access.variables else None
-        if result and not (result.code == 1 and _TAKES_NO_VARIABLES in result.output):
+        if result and not (result.code == 1 and TAKES_NO_VARIABLES in result.output):
             return result
         self.access = self.access._replace(variables=())
         return await self._perform(job, locks)

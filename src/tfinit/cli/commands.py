@@ -12,9 +12,7 @@ from tfinit import __version__
 from tfinit.cli import launch, local_paths, no_effect
 from tfinit.cli.configure import configure
 from tfinit.core import options
-from tfinit.core.settings import BadInput, Settings, bare, split_list
-from tfinit.core.stop import Stop
-from tfinit.init.supervisor import Supervisor
+from tfinit.core.settings import BadInput, Settings, bare
 from tfinit.shield.inherited import left_for_those_below
 from tfinit.system import host, log
 
@@ -165,26 +163,34 @@ def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:
     multiple=True,
     help="You answer for this run's state: release its lock, and let the next apply go ahead.",
 )
-def recover(dry_run: bool, accept: tuple[str, ...], **_: Any) -> int:
-    """Settle the runs that a killed tfinit left, and name all that blocks a retry."""
-    from tfinit.cli import status
-    from tfinit.locks.errand import Errand
-    from tfinit.locks.recovery import recover
+@click.option(
+    "--repair",
+    metavar="RUN|all",
+    multiple=True,
+    help="Mend this run's state, in a directory that is initialised for it, and then do the same.",
+)
+@click.option("--found", metavar="ADDRESS=ID", multiple=True, help="Import this object there.")
+@click.option("--absent", metavar="ADDRESS|all", multiple=True, help="No such object exists.")
+@click.argument("words", metavar="[-- ENGINE_OPTION...]", nargs=-1, type=click.UNPROCESSED)
+def recover(dry_run: bool, words: tuple[str, ...], **given: Any) -> int:
+    """Settle the runs that a killed tfinit left, and name or repair all that blocks a retry."""
+    from tfinit.cli import recovering
 
+    accept, repair, found, absent = (given[it] for it in ("accept", "repair", "found", "absent"))
+    if repair and accept:
+        raise BadInput("--accept gives up what --repair would mend; use one of them")
+    if (found or absent or words) and not repair:
+        example = (
+            "tfinit recover --repair all --found aws_vpc.main=vpc-0a1b2c3d -- -var-file=prod.tfvars"
+        )
+        raise BadInput(
+            f"--found, --absent and further words need --repair; write it like: {example}"
+        )
     settings = _settings()
-    own = status.own_state(settings)
-    store = status.store_for(settings, "recover", own)
-    words = [word for given in accept for word in split_list(given) or [""]]
-    accepted = set(map(str.lower, words))
-    if accepted - {"all"}:
-        known = {row["id"] for row in status.rows(store, settings) + status.warnings(store)}
-        for stray in sorted(accepted - known - {"all"}):
-            problem = f"--accept: no run {stray!r} is recorded in {store.path}"
-            raise BadInput(f"{problem}; write it like an ID that tfinit status shows, or all")
     settings = settings._replace(hook=None, on_run=None) if dry_run else settings
-    errand = Errand(store, host.own_environ(), Stop(settings), set(), own, on_demand=True)
-    errand = errand._replace(dry_run=dry_run, accept=accepted)
-    return Supervisor(errand.environ, errand.stop).perform(recover(errand))
+    if repair:
+        return recovering.repair(settings, repair, found, absent, words, dry_run)
+    return recovering.settle(settings, accept, dry_run)
 
 
 @cli.command(params=_only("records", "state_dir", "unlock", "assume_dead_after"))

@@ -38,6 +38,7 @@ _DETAILS = ("backend", "workspace", "directory", "why", "untracked")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
 _WARNING = "Warning: these runs have left no lock of their own, but their states are in doubt."
 _ADVICE = "Check each state, then run: tfinit recover --accept ID"
+_REPAIR = "To have a state mended, run this in an initialised checkout of it:"
 
 
 def own_state(settings: Settings | None = None) -> Located | None:
@@ -65,7 +66,7 @@ def show_runs(settings: Settings, as_json: bool) -> int:
         log.warning("records_unavailable", complaint)
     runs, warned = rows(store, settings, own_state(settings)), warnings(store)
     document = {"version": 1, "runs": runs, "warnings": warned}
-    click.echo(json.dumps(document, indent=2) if as_json else text(runs, warned))
+    click.echo(json.dumps(document, indent=2) if as_json else text(runs, warned, store.path))
     return 0
 
 
@@ -101,13 +102,15 @@ def warnings(store: Store) -> list[dict[str, Any]]:
     return sorted(found, key=lambda row: row["started"] or "")
 
 
-def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]]) -> str:
+def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]], store: str) -> str:
     parts = [_table(runs, _COLUMNS) if runs else "No recorded runs.", *_resources(runs)]
     if warned:
         parts = parts[not runs :]
         parts += [_WARNING, _table(warned, _WARNING_COLUMNS), *_resources(warned)]
-    if warned or any(row["blocks_retry"] for row in runs):
-        parts.append(_ADVICE)
+    blocking = [row["id"] for row in runs + warned if row["blocks_retry"]]
+    parts += [_ADVICE] if warned or blocking else []
+    if commands := [messages.recover_command(store, "--repair", one) for one in blocking]:
+        parts.append("\n  ".join([_REPAIR, *map(log.printable, commands)]))
     return "\n\n".join(parts)
 
 

@@ -39,6 +39,11 @@ def join(instance: Instance) -> str:
     return f"{module}{'.' * bool(module)}{kind}.{name}{index}"
 
 
+def without_keys(address: str) -> str:
+    """That of the block which describes it."""
+    return re.sub(_KEY, "", address)
+
+
 def quote(text: str) -> str:
     """As an HCL string that stands for exactly this text, with no template in it."""
     special = "$%" if "{" in text else ""

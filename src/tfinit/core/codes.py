@@ -7,6 +7,8 @@ Code = Literal[
     "lock_free", "lock_released", "lock_kept", "lock_foreign", "lock_unknown", "lock_unchecked",
     "lock_in_the_way", "state_saved", "state_uncertain", "state_errored", "state_unknown",
     "resource_at_risk", "retry_blocked", "apply_refused",
+    # A repair
+    "repair_step", "repair_question", "repair_warning", "repair_left", "repaired",
     # A stop
     "stopping", "no_deadline", "waiting", "engine_interrupted", "engine_forced",
     "engine_out_of_reach", "command_killed", "apply_barred",

@@ -42,7 +42,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         merged = [*before, *typed, *general, *after] if typed else [*general, *before]
         before, typed, after = _around_command(merged)
     own = environ.get("TF_CLI_ARGS_" + "_".join(typed).replace("-", "_"), "")
-    options, operand = _options([*filter(None, before), *_split(own), *after])
+    options, operand = options_in([*filter(None, before), *_split(own), *after])
     flags, operation = dict(options), " ".join(typed)
     chdir = flags.get("chdir")
     # The operation is logged, and any other word could be a secret.
@@ -82,7 +82,7 @@ def _around_command(arguments: Sequence[str]) -> tuple[list[str], list[str], lis
     return words[:start], words[start:end], words[end:]
 
 
-def _options(words: Sequence[str]) -> tuple[list[tuple[str, str]], str | None]:
+def options_in(words: Sequence[str]) -> tuple[list[tuple[str, str]], str | None]:
     """Each with its value, and the last word that is neither."""
     options, operand, remaining = [], None, iter(words)
     for word in remaining:

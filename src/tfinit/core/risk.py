@@ -29,6 +29,7 @@ class Cause(Enum):
     NOT_KNOWN = auto()  # it did not save, and the journal or the state is missing
     RESOURCES = auto()  # the journal names them
     UPLOAD_FAILED = auto()
+    HALF_REPAIRED = auto()  # no plan has yet shown that its repair is right
     LEFT_TO_SERVER = auto()  # its client was cut short, which does not stop a server's run
     FAILED_ON_SERVER = auto()  # its client has failed by itself, and has said why
     MAY_HAVE_MOVED = auto()  # a command that may copy, make or delete a state was cut short
@@ -54,6 +55,10 @@ def risk_of(run: Run) -> Risk:
 def _risk_of(run: Run) -> Risk:
     if run.unsaved:
         return Risk("errored", Cause.UPLOAD_FAILED, True)
+    if run.repair and run.repair.is_done:
+        return Risk("saved", Cause.NONE)
+    if run.repair:
+        return Risk("uncertain", Cause.HALF_REPAIRED, True)
     if invocation.may_lock_briefly(run.operation) and (ended_abruptly(run) or run.forced):
         return Risk("uncertain", Cause.MAY_HAVE_MOVED)
     if not invocation.changes_resources(run.operation) or run.never_began:

@@ -25,6 +25,17 @@ PANIC, GO_FATAL = 11, 2
 _MAY_EXECUTE_ON_SERVER = "plan", "apply", "destroy", "refresh"
 
 
+class Repair(NamedTuple):
+    """How far the repair of a run has come. Each entry is noted before its step is taken."""
+
+    pushed: bool = False  # once the run has nothing `unsaved`, that is in the backend
+    has_mended: bool = False  # it has changed the state in another way, so a plan is due
+    absent: tuple[str, ...] = ()  # a person has said that these addresses have no new object
+    found: tuple[str, ...] = ()  # a person has given the IDs for these
+    imported: tuple[str, ...] = ()  # the state may have these under other IDs than were printed
+    is_done: bool = False
+
+
 class Run(NamedTuple):
     pid: int
     born: int
@@ -71,6 +82,8 @@ class Run(NamedTuple):
     replaces_taint: bool = False  # by its saved plan; on disk this is a mark in its journal
     unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
     overruled: bool = False  # a person has accepted the risk, or has removed its lock
+    serial: int | None = None  # the state has no higher one, unless somebody else has written
+    repair: Repair | None = None
 
     @property
     def key(self) -> str:

@@ -5,7 +5,6 @@ there is something to look into, and interrupted if it has to be refused.
 """
 
 import os
-import termios
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
@@ -21,18 +20,14 @@ from tfinit.locks.blocks import blocks_in
 from tfinit.locks.errand import Errand
 from tfinit.locks.live_run import WatchedRun
 from tfinit.locks.recovery import Recovery
-from tfinit.outputs import messages
+from tfinit.outputs import asking, messages
 from tfinit.records.format import verdict_from_json, verdict_to_json
 from tfinit.records.places import open_store
 from tfinit.records.store import Store
 from tfinit.shield import lookup, turns
-from tfinit.system import attempt, log, sockets, tasks, tree
+from tfinit.system import log, sockets, tasks, tree
 from tfinit.system.channel import Channel
-from tfinit.system.posix import terminal_group
 from tfinit.system.threads import in_background, off_loop
-
-# Some CI systems give their jobs a terminal, at which nobody would ever answer.
-UNATTENDED = ("CI", "TF_IN_AUTOMATION")
 
 
 class Admission:
@@ -87,7 +82,7 @@ class Admission:
         if not blocks or self._stop.began is not None:
             return
         await self._tell_of(blocks)
-        may_ask = command.asked and command.asked.may_ask and _can_ask(command.env)
+        may_ask = command.asked and command.asked.may_ask and asking.is_possible(command.env)
         if may_ask and await _go_ahead(messages.why_refused(blocks), self._stop):
             await self._recover(store, own=own, admits=True, accept=[one.run.id for one in blocks])
         elif self._stop.began is None:
@@ -206,20 +201,9 @@ class Admission:
             sockets.tell(above.pid, sockets.REFUSING, line, *map(verdict_to_json, blocks))
 
 
-def _can_ask(environ: Mapping[str, str]) -> bool:
-    is_attended = not any(map(environ.get, UNATTENDED))
-    return is_attended and os.isatty(0) and terminal_group() == os.getpgrp()
-
-
 async def _go_ahead(why: str, stop: Stop) -> bool:
     """Ask the person at the terminal."""
     text = f"\ntfinit: {log.printable(why)}.\n"
     text += "  Apply all the same? That releases a kept lock, and deletes a rescued state.\n"
     text += "  Only 'yes' goes ahead: "
-    with log.contained("ask"), open("/dev/tty", "r+b", buffering=0) as terminal:
-        termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed ahead is no answer to this
-        terminal.write(text.encode())
-        if await tasks.until(lambda: stop.began is not None, fd=terminal.fileno()):
-            return False
-        return (attempt(terminal.read, 1024) or b"").strip() == b"yes"
-    return False
+    return await asking.ask(text, stop) == "yes"

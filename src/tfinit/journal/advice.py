@@ -1,6 +1,5 @@
 """What to do about each resource at risk, and the file that lists them all."""
 
-import re
 import shlex
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
 from tfinit.journal import imports
 
 _HEAD = "# Written by tfinit for run {run}. It names each resource at risk, with the next step.\n"
+_HEAD += "# `tfinit recover --repair {run}` takes those steps for you.\n"
 _UNREAD = """\
 # The state was not read, so it may have some of them, and there is no import block.
 # `tfinit recover` tries to read it again, and then writes this file again.
@@ -21,8 +21,7 @@ _BLOCKS = """\
 # `{plan}`. If that replaces nothing that it imports,
 # accept the run with the `tfinit recover` command that the log gives, and apply.
 """
-# The first versions that have import blocks, and `destroy = false` in a resource's lifecycle.
-_HAS_BLOCKS, _MAY_RETAIN = (1, 5), {"terraform": (1, 16), "tofu": (1, 12)}
+_HAS_BLOCKS = 1, 5  # the first version that has import blocks
 
 
 class Advice:
@@ -32,8 +31,7 @@ class Advice:
         self._run, self._untracked = run, untracked
         self._lost: list[Created | Replaced] = [*untracked.replaced, *untracked.created]
         self._lacks_names = any(imports.names_others(_type_of(one)) for one in self._lost)
-        version = re.match(r"(\d{1,9})\.(\d{1,9})", run.version)
-        self._version = version and (int(version[1]), int(version[2]))
+        self._version = imports.version_of(run)
 
     def lines(self) -> Iterator[str]:
         """One for each resource: what happened to it, and the next step."""
@@ -108,10 +106,9 @@ class Advice:
         drop = f"`{self._command('state rm', lost.address)}`"
         if lost.old == "destroyed":
             return f"is destroyed, so drop it from the state: {drop}"
-        _, kind, name, _ = address.split(lost.address)
-        aside = f"{kind}.{name}_old_{re.sub('[^A-Za-z0-9]', '', lost.id or '')[-8:]}"
+        aside = imports.aside_of(lost.address, self._run)
         move = f"set it aside to be destroyed: `{self._command('state mv', lost.address, aside)}`"
-        if self._version and self._version < _MAY_RETAIN[self._run.program]:
+        if not imports.may_retain(self._run):
             return f"still exists, so {move}"
         # No block describes an object that is set aside, so no lifecycle protects it there.
         keep = f"If its lifecycle has destroy = false, only drop it from the state: {drop}"
@@ -119,7 +116,7 @@ class Advice:
 
     def _import_step(self, lost: Created | Replaced) -> str:
         kind = _type_of(lost)
-        if imports.takes_its_value_back(kind):
+        if imports.takes_its_value_back(kind) and kind != "random_integer":
             command = f"`{self._command('import', lost.address, 'ID')}`"
             return (
                 f"A new value would replace each object that is named from it, so first run "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tfinit.core.address import join, split
 from tfinit.core.risk import ended_abruptly, has_unlocked
-from tfinit.core.run import Run
+from tfinit.core.run import Repair, Run
 from tfinit.core.untracked import Created, Doubled, InFlight, Named, Replaced, Untracked
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.imports import names_others
@@ -19,14 +19,25 @@ class Ending(NamedTuple):
 
 def untracked_of(run: Run, journal: Journal, state: Objects | None) -> Untracked:
     """What the journal has that the state lacks. ``state`` is None if it was not read."""
-    if run.succeeded:  # even a journal with a gap has nothing to add
+    repair = run.repair or Repair()
+    if run.succeeded or repair.is_done:  # even a journal with a gap has nothing to add
         return Untracked()
+    answered = {*repair.absent}
+    answered |= {at for at in (*repair.found, *repair.imported) if split(at) in (state or {})}
+    steps = [one for one in journal.steps if one.action != "create" or one.address not in answered]
+    were_absent = bool(run.untracked and run.untracked.were_absent)
+    return compare(
+        journal._replace(steps=tuple(steps)), state, ending_of(run, journal), were_absent
+    )
+
+
+def ending_of(run: Run, journal: Journal) -> Ending:
     is_abrupt = ended_abruptly(run) or "cancelled" in journal.marks
     is_disturbed = bool(run.interrupts or run.lost_providers or "disturbed" in journal.marks)
     cut_short = is_abrupt or is_disturbed or "closed" not in journal.marks
-    saved = has_unlocked(run) and not (is_abrupt or run.unsaved or run.read_only or run.unsearched)
-    were_absent = bool(run.untracked and run.untracked.were_absent)
-    return compare(journal, state, Ending(cut_short, saved), were_absent)
+    has_uploaded = has_unlocked(run) and not (run.unsaved or run.read_only or run.unsearched)
+    was_pushed = run.repair is not None and run.repair.pushed and not run.unsaved
+    return Ending(cut_short, (has_uploaded or was_pushed) and not is_abrupt)
 
 
 def placed(run: Run, journal: Journal | None) -> Run:
@@ -66,7 +77,8 @@ def compare(
     in_flight = [InFlight(step.address, step.action) for step in others if not step.done]
     for step in creates:
         instance, delete = split(step.address), deletes.get(step.address)
-        saved, old_id = objects.get(instance), _old_id(step, delete)
+        saved, old_id = objects.get(instance), old_id_of(step, delete)
+        shown = None if names_others(instance.type) else step.id  # a random value may be a secret
         if not step.done:
             if step.provisioning and ending.saved:
                 tainted.append(Named(step.address))
@@ -77,11 +89,11 @@ def compare(
             elif step.provisioning:
                 unprovisioned.append(Named(step.address))
         elif not saved and old_id and (instance.type, old_id) in known:
-            replaced.append(Replaced(step.address, step.id, "unknown"))  # and it was moved here
+            replaced.append(Replaced(step.address, shown, "unknown"))  # and it was moved here
         elif not saved:
-            created.append(Created(step.address, step.id))
+            created.append(Created(step.address, shown))
         elif lost := _lost_replacement(step, delete, saved.id):
-            replaced.append(lost)
+            replaced.append(lost._replace(id=shown))
     cut_off = [split(one.address) for one in in_flight if one.action == "create"]
     were_absent |= state is not None and bool(cut_off) and objects.keys().isdisjoint(cut_off)
     return Untracked(
@@ -97,7 +109,7 @@ def compare(
     )
 
 
-def _old_id(step: Step, delete: Step | None) -> str | None:
+def old_id_of(step: Step, delete: Step | None) -> str | None:
     """Empty if there was an old object whose ID is not known, and None if none was seen."""
     return step.old_id or (delete.old_id or "" if delete else step.old_id)
 

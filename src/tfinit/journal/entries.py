@@ -12,14 +12,16 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Literal, NamedTuple, get_args
 
-from tfinit.core.address import is_address
+from tfinit.core.address import is_address, split
 from tfinit.core.liveness import Signs, source
 from tfinit.core.run import Record
 from tfinit.core.untracked import Action
+from tfinit.journal.imports import names_others
 from tfinit.records.store import Store
 
 HEAD = b'{"journal": 1}\n'
 PACKED, MOST_UNPACKED = b'{"journal": 1, "packed": "zlib"}\n', 16 << 20  # base64 follows that head
+HIDDEN = ""  # in place of an old ID that is not kept
 
 # gap        a line may have been missed
 # closed     the output was read to its end
@@ -43,6 +45,7 @@ class Step(NamedTuple):
     id: str | None = None  # of what a create made
     old_id: str | None = None  # of the object that was at that address before
     provisioning: bool = False  # so the provider has answered
+    began: int | None = None  # when a create that is under way did, in seconds by the wall clock
 
 
 class Journal(NamedTuple):
@@ -64,9 +67,20 @@ class Journal(NamedTuple):
     def with_gap(self) -> "Journal":
         return self._replace(marks=self.marks | {"gap"})
 
+    def without_values(self) -> "Journal":
+        """For any place but its own file, which only its user can read."""
+        return self._replace(steps=tuple(map(_without_value, self.steps)))
+
+
+def _without_value(step: Step) -> Step:
+    if not names_others(split(step.address).type):
+        return step
+    return step._replace(id=None, old_id=step.old_id and HIDDEN)
+
 
 def encode(entries: Iterable[Step | Mark]) -> bytes:
-    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+    short = (one[:-1] if isinstance(one, Step) and not one.began else one for one in entries)
+    return "".join(json.dumps(entry) + "\n" for entry in short).encode()
 
 
 def create(path: str, entries: bytes) -> int:
@@ -119,6 +133,14 @@ def of_dead_run(store: Store, name: str, record: Record, signs: Signs) -> Journa
     return journal if together else journal.with_gap()
 
 
+def of_settled_run(store: Store, name: str, record: Record) -> Journal | None:
+    """Its run has been compared once, which has shown whether an open journal is whole."""
+    journal, known = load(store, name), record.run.untracked
+    # A Lease's journal may lag behind what the run's own tfinit knew.
+    had_no_gap = store.is_trusted and known and known.complete
+    return journal if not journal or "closed" in journal.marks or had_no_gap else journal.with_gap()
+
+
 def decode(data: bytes) -> Journal | None:
     if data.startswith(PACKED):
         with suppress(ValueError, zlib.error):
@@ -137,6 +159,7 @@ def _entry(line: bytes) -> Step | Mark:
             return given
         step = Step(*json.loads(line))
         has_ids = all(one is None or type(one) is str for one in (step.id, step.old_id))
-        if is_address(step.address) and step.action in get_args(Action) and has_ids:
+        has_time = step.began is None or (type(step.began) is int and 0 <= step.began < 2**33)
+        if is_address(step.address) and step.action in get_args(Action) and has_ids and has_time:
             return step
     return "gap"

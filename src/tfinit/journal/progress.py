@@ -6,15 +6,15 @@ are indented. Whatever looks like an operation and cannot be trusted is a gap in
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from tfinit.core import address
 from tfinit.core.untracked import Action
-from tfinit.journal.entries import Mark, Step
+from tfinit.journal.entries import HIDDEN, Mark, Step
+from tfinit.journal.imports import SECRET_ID
 
 LONGEST_LINE, LONGEST_TEXT, MOST_STEPS = 1 << 16, 2048, 100_000
-HIDDEN = ""  # in place of an old ID that is not kept
 
 _ACTIONS: dict[str, Action] = {"Creat": "create", "Modif": "update", "Destr": "delete"}
 # Most output has none of these, and is not even split into lines. -json has them in `@message`.
@@ -42,16 +42,19 @@ _VERB = re.compile(
 )
 _JSON_KINDS = {"apply_start": "start", "apply_complete": "complete"}
 _JSON_KINDS |= {"refresh_start": "refresh", "provision_start": "provision"}
-# The ID of these is, or can contain, the secret that they make.
-_SECRET_TYPE = re.compile(r"^random_|_(token|password|api_key|secret_id)$")
 _SECRET_URL = re.compile(r"://[^/]*@|://.*\?")
 
 
 class Progress:
     """One output stream. Of stderr, only trouble is of interest."""
 
-    def __init__(self, operations: bool = True, earlier: Iterable[Step] = ()) -> None:
-        self._operations = operations
+    def __init__(
+        self,
+        operations: bool = True,
+        earlier: Iterable[Step] = (),
+        clock: Callable[[], float] = float,
+    ) -> None:
+        self._operations, self._clock = operations, clock
         self._partial = b""
         self._in_long_line = False
         self._over = False  # what follows is errors and outputs, which can hold any text
@@ -138,9 +141,10 @@ class Progress:
             if step and not step.done:
                 yield step._replace(provisioning=True)
         elif kind == "start" and (not step or action == "delete"):  # deposed objects share one
-            yield Step(at, action, old_id=found or self._old_ids.get(at))
+            began = int(self._clock()) if action == "create" else None
+            yield Step(at, action, old_id=found or self._old_ids.get(at), began=began or None)
         elif kind == "complete" and step and not step.done:
-            yield step._replace(done=True, id=found if action == "create" else None)
+            yield step._replace(done=True, id=found if action == "create" else None, began=None)
         elif action != "delete":
             yield "gap"
             if not step:  # its first line was lost, or this one is forged
@@ -157,5 +161,5 @@ def _is_quoted(line: str) -> bool:
 
 
 def _may_keep(kind: str, found: str) -> bool:
-    is_secret = _SECRET_TYPE.search(kind) or _SECRET_URL.search(found[:LONGEST_TEXT])
+    is_secret = re.search(SECRET_ID, kind) or _SECRET_URL.search(found[:LONGEST_TEXT])
     return len(found) <= LONGEST_TEXT and found.isprintable() and not is_secret

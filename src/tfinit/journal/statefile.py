@@ -30,6 +30,7 @@ Objects = Mapping[Instance, Saved]
 class Snapshot(NamedTuple):
     objects: Objects = {}
     serial: int = -1
+    deposed: frozenset[Instance] = frozenset()  # these have an old object that is to be destroyed
 
     def includes(self, other: "Snapshot") -> bool:
         """Whether that state has been pushed into this one."""
@@ -49,6 +50,7 @@ class Parser:
         self._size = self._wanted = 0  # of what is new: there is, and the reading waits for
         self._is_blank = True
         self._found: Snapshot | None = None
+        self._deposed: set[Instance] = set()
         self._reading: Reading[None] | None = self._state()
 
     def feed(self, data: bytes) -> None:
@@ -86,20 +88,22 @@ class Parser:
         self._at, found = start.start(), dict[Instance, Saved]()
         state = yield from self._fields("resources", lambda: self._resource(found))
         if state["version"] == 4 and state["resources"] is not None:
-            self._found = Snapshot(found, int(state["serial"]))
+            self._found = Snapshot(found, int(state["serial"]), frozenset(self._deposed))
 
     def _resource(self, found: dict[Instance, Saved]) -> Reading[None]:
         resource = yield from self._fields("instances", self._instance)
-        for key, saved in filter(None, resource["instances"]):
-            if resource["mode"] == "managed":
-                parts = resource.get("module", ""), resource["type"], resource["name"]
-                found[Instance(*parts, key)] = saved
+        for key, saved in resource["instances"] if resource["mode"] == "managed" else ():
+            at = Instance(resource.get("module", ""), resource["type"], resource["name"], key)
+            if saved:
+                found[at] = saved
+            else:
+                self._deposed.add(at)
 
-    def _instance(self) -> Reading[tuple[int | str | None, Saved] | None]:
+    def _instance(self) -> Reading[tuple[int | str | None, Saved | None]]:
         one = yield from self._value()
-        saved = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
-        found = one.get("index_key"), Saved(saved and str(saved), one.get("status") == "tainted")
-        return None if one.get("deposed") else found
+        given = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
+        saved = Saved(given and str(given), one.get("status") == "tainted")
+        return one.get("index_key"), None if one.get("deposed") else saved
 
     def _fields(self, listed: str, item: Callable[[], Reading[Any]]) -> Reading[dict[str, Any]]:
         """An object's plain fields, and what ``item`` makes of each entry in one of its lists."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -39,7 +40,7 @@ class JournalWriter:
         self._turn = threading.Lock()
         self._note_options(asked)
         for tap in taps:
-            tap.observe = partial(self._observe, Progress(operations=1 in tap.fds))
+            tap.observe = partial(self._observe, Progress(1 in tap.fds, clock=time.time))
         self._add([] if 1 in taps[0].fds else ["gap"])
         self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
 
@@ -116,7 +117,8 @@ class JournalWriter:
         """Returns how many bytes that was."""
         if not (save := self._to_lease):
             return 0
-        data = await off_loop(entries.packed, Journal.of(list(self._entries)), MOST_IN_LEASE)
+        journal = Journal.of(list(self._entries))
+        data = await off_loop(lambda: entries.packed(journal.without_values(), MOST_IN_LEASE))
         await off_loop(save, data)
         return len(data)
 
@@ -160,7 +162,7 @@ class JournalWriter:
 def go_on_with(store: Store, name: str) -> Callable[[bytes], object]:
     """For whoever copies the output after its tfinit has died, perhaps with some lines in hand."""
     earlier = entries.load(store, name)
-    progress = Progress(earlier=earlier.steps if earlier else ())
+    progress = Progress(earlier=earlier.steps if earlier else (), clock=time.time)
     fd = os.open(journal_path(name), os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
 
     def observe(data: bytes) -> None:

@@ -1,7 +1,8 @@
 """The runs on record that block a retry, and looking whether a warning's cause is still there."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from tfinit.backends.access import Located
 from tfinit.backends.identity import CHOSEN_BY_US, is_same_state
@@ -52,16 +53,12 @@ def _shortened(run: Run, among: int) -> Run:
 async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
     """Look again at a run that left no lock. None if a retry would do no harm any more."""
     store = errand.store
+    as_it_is = Verdict(warning.run, GONE_EARLIER, time.time(), state_dir=store.path)
     if errand.accepts(warning.run):
-        await _drop(errand, name, warning._replace(accepted=True), "")
-        return None
+        return None if await _drop(errand, name, warning, is_accepted=True) else as_it_is
     with tasks.within(limits.OUTAGE):
         run, access = await off_loop(errand.way_to, warning.run)
-        journal = await off_loop(entries.load, store, name)
-    # A Lease's journal may lag behind what the run's own tfinit knew.
-    had_no_gap = store.is_trusted and run.untracked and run.untracked.complete
-    if journal and "closed" not in journal.marks and not had_no_gap:
-        journal = journal.with_gap()
+        journal = await off_loop(entries.of_settled_run, store, name, warning)
     case = Case(Observed(run), access, errand.dry_run)
     await case.audit(journal, store).after_release()
     theirs = {name: getattr(warning.run, name) for name in CHOSEN_BY_US}
@@ -70,17 +67,46 @@ async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
     blocks = risk.risk_of(record.run._replace(overruled=False)).blocks_retry
     untracked = record.run.untracked
     if not blocks and not (untracked and (untracked.tainted or not untracked.compared)):
-        await _drop(errand, name, record, ": the state now has all that was at risk")
-    elif record != warning and not errand.dry_run:
-        with tasks.within(limits.OUTAGE):
-            await off_loop(store.save, name, record)
-    return Verdict(case.run, GONE_EARLIER, time.time(), state_dir=store.path) if blocks else None
+        if not await _drop(errand, name, warning, record):
+            return as_it_is
+    elif record != warning:
+        await _alone(errand, name, warning, lambda: store.save(name, record))
+    return as_it_is._replace(run=case.run) if blocks else None
 
 
-async def _drop(errand: Errand, name: str, record: Record, why: str) -> None:
-    if not errand.dry_run:
-        await off_loop(errand.store.remove, name)
-        await off_loop(errand.store.drop_rescued, record)
-    line = f"{'would drop' if errand.dry_run else 'dropped'} the warning about run {record.run.id}"
-    level = "info" if errand.on_demand else "debug"
-    log.emit(level, "warning_dropped", line + why, **record.run.label)
+async def _alone(errand: Errand, name: str, warning: Record, change: Callable[[], None]) -> bool:
+    """Change a warning, unless a repair is at work on it or has changed it since we read it."""
+
+    def attempt() -> bool:
+        with suppress(FileNotFoundError), ExitStack() as claim:
+            if not (give_up := errand.store.claim(name)):
+                return False
+            claim.callback(give_up)
+            if now := errand.store.reload(name):
+                if now.run.repair != warning.run.repair:
+                    return False
+                change()
+        return True
+
+    with tasks.within(limits.OUTAGE):
+        if errand.dry_run or await off_loop(attempt):
+            return True
+        # Any other tfinit that reviews it has the claim for only a moment.
+        return await tasks.pause(limits.SLOW_ANSWER) and await off_loop(attempt)
+
+
+async def _drop(
+    errand: Errand, name: str, warning: Record, now: Record | None = None, is_accepted: bool = False
+) -> bool:
+    def remove() -> None:
+        errand.store.remove(name)
+        errand.store.drop_rescued(now or warning._replace(accepted=is_accepted))
+
+    if not await _alone(errand, name, warning, remove):
+        log.info("run_alive", "a repair is at work on this run", **warning.run.state_label)
+        return False
+    line = f"{'would drop' if errand.dry_run else 'dropped'} the warning about run {warning.run.id}"
+    line += "" if is_accepted else ": the state now has all that was at risk"
+    level = "info" if errand.on_demand and not warning.run.repair else "debug"
+    log.emit(level, "warning_dropped", line, **warning.run.label)
+    return True

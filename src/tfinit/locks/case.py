@@ -86,7 +86,7 @@ class Case:
     async def rescue_state(self, store: Store | None, since: float) -> None:
         """Note a state that the run could not upload, and copy it before its directory goes."""
         run, note, files = self.run, self.observed.note, store and store.files
-        if run.unsaved or run.unlocked:  # it has been looked for
+        if run.unsaved or run.unlocked or run.repair:  # it has been looked for
             return
         with log.contained("look for an errored.tfstate, or copy it"):
             found, copy = None, files and files.rescued_path(run)

@@ -12,7 +12,7 @@ from tfinit.core.ownership import Circumstances
 from tfinit.core.process import Process
 from tfinit.core.reasons import Why, because
 from tfinit.core.run import Observed, Record
-from tfinit.core.verdict import LockStatus, Verdict, VerdictReached
+from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.engines.finder import runs_in_sight
 from tfinit.journal import entries
 from tfinit.locks.case import Case
@@ -195,7 +195,7 @@ class RecordedRun(Case):
             lock = lock._replace(life=life.why)
         verdict = Verdict(self.run, lock, time.time(), state_dir=self._store.path)
         errand.spoken_of.add(run.id)
-        tasks.post(VerdictReached(run.id, verdict, speak=True))
+        errand.tell(verdict)
         if lock.remains:
             await self.save()
         elif not self.dry_run:

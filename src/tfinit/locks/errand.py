@@ -11,10 +11,11 @@ from tfinit.core import invocation, liveness, ownership
 from tfinit.core.liveness import Signs
 from tfinit.core.run import Record, Run
 from tfinit.core.stop import Stop
+from tfinit.core.verdict import Verdict, VerdictReached
 from tfinit.engines import names
 from tfinit.locks.case import Case
 from tfinit.records.store import Store
-from tfinit.system import attempt, host
+from tfinit.system import attempt, host, tasks
 
 
 class Errand(NamedTuple):
@@ -30,11 +31,13 @@ class Errand(NamedTuple):
     beside: Case | None = None  # the run of ours that is about to lock that state
     skip: Collection[str] = ()  # the names of records that we have just tried
     given: variables.Options = ()  # to our command, while we do not know its state yet
+    unspoken: dict[str, Verdict] | None = None  # a repair takes the verdicts, by their runs' IDs
 
     @property
     def is_for_all(self) -> bool:
         """Otherwise the store has other states' records too, which we pass over."""
-        return self.on_demand or not self.own or not self.store.is_trusted
+        is_asked_for_all = self.on_demand and self.unspoken is None
+        return is_asked_for_all or not self.own or not self.store.is_trusted
 
     def concerns(self, run: Run) -> bool:
         """A start sees only to the state that it is about to use. This may read files."""
@@ -42,6 +45,11 @@ class Errand(NamedTuple):
 
     def accepts(self, run: Run) -> bool:
         return "all" in self.accept or run.id in self.accept
+
+    def tell(self, verdict: Verdict) -> None:
+        if self.unspoken is not None:
+            self.unspoken[verdict.run.id] = verdict
+        tasks.post(VerdictReached(verdict.run.id, verdict, speak=self.unspoken is None))
 
     def way_to(self, run: Run) -> Located:
         """A recorded run as we may act on it, and the way to its lock. This reads files."""

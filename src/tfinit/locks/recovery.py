@@ -8,7 +8,7 @@ from math import inf
 
 from tfinit.core import limits, risk
 from tfinit.core.run import Record, Run
-from tfinit.core.verdict import ProblemFound, VerdictReached
+from tfinit.core.verdict import ProblemFound
 from tfinit.locks.blocks import review
 from tfinit.locks.dead_run import RecordedRun
 from tfinit.locks.errand import Errand
@@ -144,7 +144,8 @@ class Recovery:
 
         def is_open(run: Run) -> bool:
             is_unread = self._errand.on_demand and run.untracked and not run.untracked.compared
-            return bool(is_unread or risk.risk_of(run).blocks_retry or self._errand.accepts(run))
+            is_due = is_unread or run.repair or risk.risk_of(run).blocks_retry
+            return bool(is_due or self._errand.accepts(run))
 
         def wanted() -> dict[str, Record]:
             return {
@@ -172,7 +173,7 @@ class Recovery:
             left = await review(self._errand, name, record)
             self.unsettled -= counts and not (left and left.risk.blocks_retry)
             if left and self._errand.on_demand:
-                tasks.post(VerdictReached(left.run.id, left, speak=True))
+                self._errand.tell(left)
 
     async def _recover(
         self, name: str, cases: list[RecordedRun], retry: bool, beside: bool

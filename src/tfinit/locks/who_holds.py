@@ -70,8 +70,8 @@ def _in_records(run: Run, held: HeldLock, settings: Settings) -> HeldLock | None
                 left = at_a_glance(record.run, entries.of_dead_run(store, name, record, signs))
                 is_kept = why_kept(left, record.policy_with(settings.unlock)) is Why.KEPT_FROM_RETRY
                 if condition == "dead" and is_kept:
-                    accept = messages.accept_command(store.path, [theirs])
-                    held = held._replace(manual=accept, is_kept=True)
+                    repair = messages.recover_command(store.path, "--repair", theirs.id)
+                    held = held._replace(manual=repair, is_kept=True)
                 kinds = {"dead": Why.RUN_IS_DEAD, "unsure": Why.RUN_MAY_BE_DEAD}
                 why = because(kinds.get(condition, Why.RUN_LIVES), theirs.id, why)
                 return held._replace(status=condition, why=why, run_id=theirs.id)

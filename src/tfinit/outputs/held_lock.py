@@ -15,7 +15,7 @@ class HeldLock(NamedTuple):
     status: Condition | None = None  # None if nothing is known of its run
     why: Reason = Why.NO_RECORD
     run_id: str | None = None
-    is_kept: bool = False  # its run blocks a retry, and ``manual`` is the command that accepts it
+    is_kept: bool = False  # its run blocks a retry, and ``manual`` is the command that repairs it
     may_be_servers: bool = False  # nothing shows whether a server executes this state's runs
 
     @property
@@ -30,7 +30,7 @@ class HeldLock(NamedTuple):
         if self.status in ("live", "orphaned"):
             return "Wait for it; only if it is stuck, stop it and then release the lock with"
         if self.is_kept:
-            return "It stops a retry that would not be safe. Read `tfinit status` first; then run"
+            return "It stops a retry that would not be safe. Mend the state and release it with"
         if self.status == "dead":
             return "Check its state, then release the lock with"
         if self.may_be_servers:

@@ -28,22 +28,21 @@ _NO_JOURNAL: dict[NoJournal | None, str] = {None: "", "off": ", because the shie
 _NO_JOURNAL["bypassed"] = ", because the engine was not called through the shield's link on PATH"
 
 
-def accept_command(store: str, runs: Sequence[Run]) -> str:
+def recover_command(store: str, option: str, *run_ids: str) -> str:
     command = ["tfinit", "recover", "--records" if store == LEASES else "--state-dir", store]
-    return shlex.join([*command, "--accept", ",".join(run.id for run in runs)])
+    return shlex.join([*command, option, ",".join(run_ids)])
 
 
 def next_step(store: str, runs: Sequence[Run]) -> str:
     """For runs that block a retry."""
-    accept = f"`{accept_command(store, runs)}`"
-    if any(run.unsaved for run in runs):
-        return f"Restore the state first. Then run {accept}, which deletes the rescued copy"
+    ids = [run.id for run in runs]
+    accept, repair = (recover_command(store, option, *ids) for option in ("--accept", "--repair"))
+    by_hand = f"If you mend the state by hand, then run `{accept}`"
     if any(run.bars_writes for run in runs):
-        return f"First run {accept} to release the lock. Then mend the state, before any apply"
-    if any(run.still_locks for run in runs):
-        fenced = "If the backend refuses a write with -lock=false, release it first"
-        return f"Mend the state, then run {accept} to release the lock. {fenced}"
-    return f"Mend the state, then run {accept}"
+        by_hand = f"To mend the state by hand, first release the lock with `{accept}`"
+    if any(run.unsaved for run in runs):
+        by_hand += ", which deletes the rescued copy"
+    return f"{by_hand}. To have it mended, run this in an initialised checkout: `{repair}`"
 
 
 def lock_line(verdict: Verdict) -> str:
@@ -59,9 +58,9 @@ def lock_line(verdict: Verdict) -> str:
         return line
     # Under `--unlock never`, accepting the run would not release its lock either.
     if verdict.state_dir and reason is not Why.KEPT_BY_CHOICE:
-        accept = f"`{accept_command(verdict.state_dir, [verdict.run])}`"
-        if _is_kept_from_retry(verdict):
-            return f"{line}. {next_step(verdict.state_dir, [verdict.run])}"
+        accept = f"`{recover_command(verdict.state_dir, '--accept', verdict.run.id)}`"
+        if verdict.run.still_locks and verdict.risk.blocks_retry:
+            return line  # the line on the retry says what to do
         if reason is Why.NOT_YET and not holder:
             return f"{line}. Once you know that it is dead, run {accept}"
     advice = "to release it" if word == "kept" else "if it is stale, release it with"
@@ -76,13 +75,8 @@ def state_line(verdict: Verdict) -> str:
     return f"{line}. Restore it with: {verdict.restore}" if verdict.restore else line
 
 
-def _is_kept_from_retry(verdict: Verdict) -> bool:
-    return verdict.lock.remains and verdict.run.still_locks and verdict.risk.blocks_retry
-
-
 def retry_line(verdict: Verdict) -> str | None:
-    """For a run that blocks a retry, if the line on its lock has not said what to do."""
-    if not (verdict.risk.blocks_retry and verdict.state_dir) or _is_kept_from_retry(verdict):
+    if not (verdict.risk.blocks_retry and verdict.state_dir):
         return None
     step = next_step(verdict.state_dir, [verdict.run])
     return f"a retry is not safe, and is refused unless --unlock is own. {step}"
@@ -96,6 +90,8 @@ def why(run: Run, is_final: bool = True) -> str:
             return ""
         case Cause.UPLOAD_FAILED:
             return "the upload failed"
+        case Cause.HALF_REPAIRED:
+            return "its repair has begun, and has not been finished"
         case Cause.LEFT_TO_SERVER if run.executes:
             return f"the run executes on the server, and may be going on there. {_LOOK_THERE}"
         case Cause.LEFT_TO_SERVER:

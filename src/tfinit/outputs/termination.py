@@ -41,14 +41,14 @@ def compose(
         run = verdict.run
         lines = _line(f"{run.operation} of {run.state_address or run.directory}")
         lines += _line("  " + lock_line(verdict)) + _line("  " + state_line(verdict))
-        lines += _line("  " + text) if (text := retry_line(verdict)) else b""
-        if len(lines) < room:
-            parts.append((lines, run))
-            room -= len(lines)
+        last = _line("  " + text) if (text := retry_line(verdict)) else b""
+        if len(lines + last) < room:
+            parts.append((lines, run, last))
+            room -= len(lines + last)
         else:
             left_out += 1
     is_cut = False
-    for lines, run in parts:  # every run's lock comes before any run's resources
+    for lines, run, last in parts:  # every run's lock comes before any run's resources
         message += lines
         fitting = b""
         for line in (_line("  " + text) for text in reversed(resource_lines(run))):
@@ -56,7 +56,7 @@ def compose(
                 fitting, room = line + fitting, room - len(line)
             else:
                 is_cut = True
-        message += fitting
+        message += fitting + last
     message += _line("there are more resources; see the log") if is_cut else b""
     return message + (_line(f"and {left_out} more runs; see the log") if left_out else b"")
 

@@ -8,6 +8,8 @@ runs/TFINIT.alive         locked and touched for as long as that tfinit or its c
 warnings/TFINIT-RUN.json  the record of a settled run whose state is in doubt, with its journal
 imports/ID.tf             import blocks for what that state lacks
 rescued/TIME-RUN.tfstate  a state that could not be uploaded
+backups/ID-SERIAL.tfstate the state as a repair found it
+backups/ID.repaired       that repair has ended, so a second call is no mistake
 """
 
 import _thread
@@ -191,8 +193,27 @@ class Directory(Store):
             file.write(text.encode())
         return path
 
+    def back_up(self, run: Run, serial: int, state: bytes) -> str:
+        self.make()
+        path = os.path.join(self.path, "backups", f"{run.id}-{serial}.tfstate")
+        with files.replacing(path) as file:
+            file.write(state)
+        return path
+
+    def note_repaired(self, run: Run) -> None:
+        self.make()
+        with files.replacing(os.path.join(self.path, "backups", f"{run.id}.repaired")):
+            pass
+
+    def was_repaired(self, run_id: str) -> bool:
+        return f"{run_id}.repaired" in map(os.path.basename, self._list("backups", ".repaired"))
+
     def tidy(self) -> None:
-        """Remove old warnings, and what dead supervisors with no record left behind."""
+        """Remove old warnings and backups, and what dead supervisors with no record left behind."""
+        for path in self._list("backups", ""):
+            with suppress(OSError):
+                if os.lstat(path).st_mtime < time.time() - limits.WARNING_LIFE:
+                    os.unlink(path)
         for name in self._list("warnings", ".json"):
             with suppress(OSError, ValueError):
                 if not risk.is_in_force(self.load(name), time.time()):

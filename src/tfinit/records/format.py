@@ -16,7 +16,7 @@ from tfinit.core.holder import Holder, is_id
 from tfinit.core.pod import Pod
 from tfinit.core.process import Place, Process
 from tfinit.core.reasons import Detailed, Why
-from tfinit.core.run import Host, IdProof, NoJournal, Record, Run
+from tfinit.core.run import Host, IdProof, NoJournal, Record, Repair, Run
 from tfinit.core.untracked import (
     Action,
     Created,
@@ -100,6 +100,7 @@ _UNTRACKED = _table(
     ("compared complete were_absent has_blocks", _SWITCH),
     ("omitted", _whole(0, 2**31)),
 )
+_REPAIR = _table(("pushed has_mended is_done", _SWITCH), ("absent found imported", _each(_ADDRESS)))
 _RUN = _table(
     ("pid", _PID),
     ("born", _TICKS),
@@ -116,12 +117,15 @@ _RUN = _table(
     ("why_no_journal", _optional(_one_of(NoJournal))),
     ("seen_on", _optional(_one_of(Host))),
     ("unlocked", _optional(_SWITCH)),
+    ("serial", _optional(_whole(-1, 2**64))),
+    ("repair", _optional(lambda given: Repair(**_fields(_REPAIR, given)))),
     ("locking detailed_exit_code backend_guessed clock_stepped contested unlock_sent", _SWITCH),
     ("lost_providers left_providers read_only unsearched adds_nothing overruled", _SWITCH),
 )
 # These fields joined format 2 later, so a record may lack them.
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None, "seen_on": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
+_RUN_UNLESS_GIVEN |= {"serial": None, "repair": None}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
 _UNTRACKED_UNLESS_GIVEN |= {"were_absent": False, "has_blocks": True, "unread": None}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}
@@ -141,6 +145,7 @@ _RECORD = _table(
 def run_to_json(run: Run) -> dict[str, Any]:
     backend = run.backend and dict(zip(("type", "settings", "marks"), run.backend, strict=True))
     fields = {name: getattr(run, name) for name in _RUN} | {"backend": backend}
+    fields["repair"] = run.repair and run.repair._asdict()
     if run.untracked:
         fields["untracked"] = {name: getattr(run.untracked, name) for name in _UNTRACKED}
     return fields

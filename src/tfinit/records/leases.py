@@ -52,6 +52,7 @@ class Leases(Store):
         self._seen: dict[str, Any] = {}  # each Lease as it was last read
         self._renewed: dict[str, float] = {}  # those that we have made, and when we last wrote
         self._touched: dict[tuple[str, str], float] = {}
+        self._claims: dict[str, str] = {}  # our own, as we have written them
         self._listed = False
 
     def name_for(self, run: Run) -> str:
@@ -125,20 +126,35 @@ class Leases(Store):
             left = float(self._note(name, CLAIM).rpartition(" ")[2]) - self._api.now()
             if 0 < left < 2 * limits.LEASE_CLAIM:
                 return None
-        until = self._api.now() + limits.LEASE_CLAIM
-        metadata = {"annotations": {CLAIM: f"{os.uname().nodename} {until:.0f}"}}
-        metadata["resourceVersion"] = lease["metadata"]["resourceVersion"]
-        try:
-            self._api.request("PATCH", name, "fieldManager=tfinit-settler", {"metadata": metadata})
-        except Conflict:
+        if not self._write_claim(name, lease):
             return None
 
         def give_up() -> None:
+            until = float(self._claims.pop(name).rpartition(" ")[2])
             with suppress(OSError):
                 if self._api.now() < until - limits.RELEASE:  # later, it may be another's claim
                     self._change(name, {CLAIM: None})
 
         return give_up
+
+    def renew_claim(self, name: str) -> bool:
+        while True:  # a write of our own to the record can come in between
+            self._seen[name] = lease = self._api.request("GET", name)
+            if self._note(name, CLAIM) != self._claims.get(name):
+                return False
+            if self._write_claim(name, lease):
+                return True
+
+    def _write_claim(self, name: str, lease: Any) -> bool:
+        claim = f"{os.uname().nodename} {self._api.now() + limits.LEASE_CLAIM:.0f}"
+        metadata = {"annotations": {CLAIM: claim}}
+        metadata["resourceVersion"] = lease["metadata"]["resourceVersion"]
+        try:
+            self._api.request("PATCH", name, "fieldManager=tfinit-settler", {"metadata": metadata})
+        except Conflict:
+            return False
+        self._claims[name] = claim
+        return True
 
     def life_file(self, name: str) -> LifeFile | None:
         lease = self._seen[name]
@@ -169,6 +185,8 @@ class Leases(Store):
 
     def tidy(self) -> None:
         """Old warnings, of those that were listed."""
+        if self.files:
+            self.files.tidy()
         for name in self._list("warning") if self._listed else ():
             with suppress(OSError, ValueError):
                 if not risk.is_in_force(decode(self._note(name, RECORD).encode()), self._api.now()):

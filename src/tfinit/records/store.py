@@ -19,6 +19,10 @@ class Files(Protocol):
     def rescued_path(self, run: Run) -> str: ...
     def rescue(self, run: Run, source: str) -> str: ...
     def keep_imports(self, run: Run, text: str) -> str: ...
+    def back_up(self, run: Run, serial: int, state: bytes) -> str: ...
+    def note_repaired(self, run: Run) -> None: ...
+    def was_repaired(self, run_id: str) -> bool: ...
+    def tidy(self) -> None: ...
 
 
 class Store(Protocol):
@@ -71,6 +75,10 @@ class Store(Protocol):
     def claim(self, name: str) -> Callable[[], None] | None:
         """The sole right to settle a record, and how to give it up. None if somebody has it."""
 
+    def renew_claim(self, name: str) -> bool:
+        """Call it now and then in a long piece of work. False if the claim is ours no more."""
+        return True
+
     def life_file(self, name: str) -> LifeFile | None:
         """That of the tfinit which wrote the record."""
 
@@ -83,6 +91,13 @@ class Store(Protocol):
         """That of the record's run. It is empty if there is none."""
 
     def tidy(self) -> None: ...
+
+    def reload(self, name: str) -> Record | None:
+        """A record or a warning as it is now, once we have claimed it."""
+        try:
+            return self.warnings().get(name) or self.load(name)
+        except FileNotFoundError:
+            return None
 
     def retire(self, name: str, record: Record) -> None:
         """Remove a settled record. If its state is in doubt, a warning takes its place."""

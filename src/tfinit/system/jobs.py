@@ -34,6 +34,7 @@ class Job(NamedTuple):
     most_output: int = MOST_OUTPUT  # the end of it is kept
     on_start: Callable[[int], object] = bool  # it is given the pid
     on_output: Callable[[bytes], object] = bool  # it is given each piece, as that comes
+    is_run: bool = False  # the supervisor follows it as it does any engine, and we never kill it
 
 
 class Result(NamedTuple):
@@ -58,6 +59,8 @@ async def run(job: Job) -> Result:
             return Result(spawn.start_failure_code(error))
         tasks.helpers()[pid], _started[pid] = status, time.monotonic()
         cleanup.callback(_end, pid)
+        if job.is_run:
+            tasks.runs().add(pid)
         job.on_start(pid)
         with tasks.within(job.timeout):
             output = await _collect(reader, status, job)
@@ -69,7 +72,8 @@ async def run(job: Job) -> Result:
 
 def _end(pid: int) -> None:
     del _started[pid]
-    for kill in (os.killpg, os.kill) if pid in tasks.helpers() else ():  # it may have no group yet
+    is_ours_to_end = pid in tasks.helpers() and pid not in tasks.runs()
+    for kill in (os.killpg, os.kill) if is_ours_to_end else ():  # it may have no group yet
         attempt(kill, pid, signal.SIGKILL)
 
 

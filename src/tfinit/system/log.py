@@ -93,7 +93,13 @@ def printable(text: str) -> str:
 def _render_text(_: Any, level: str, event: MutableMapping[str, Any]) -> str:
     prefix = f"tfinit: {level}:" if level in ("error", "warning") else "tfinit:"
     line = f"{prefix} {event.pop('event')}"
-    hidden = ("code", "run_id", *(("dir", "workspace") if "state_address" in event else ()))
+    hidden = (
+        "code",
+        "run_id",
+        "address",
+        "action",
+        *(("dir", "workspace") if "state_address" in event else ()),
+    )
     fields = ", ".join(f"{key}={value}" for key, value in event.items() if key not in hidden)
     return printable(f"{line} ({fields})" if fields else line)
 

@@ -87,9 +87,10 @@ class Loop:
             if not pid:
                 self.reap_due = False
                 break
-            if pid not in helpers:
+            if pid not in helpers or pid in self._state.runs:
                 statuses[pid] = status
-            elif not os.WIFSTOPPED(status):
+            if pid in helpers and not os.WIFSTOPPED(status):
+                self._state.runs.discard(pid)
                 helpers.pop(pid).append(status)
         if statuses:
             tasks.post(statuses)

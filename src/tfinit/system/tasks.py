@@ -87,6 +87,7 @@ class State:
         self.events: deque[object] = deque()
         self.poll = select.poll()
         self.helpers: dict[int, list[int]] = {}  # our own children, each with room for its status
+        self.runs: set[int] = set()  # those among them whose status is news for the loop as well
 
 
 _state, _parents = State(), list[State]()
@@ -132,6 +133,10 @@ def count(*kinds: Kind) -> int:
 def helpers() -> dict[int, list[int]]:
     """Enter a child here, and the reaper puts its wait status into the list."""
     return _state.helpers
+
+
+def runs() -> set[int]:
+    return _state.runs
 
 
 # For use inside a task

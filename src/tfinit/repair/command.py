@@ -1,0 +1,107 @@
+"""Which runs a call of ``--repair`` means, and where each of their states is mended."""
+
+import os
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tfinit.backends.access import Access
+from tfinit.core.run import Run
+from tfinit.core.settings import BadInput
+from tfinit.core.verdict import ProblemFound
+from tfinit.locks.errand import Errand
+from tfinit.records.places import open_store
+from tfinit.records.store import Store
+from tfinit.repair import checkout
+from tfinit.repair.one_state import StateRepair, needs_repair, on_record
+from tfinit.repair.request import Request
+from tfinit.system import log, tasks
+from tfinit.system.threads import off_loop
+
+USAGE_ERROR = 125
+
+
+class Place(NamedTuple):
+    own: Run  # the state, as its checkout has it
+    access: Access
+
+
+async def repair(errand: Errand, request: Request) -> int:
+    """Returns the exit code."""
+    try:
+        complaint, exists = await off_loop(errand.store.complaint)
+        if complaint:
+            log.emit("warning" if exists else "error", "records_unavailable", complaint)
+            return int(not exists)
+        places, is_clear = await off_loop(_choose, errand, request)
+        if len(places) > 1 and (request.found or request.absent or request.rest_are_absent):
+            raise BadInput("--found and --absent are for one state; name its run after --repair")
+        for own, access in places:
+            store = await off_loop(open_store, errand.stop.settings, own.state_address, "recover")
+            work = StateRepair(errand._replace(store=store or errand.store), own, access, request)
+            is_clear &= errand.stop.began is None and await work.run()
+        if is_clear and not places:
+            log.info("repaired", "nothing to repair")
+        return int(not is_clear)
+    except BadInput as error:
+        _complain(str(error))
+        return USAGE_ERROR
+    except OSError as error:
+        _complain(f"could not read {errand.store.title}: {error}")
+        return 1
+
+
+def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
+    """The states to see to, and whether that leaves out no run that is meant."""
+    store, environ, here = errand.store, errand.environ, os.getcwd()
+    runs = [record.run for record in on_record(store).values()]
+    _check_names(store, request.runs - {"all"} - {run.id for run in runs})
+    places, elsewhere = dict[str | None, Place](), list[Run]()
+    for run in runs:
+        if request.names(run.id) and run.state_address not in places:
+            if (found := checkout.find(run, environ, store.is_trusted)) and found.access:
+                places[run.state_address] = Place(found.run, found.access)
+            elif needs_repair(run) or run.id in request.runs:
+                elsewhere.append(run)
+    # Where many states share their records, one that is blocked must not hold up the others.
+    is_checkout = checkout.is_initialised(here, environ.get("TF_DATA_DIR")) or checkout.units(here)
+    is_clear = True
+    for run in (one for one in elsewhere if one.state_address not in places):
+        line = (
+            f"run {run.id} is not repaired, since this directory is not initialised for its state"
+        )
+        line += f". Run this in a checkout that is, such as {run.directory}"
+        is_meant = run.id in request.runs or not is_checkout or _is_below(run, here)
+        log.emit("error" if is_meant else "warning", "repair_left", line, **run.state_label)
+        is_clear &= not is_meant
+    for problem in _unreadable(store):
+        _complain(problem)
+        is_clear &= "all" not in request.runs
+    return list(places.values()), is_clear
+
+
+def _is_below(run: Run, here: str) -> bool:
+    return f"{run.directory}/".startswith(f"{here}/")
+
+
+def _check_names(store: Store, strays: Collection[str]) -> None:
+    for stray in sorted(strays):
+        if not (store.files and store.files.was_repaired(stray)):
+            problem = f"--repair: no run {stray!r} is recorded in {store.path}"
+            raise BadInput(f"{problem}; write it like an ID that tfinit status shows, or all")
+
+
+def _unreadable(store: Store) -> list[str]:
+    problems = []
+    for name in store.names():
+        try:
+            store.load(name)
+        except FileNotFoundError:
+            pass
+        except ValueError as error:
+            problems.append(f"the record {name} may block a retry, but {error}")
+    return problems
+
+
+def _complain(problem: str) -> None:
+    log.error("repair_left", problem)
+    tasks.post(ProblemFound(problem))

@@ -1,0 +1,150 @@
+"""The engine's commands that a repair needs, run in a real checkout."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from tfinit.backends import variables
+from tfinit.backends.access import Access
+from tfinit.backends.calling import HELPER, TAKES_NO_VARIABLES
+from tfinit.core.run import Run
+from tfinit.journal import plan
+from tfinit.repair import checkout
+from tfinit.repair.request import EngineOptions
+from tfinit.system import jobs, tasks
+from tfinit.system.files import scratch_off_loop
+from tfinit.system.jobs import Job, Result
+from tfinit.system.threads import off_loop
+
+WHOLE = 1 << 40  # as `Job.most_output`
+SHORTEST_SECRET = 4  # to hide a shorter value would garble every message
+_DROPPED = "TF_CLI_ARGS", "TF_LOG", "TF_TEMP_LOG"
+_SUMMARY = re.compile(r"(?m)^(?:.*\bERROR +|[│ ]*)((?:Error|Failed)\b.*)")
+_UNSET = re.compile(r'input variable\s+"(\w+)"\s+is\s+not\s+set')
+
+
+class Stuck(Exception):
+    """The repair of this state cannot go on. The text is for the user."""
+
+
+class Engine:
+    """``own`` has the checkout, and ``secrets`` are what its errors may not quote."""
+
+    def __init__(self, own: Run, access: Access, options: EngineOptions) -> None:
+        self._own, self._access, self._options = own, access, options
+        self.directory = own.directory or "."
+        self.is_writing = False
+        self.secrets = [one.text.partition("=")[2] for one in access.variables if not one.path]
+        self.secrets += [one for name, one in access.environ.items() if name.startswith("TF_VAR_")]
+        self._env = {
+            name: it for name, it in access.environ.items() if not name.startswith(_DROPPED)
+        }
+        self._env |= {"CHECKPOINT_DISABLE": "1", "TF_INPUT": "0"}
+        self._always_takes_variables = own.program == "tofu"
+        has_terragrunt = shutil.which("terragrunt", path=access.environ.get("PATH"))
+        self._unit = checkout.unit_of(self.directory) if has_terragrunt else None
+
+    async def write(self, verb: str, words: Sequence[str], locks: bool) -> Result:
+        """An engine that locks is left to finish if we die. Any other has to end with our claim."""
+        options = [f"-lock={str(locks).lower()}", *self._options.for_import * (verb == "import")]
+        with ExitStack() as cleanup:
+            # A pipe would lose its reader with us, and the engine would die with its lock held.
+            folder = cleanup.enter_context(await scratch_off_loop({"output": ""}))
+            output = cleanup.enter_context(open(os.path.join(folder, "output"), "a+b", buffering=0))
+
+            def adjust(job: Job) -> Job:
+                output.truncate(0)
+                env = {name: one for name, one in job.env.items() if name != HELPER or not locks}
+                job = job._replace(env=env, output=output.fileno())
+                return job._replace(dies_with_us=not locks, is_run=locks)
+
+            def said() -> str:
+                return os.pread(output.fileno(), jobs.MOST_OUTPUT, 0).decode(errors="replace")
+
+            self.is_writing = True
+            cleanup.callback(setattr, self, "is_writing", False)
+            result = await self._run(verb, [*options, *words], adjust, said)
+        # A probe of the lock that it took could be in the way of the next step.
+        await tasks.until(seconds=0)
+        await tasks.until(lambda: tasks.count("settle") <= 1)
+        return result
+
+    async def plan(self) -> tuple[plan.Plan, list[str]]:
+        """It writes nothing, so it needs no lock."""
+        with await scratch_off_loop({"plan": ""}) as folder:
+            file = os.path.join(folder, "plan")
+            result = await self._run(
+                "plan", ["-lock=false", f"-out={file}", *self._options.for_plan]
+            )
+            if result.code == 0:
+                result = await self._run("show", ["-json", file], _keeping_all)
+        if result.code != 0:
+            raise Stuck(f"could not plan: {self.complaint(result)}")
+        try:
+            return await off_loop(plan.parse, result.output)
+        except ValueError:
+            raise Stuck("could not plan: the engine's `show -json` was not understood") from None
+
+    async def decrypt(self, path: str) -> str | None:
+        """`state push` takes no encrypted file, so that is first read as a local state."""
+        backend = {"type": "local", "config": {"path": path, "workspace_dir": None}, "hash": 0}
+        files = {".terraform/terraform.tfstate": json.dumps({"version": 3, "backend": backend})}
+        files["~_override.tf.json"] = json.dumps(
+            {"terraform": {"backend": {"local": {"path": path}}}}
+        )
+        with await scratch_off_loop(files) as folder:
+            for name in os.listdir(self.directory):
+                if not name.startswith((".terraform", "terraform.tfstate")):
+                    os.symlink(os.path.join(self.directory, name), os.path.join(folder, name))
+
+            def adjust(job: Job) -> Job:
+                env = {**job.env, "TF_WORKSPACE": "default", "TF_DATA_DIR": ""}
+                return _keeping_all(job)._replace(env=env, directory=folder)
+
+            result = await self._run("state pull", [], adjust)
+        return result.output if result.code == 0 else None
+
+    def complaint(self, result: Result) -> str:
+        """Only the summary of its error, since the rest can quote the configuration."""
+        if result.code in (126, 127):
+            return f"{self._own.executable} could not be run"
+        if unset := _UNSET.search(result.output):
+            return f"the variable {unset[1]} is not set. Add the run's -var or -var-file after --"
+        found = _SUMMARY.search(result.output)
+        text = found[1].removeprefix("Error: ").strip() if found else f"exit code {result.code}"
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "...") if len(secret) >= SHORTEST_SECRET else text
+        return re.sub(r"(://)[^/\s]*@|(://[^?\s]*)\?\S*", r"\1\2", text)
+
+    async def _run(
+        self,
+        verb: str,
+        words: Sequence[str],
+        adjust: Callable[[Job], Job] = lambda job: job,
+        said: Callable[[], str] = str,
+    ) -> Result:
+        argv = [self._access.executable, *verb.split(), "-no-color", *words]
+        env, directory = self._env | {HELPER: str(os.getpid())}, self.directory
+        evaluates = verb in ("import", "plan")
+        if evaluates and self._unit:
+            # An init could lead to another state than the one that we have checked.
+            env |= {"TG_TF_PATH": argv[0], "TG_NO_AUTO_INIT": "true", "TG_NO_COLOR": "true"}
+            env |= {"TG_NON_INTERACTIVE": "true", "TG_TF_FORWARD_STDOUT": "true"}
+            argv, directory = ["terragrunt", "run", "--", *argv[1:]], self._unit
+        given = self._access.variables if evaluates or self._always_takes_variables else ()
+        with await scratch_off_loop(variables.files(given)) as folder:
+            # Other users can read a command line, and not an environment.
+            env[f"TF_CLI_ARGS_{verb.replace(' ', '_')}"] = variables.as_options(given, folder)
+            result = await jobs.run(adjust(Job(argv, env, directory)))
+        result = result._replace(output=result.output or said())
+        if given and not evaluates and result.code == 1 and TAKES_NO_VARIABLES in result.output:
+            self._always_takes_variables = False
+            return await self._run(verb, words, adjust, said)
+        return result
+
+
+def _keeping_all(job: Job) -> Job:
+    return job._replace(most_output=WHOLE)

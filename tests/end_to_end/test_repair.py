@@ -1,0 +1,473 @@
+"""`tfinit recover --repair`: from a killed apply to a clean plan."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import stat
+import threading
+
+import pytest
+
+from lab import backends, cluster, recovering, servers, wrappers
+from lab.repairing import (
+    AS_REAL,
+    KEY,
+    assert_converges,
+    begin_repair,
+    crash,
+    ids,
+    made,
+    printed,
+    repair,
+    replacing,
+    retry,
+    with_a_mix,
+)
+from lab.running import freeze, is_alive
+from lab.sites import APPLY, ENCRYPTION, MID_APPLY, TFINIT
+from lab.terminal import Terminal
+from lab.tools import tool
+from lab.waiting import until
+
+pytestmark = pytest.mark.timeout(240)
+SLOW = "time_sleep.slow"
+
+
+@pytest.fixture
+def mixed(make_site):
+    return with_a_mix(make_site()).init()
+
+
+@pytest.fixture
+def plain(make_site):
+    return make_site().with_defaults().init()
+
+
+@pytest.fixture
+def behind_proxy(make_site, make_backend, proxy, engine):
+    site = make_site(engine, make_backend("s3", via=proxy.url))
+    site.config["max_retries"] = 1
+    return with_a_mix(site)
+
+
+def records(site):
+    return site.root / ".local/state/tfinit"
+
+
+def is_upload(request):
+    return request.method == "PUT" and not request.path.endswith(".tflock")
+
+
+@pytest.mark.promise(2)
+@pytest.mark.parametrize("end", ["engine", "container", "stop"])
+def test_the_printed_command_leads_to_a_clean_plan(make_site, engine, end):
+    site = with_a_mix(make_site(engine)).init()
+    output = crash(site, *replacing(site), end=end)
+    value, before = printed(output, "random_id.name"), made(site)
+    code, refusal = retry(site)
+    command = re.search(r"apply refused.*`(tfinit [^`]* --repair \w+)` \(", refusal)[1]
+    running = site.start("sh", "-c", command, namespace=True)
+    assert (code, running.wait(), site.backend.lock()) == (125, 0, None)
+    said = running.output()
+    assert ("makes random_password.key anew" in said) == (end != "stop")
+    assert (value in said + refusal, made(site), ids(site)["name"]) == (False, before, value)
+    assert site.start("sh", "-c", command, namespace=True).wait() == 0
+    assert_converges(site)
+    assert ids(site)["name"] == value
+    assert [path for path in records(site).glob("[rw]*/*") if path.is_file()] == []
+
+
+@pytest.mark.only_from("pairs")
+@pytest.mark.parametrize("backend", sorted(set(backends.KINDS) - {*backends.NAMELESS, "s3"}))
+def test_so_it_does_on_other_backends(make_site, backend):
+    site = with_a_mix(make_site(backend=backend)).init()
+    crash(site, *replacing(site))
+    assert repair(site)[0] == 0
+    assert_converges(site, "-lock-timeout=30s")
+
+
+@pytest.mark.parametrize("backend", ["s3", "consul"])
+def test_from_a_fresh_checkout_in_a_workspace_after_a_saved_plan(make_site, engine, backend):
+    site = with_a_mix(make_site(engine, backend))
+    site.blocks["variable"] = {"size": {}}
+    site.resources["random_id"]["name"]["byte_length"] = "${var.size}"
+    site.init().run("workspace", "new", "blue")
+    site.backend.workspace, site.env["TF_VAR_size"] = "blue", "8"
+    site.run("plan", "-out=saved", *replacing(site))
+    del site.env["TF_VAR_size"]
+    crash(site, "saved")
+    shutil.rmtree(site.folder)
+    site.folder = site.root / "fresh"
+    site.folder.mkdir()
+    site.write()
+    code, output = repair(site)
+    assert (code, "not initialised for its state" in output) == (1, True)
+    before = site.init().backend.state()
+    code, output = repair(site)
+    assert (code, "the variable size is not set" in output) == (1, True)
+    assert site.backend.state() == before
+    (site.folder / "my values").write_bytes(b"\xef\xbb\xbfsize = 8\r\n")
+    assert repair(site, "--", "-auto-approve", "-var-file", "my values")[0] == 0
+    site.env["TF_WORKSPACE"] = "blue"
+    assert_converges(site, "-var=size=8", "-lock-timeout=30s")
+
+
+def test_the_runs_own_variable_files_need_no_typing(make_site):
+    site = with_a_mix(make_site())
+    site.blocks["variable"] = {"size": {}, "more": {}}
+    (site.folder / "prod.tfvars").write_text("size = 8")
+    site.env["TF_CLI_ARGS_apply"] = "-var more=1"
+    crash(site.init(), "-var-file=prod.tfvars")
+    assert repair(site)[0] == 0
+    assert "name" in ids(site)
+
+
+@pytest.mark.parametrize("place", ["unit", "above"])
+def test_a_unit_of_terragrunts_gets_its_inputs(make_site, engine, place):
+    site = with_a_mix(make_site(engine))
+    site.blocks["variable"] = {"size": {}}
+    site.resources["random_id"]["name"]["byte_length"] = "${var.size}"
+    site.write()
+    command, unit = wrappers.terragrunt(site), site.root / "unit"
+    with open(unit / "terragrunt.hcl", "a") as file:
+        file.write("inputs = { size = 8 }\n")
+    site.env |= {"TG_TF_PATH": engine, "PATH": f"{site.env['PATH']}:{tool('terragrunt').parent}"}
+    del site.env["TG_WORKING_DIR"]
+    crash(site, command=command, cwd=unit)
+    if place == "above":  # as in a new checkout
+        shutil.rmtree(unit / ".terragrunt-cache")
+        assert site.start(command[0], "init", cwd=unit).wait() == 0
+    assert repair(site, cwd=unit if place == "unit" else site.root)[0] == 0
+    before, last = made(site), site.start(TFINIT, *command, cwd=unit, namespace=True)
+    assert (last.wait(), made(site)) == (0, before)
+
+
+@pytest.mark.only_from("pairs")
+def test_with_leases_a_new_pod_is_given_the_value_that_no_lease_may_hold(make_site, server):
+    namespace = cluster.Namespace(server(servers.Kubernetes), ("tfinit-records", "tfinit-proof"))
+    site = with_a_mix(make_site())
+    site.resources["random_id"]["name"]["prefix"] = None
+    old = cluster.Pod(namespace, site.init())
+    running = old.apply().wait_for(MID_APPLY)
+    until(lambda: SLOW in namespace.note("tfinit/journal"))
+    namespace.on_record("lock_id")
+    recovering.kill_container(running)
+    value = printed(running.output(), "random_id.name")
+    assert value not in json.dumps(namespace.leases())
+    site.resources["time_sleep"]["slow"]["create_duration"] = "0s"
+    site.write()
+    old.show_terminated()
+    new, before = cluster.Pod(namespace, site, "next"), made(site)
+    asked = "recover", "--repair=all", f"--found=random_id.name={value}"
+    repairing = new.tfinit(*asked)
+    assert (repairing.wait(), value in repairing.output()) == (0, False)
+    assert (namespace.leases(), namespace.leases("warning"), site.backend.lock()) == ([], [], None)
+    assert (retry(site)[0], made(site), ids(site)["name"]) == (0, before, value)
+
+
+def test_a_dry_run_prints_the_steps_and_changes_nothing(mixed):
+    crash(mixed, *replacing(mixed))
+
+    def everything():
+        files = {path: path.read_bytes() for path in records(mixed).rglob("*") if path.is_file()}
+        return mixed.backend.state(), mixed.backend.lock(), files
+
+    before, (code, output) = everything(), repair(mixed, "--dry-run")
+    assert (code, everything()) == (1, before)
+    assert "would drop terraform_data.renewed" in output
+    assert "would import random_id.name\n" in output
+    assert f"would import terraform_data.named[{json.dumps(KEY)}] [id=" in output
+
+
+def test_the_backup_is_private_and_is_the_state_as_it_was(mixed):
+    crash(mixed, *replacing(mixed))
+    before = json.loads(mixed.backend.state())
+    (path,) = re.findall(r"backed the state up to (\S+)", repair(mixed)[1])
+    with open(path) as file:
+        assert json.load(file)["resources"] == before["resources"]
+    assert stat.S_IMODE((records(mixed) / "backups" / path).stat().st_mode) == 0o600
+
+
+def test_an_old_object_that_still_exists_is_left_for_the_next_apply_to_destroy(make_site, engine):
+    site = make_site(engine, seconds=0).with_defaults()
+    site.resources["time_sleep"]["slow"]["lifecycle"] = {"create_before_destroy": True}
+    site.init().run(*APPLY)
+    old = ids(site)["slow"]
+    site.resources["time_sleep"]["slow"]["create_duration"] = "300s"
+    site.write()
+    crash(site, f"-replace={SLOW}")
+    code, output = repair(site, f"--found={SLOW}={old}", patch=AS_REAL)
+    assert (code, "which is the object to be replaced" in output) == (1, True)
+    code, output = repair(site, f"--found={SLOW}=0s,", patch=AS_REAL)
+    assert (code, f"the old object of {SLOW}\n" in output) == (0, True)
+    assert "0 added, 0 changed, 1 destroyed" in retry(site)[1]
+
+
+# What only a person knows
+
+
+def test_a_script_is_told_what_is_left_and_a_second_call_goes_on(mixed):
+    mixed.resources["time_sleep"]["quick"] = {"create_duration": "0s"}
+    mixed.resources["time_sleep"]["slow"]["depends_on"] += ["time_sleep.quick"]
+    mixed.write()
+    crash(mixed)
+    lock, (code, output) = mixed.backend.lock(), repair(mixed, "--log-format=json", patch=AS_REAL)
+    lines = [json.loads(line) for line in output.splitlines()]
+    asked = {one["address"]: one["event"] for one in lines if one["code"] == "repair_question"}
+    assert (code, set(asked)) == (1, {SLOW, "time_sleep.quick"})
+    assert re.search(r"a new time_sleep .* from 20\d\d-.*Z", asked[SLOW])
+    assert "`import` failed" in asked["time_sleep.quick"]
+    assert re.search(r"--repair \w+`$", lines[-1]["event"])
+    assert ("named" in ids(mixed), mixed.backend.lock(), retry(mixed)[0]) == (True, lock, 125)
+
+
+def test_answers_are_kept_and_a_wrong_one_can_be_taken_back(make_site):
+    site = make_site().with_defaults()
+    slow = site.resources.pop("time_sleep")["slow"] | {"depends_on": []}
+    site.resources = {"time_sleep": {"slow": slow, "other": slow | {"triggers": {"a": "b"}}}}
+    crash(site.init())
+    other = "time_sleep.other"
+    site.resources["time_sleep"]["other"]["create_duration"] = "0s"
+    site.write()
+
+    def answer(*arguments):
+        return repair(site, *arguments, patch=AS_REAL)
+
+    code, output = answer(f"--found={SLOW}=nonsense")
+    assert (code, "`import` failed" in output, ids(site)) == (1, True, {})
+    code, output = answer(f"--found={SLOW}= '0s,' ", f"--found={other}=0s,")
+    assert (code, f"{other} would be destroyed" in output, "triggers" in output) == (1, True, True)
+    assert (answer()[0], retry(site)[0]) == (1, 125)
+    assert (answer(f"--absent={other}")[0], list(ids(site))) == (0, ["slow"])
+    assert "1 added, 0 changed, 0 destroyed" in retry(site)[1]
+
+
+def test_an_object_whose_provisioner_never_ran_is_replaced_with_a_warning(plain):
+    plain.resources["time_sleep"]["slow"]["provisioner"] = {"local-exec": {"command": "touch ran"}}
+    plain.write()
+    crash(plain)
+    code, output = repair(plain, f"--found={SLOW}=0s,", patch=AS_REAL)
+    assert (code, f"replaces {SLOW}, which is tainted" in output) == (0, True)
+    assert (retry(plain)[0], (plain.folder / "ran").exists()) == (0, True)
+
+
+def test_without_a_journal_it_asks_about_all_that_is_still_to_be_made(plain):
+    plain.supervise(options=["--no-shield"]).identified().engine.kill()
+    plain.started[-1].wait()
+    code, output = repair(plain, patch=AS_REAL)
+    assert (code, output.count("may have been created"), "not whole" in output) == (1, 1, True)
+    assert (repair(plain, "--absent=all", patch=AS_REAL)[0], plain.backend.lock()) == (0, None)
+
+
+def test_at_a_terminal_it_asks(plain):
+    del plain.resources["time_static"], plain.resources["time_sleep"]["slow"]["depends_on"]
+    plain.write()
+    crash(plain)
+    (plain.root / "t.py").write_text(f"{AS_REAL}\nfrom tfinit.__main__ import main\nmain()")
+    line = f'python {plain.root}/t.py recover --repair all; echo "code $?"'
+    with contextlib.closing(Terminal(plain)) as terminal:
+        terminal.enter(line).wait_for("Type its ID")
+        terminal.enter("").wait_for("code 1")
+        terminal.enter(line).wait_for("Type its ID", 2)
+        terminal.press("\x03").wait_for("code 1", 2)
+        terminal.enter(line).wait_for("Type its ID", 3)
+        terminal.enter("wrong").wait_for("Type its ID", 4)
+        terminal.enter("0s,").wait_for("code 0")
+    assert (list(ids(plain)), plain.backend.lock()) == (["slow"], None)
+
+
+BAD = {
+    "--found=x": "needs an address and an ID",
+    "--found=aws_vpc.typo=vpc-1": "the run was not making aws_vpc.typo",
+    f"--absent={SLOW} --found={SLOW}=1": "both --found and --absent",
+    "--repair=0badc0de": "no run '0badc0de'",
+    "--accept=all": "use one of them",
+    "-- -lock=true": "cannot use -lock",
+    "-- -var-file=none": "cannot read none",
+    "-- -var a secret": "only the engine's options",
+}
+
+
+def test_bad_input_is_named_and_changes_nothing(mixed):
+    crash(mixed)
+    before = mixed.backend.state(), mixed.backend.lock()
+    for typed, complaint in BAD.items():
+        code, output = repair(mixed, *typed.split())
+        assert (code, complaint in output, "secret" in output) == (125, True, False), output
+    assert (mixed.backend.state(), mixed.backend.lock()) == before
+
+
+# Uploads that fail
+
+
+def fail_to_upload(site, proxy, unlocks=True, interrupt=False):
+    waits = {"local-exec": {"command": "until test -e go; do sleep 0.05; done"}}
+    site.resources["time_sleep"]["slow"] |= {"create_duration": "0s", "provisioner": waits}
+    running = site.supervise(site.name, *APPLY, *replacing(site.init()), options=[])
+    engine = running.wait_for("slow: Provisioning").identified().engine
+    (record,) = records(site).glob("runs/*.json")
+    until(lambda: json.loads(record.read_text())["run"]["id_proof"] == "firm")
+    refused = ["PUT"] if unlocks else ["PUT", "DELETE"]
+    proxy.fault = lambda request: request.method in refused and is_alive(engine) and 403
+    if interrupt:
+        running.signal().wait()
+    (site.folder / "go").touch()
+    running.wait()
+    (site.folder / "errored.tfstate").unlink()
+    (copy,) = records(site).glob("rescued/*")
+    return copy
+
+
+@pytest.mark.parametrize("unlocks", [True, False])
+def test_a_failed_upload_is_pushed_with_its_password(behind_proxy, proxy, unlocks):
+    site, copy = behind_proxy, fail_to_upload(behind_proxy, proxy, unlocks)
+    (password,) = set(re.findall(r'"result": ?"(\w{20})"', copy.read_text()))
+    code, output = repair(site)
+    assert (code, "import" in output, password in output, copy.exists()) == (0, False, False, False)
+    assert_converges(site)
+    assert password.encode() in site.backend.state()
+
+
+@pytest.mark.parametrize("engine", ["tofu"])
+def test_so_is_an_encrypted_one_and_nothing_is_left_in_the_clear(behind_proxy, proxy):
+    site = behind_proxy
+    site.terraform["encryption"] = ENCRYPTION
+    fail_to_upload(site, proxy)
+    assert repair(site)[0] == 0
+    assert_converges(site)
+    files = [path for path in site.root.rglob("*.tfstate*") if path.is_file()]
+    assert [path for path in files if b"bcrypt_hash" in path.read_bytes()] == []
+
+
+@pytest.mark.promise(3)
+@pytest.mark.parametrize("serial_is_known", [True, False])
+def test_a_state_that_has_changed_since_is_not_written_over(behind_proxy, proxy, serial_is_known):
+    """The interrupt makes a second upload fail, so the copy's serial is two ahead."""
+    site, copy = behind_proxy, fail_to_upload(behind_proxy, proxy, interrupt=True)
+    (warning,) = records(site).glob("warnings/*.json")
+    if not serial_is_known:
+        warning.write_text(re.sub(r'"serial": \d+', '"serial": null', warning.read_text()))
+    site.run("import", SLOW, "0s,")
+    before = site.backend.state()
+    assert json.loads(before)["serial"] < json.loads(copy.read_text())["serial"]
+    code, output = repair(site)
+    assert (code, "has changed since the run" in output) == (1, True)
+    assert (site.backend.state(), copy.exists()) == (before, True)
+
+
+# Others, and its own death
+
+
+@pytest.mark.promise(1)
+def test_it_does_not_work_while_the_run_may_be_alive(mixed):
+    running = mixed.supervise(mixed.name, *APPLY, options=[]).wait_for(MID_APPLY).identified()
+    freeze(running.main)
+    freeze(running.engine)
+    before = mixed.backend.state(), mixed.backend.lock()
+    code, output = repair(mixed)
+    assert (code, "may be alive" in output) == (1, True)
+    copy = shutil.copytree(records(mixed), mixed.root / "copy")
+    code, output = repair(mixed, f"--state-dir={copy}")
+    assert (code, "cannot go on" in output) == (1, True)
+    assert (mixed.backend.state(), mixed.backend.lock()) == before
+
+
+def test_nor_under_a_lock_that_has_passed_to_somebody_else(mixed):
+    crash(mixed)
+    mixed.run("force-unlock", "-force", mixed.backend.lock())
+    mixed.resources["time_sleep"]["slow"] = {"create_duration": "300s"}
+    mixed.write()
+    mixed.twin(f"-target={SLOW}").wait_for(MID_APPLY)
+    before = mixed.backend.state(), mixed.backend.lock()
+    code, output = repair(mixed)
+    assert (code, "state lock" in output) == (1, True)
+    assert (mixed.backend.state(), mixed.backend.lock()) == before
+
+
+def test_another_states_block_is_named_and_holds_nothing_up(mixed, make_site):
+    crash(mixed)
+    other = make_site().with_defaults().init()
+    other.env["HOME"] = mixed.env["HOME"]
+    code, output = repair(other)
+    run = re.search(r"run (\w+) is not repaired", output)[1]
+    assert (code, repair(other, run=run)[0], bool(mixed.backend.lock())) == (0, 1, True)
+
+
+class Gate:
+    """Holds the upload with that number, until it is opened."""
+
+    def __init__(self, proxy, number, status=None):
+        self.reached, self.opened = threading.Event(), threading.Event()
+        self._left, self._status, proxy.fault = number, status, self._fault
+
+    def _fault(self, request):
+        self._left -= is_upload(request)
+        if is_upload(request) and self._left == 0:
+            self.reached.set()
+            self.opened.wait(120)
+            return self._status
+
+
+@pytest.mark.parametrize("has_lock", [True, False])
+def test_of_two_at_once_only_one_writes_and_no_retry_gets_in(behind_proxy, proxy, has_lock):
+    site = behind_proxy.init()
+    crash(site, *replacing(site))
+    if not has_lock:
+        assert site.start(TFINIT, "status").wait() == 0
+        site.run("force-unlock", "-force", site.backend.lock())
+    gate = Gate(proxy, 2)
+    first = begin_repair(site)
+    assert gate.reached.wait(90)
+    second = begin_repair(site).wait_for("waiting")
+    gate.opened.set()
+    assert (first.wait(), second.wait(), "going to" in second.output()) == (0, 0, False)
+    assert_converges(site)
+
+
+@pytest.mark.promise(5)
+@pytest.mark.parametrize("status", [None, 403], ids=["written", "lost"])
+def test_it_can_be_killed_at_each_write_and_run_again(behind_proxy, proxy, status):
+    site = behind_proxy.init()
+    site.run("plan", "-out=saved", *replacing(site))
+    crash(site, "saved")
+    lock, kills = site.backend.lock(), 0
+    while True:
+        gate, serial = Gate(proxy, 1 if status is None else 2, status), site.backend.state()
+        running = begin_repair(site)
+        until(lambda: gate.reached.is_set() or running.popen.poll() is not None, timeout=90)  # noqa: B023
+        if not gate.reached.is_set():
+            break
+        recovering.kill_container(running)
+        gate.opened.set()
+        until(lambda: site.backend.state() != serial)  # noqa: B023
+        kills += 1
+        assert site.backend.lock() == lock
+    assert (running.wait(), kills >= 5) == (0, True)
+    assert_converges(site)
+
+
+def test_a_state_that_no_plan_has_checked_is_still_refused(plain):
+    del plain.resources["time_static"], plain.resources["time_sleep"]["slow"]["depends_on"]
+    plain.write()
+    crash(plain)
+    patch = "from tfinit.repair import telling\ntelling.of_plan = lambda *_: os._exit(9)"
+    assert (repair(plain, f"--found={SLOW}=0s,", patch=patch)[0], list(ids(plain))) == (9, ["slow"])
+    code, output = retry(plain)
+    assert (code, "has not been finished" in output) == (125, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["KILL", "TERM"])
+def test_a_step_that_locks_is_left_to_finish(behind_proxy, proxy, number):
+    site = behind_proxy.init()
+    crash(site)
+    site.run("force-unlock", "-force", site.backend.lock())
+    gate = Gate(proxy, 2)
+    running = begin_repair(site, namespace=False)
+    assert gate.reached.wait(90)
+    running.signal(number)
+    gate.opened.set()
+    assert running.wait() != 0
+    assert repair(site, namespace=False)[0] == 0
+    assert_converges(site)
