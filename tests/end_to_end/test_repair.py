@@ -444,6 +444,7 @@ def test_it_can_be_killed_at_each_write_and_run_again(behind_proxy, proxy, statu
         until(lambda: site.backend.state() != serial)  # noqa: B023
         kills += 1
         assert site.backend.lock() == lock
+    gate.opened.set()
     assert (running.wait(), kills >= 5) == (0, True)
     assert_converges(site)
 

@@ -31,7 +31,7 @@ class Repair(NamedTuple):
     pushed: bool = False  # once the run has nothing `unsaved`, that is in the backend
     has_mended: bool = False  # it has changed the state in another way, so a plan is due
     absent: tuple[str, ...] = ()  # a person has said that these addresses have no new object
-    found: tuple[str, ...] = ()  # a person has given the IDs for these
+    found: dict[str, str] = {}  # a person has given the IDs for these, of which this has checksums
     imported: tuple[str, ...] = ()  # the state may have these under other IDs than were printed
     is_done: bool = False
 

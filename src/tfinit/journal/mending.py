@@ -4,6 +4,7 @@
 needs nothing but its run's record to go on.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
@@ -59,6 +60,18 @@ def values_in(journal: Journal | None) -> list[str]:
     """The IDs that no log may have."""
     steps = (one for one in (journal or Journal()).steps if not _may_show(one.address))
     return [value for step in steps for value in (step.id, step.old_id) if value]
+
+
+def mark_of(at: str, given: str) -> str:
+    """Tells an answer that is repeated from a new one, where the state has the ID in another form.
+
+    It is short, and a random value has none, since a record is no place for a secret.
+    """
+    return (
+        ""
+        if imports.names_others(split(at).type)
+        else f"{zlib.crc32(ascii(given).encode()) >> 12:x}"
+    )
 
 
 def has_blind_spot(run: Run, journal: Journal | None) -> bool:
@@ -134,7 +147,9 @@ class _Surveyor:
         at, kind = step.address, split(step.address).type
         saved, given = self._objects.get(split(at)), self._scene.found.get(at)
         if saved and at in self._repair.found:
-            if at not in self._repair.absent and (not given or given == saved.id):
+            mark = given and mark_of(at, given)
+            is_same = not given or given == saved.id or (mark and self._repair.found[at] == mark)
+            if is_same and at not in self._repair.absent:
                 return self._check_found(step)
             self._drop(at, "since you have taken its ID back")
         elif at in self._repair.absent:
@@ -234,7 +249,7 @@ class _Surveyor:
 
     def _drop_doubles(self, others: list[str]) -> None:
         """To destroy an object at one of its addresses would destroy it at both."""
-        for at in self._repair.found + self._repair.imported:
+        for at in (*self._repair.found, *self._repair.imported):
             old = self._objects.get(split(aside := imports.aside_of(at, self._run)))
             new = self._objects.get(split(at))
             others += [aside] * bool(old and new and old.id and old.id == new.id)

@@ -33,6 +33,11 @@ def recover_command(store: str, option: str, *run_ids: str) -> str:
     return shlex.join([*command, option, ",".join(run_ids)])
 
 
+def repair_command(verdict: Verdict) -> str | None:
+    store = verdict.state_dir if verdict.risk.blocks_retry else None
+    return store and recover_command(store, "--repair", verdict.run.id)
+
+
 def next_step(store: str, runs: Sequence[Run]) -> str:
     """For runs that block a retry."""
     ids = [run.id for run in runs]

@@ -11,6 +11,7 @@ from tfinit.core import limits
 from tfinit.core.holder import Holder
 from tfinit.core.untracked import KINDS, Untracked
 from tfinit.core.verdict import Verdict, from_anywhere
+from tfinit.outputs.messages import repair_command
 from tfinit.outputs.wording import words
 from tfinit.system.files import replacing
 from tfinit.system.posix import is_ready
@@ -32,6 +33,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "holder": lock.holder and holder_as_json(lock.holder),
         "unsaved_state": run.unsaved,
         "restore_command": from_anywhere(run, verdict.restore),
+        "repair_command": repair_command(verdict),
         "untracked": untracked_as_json(run.untracked),
         **{name: getattr(run, name) for name in as_they_are.split()},
         "backend": run.backend and run.backend.type,

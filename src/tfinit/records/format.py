@@ -100,7 +100,11 @@ _UNTRACKED = _table(
     ("compared complete were_absent has_blocks", _SWITCH),
     ("omitted", _whole(0, 2**31)),
 )
-_REPAIR = _table(("pushed has_mended is_done", _SWITCH), ("absent found imported", _each(_ADDRESS)))
+_REPAIR = _table(
+    ("pushed has_mended is_done", _SWITCH),
+    ("absent imported", _each(_ADDRESS)),
+    ("found", lambda given: {_ADDRESS(at): _TEXT(mark) for at, mark in given.items()}),
+)
 _RUN = _table(
     ("pid", _PID),
     ("born", _TICKS),

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from tfinit.backends import variables
 from tfinit.backends.access import Access
 from tfinit.backends.calling import HELPER, TAKES_NO_VARIABLES
+from tfinit.core import limits
 from tfinit.core.run import Run
 from tfinit.journal import plan
 from tfinit.repair import checkout
@@ -76,9 +78,14 @@ class Engine:
         """It writes nothing, so it needs no lock."""
         with await scratch_off_loop({"plan": ""}) as folder:
             file = os.path.join(folder, "plan")
-            result = await self._run(
-                "plan", ["-lock=false", f"-out={file}", *self._options.for_plan]
+            options, began = (
+                ["-lock=false", f"-out={file}", *self._options.for_plan],
+                time.monotonic(),
             )
+            # In a workspace, Consul is locked even for a reading, and not just after a release.
+            while "failed to lock state in" in (result := await self._run("plan", options)).output:
+                if time.monotonic() > began + limits.OUTAGE or not await tasks.pause(limits.PROBE):
+                    break
             if result.code == 0:
                 result = await self._run("show", ["-json", file], _keeping_all)
         if result.code != 0:
@@ -138,7 +145,7 @@ class Engine:
         with await scratch_off_loop(variables.files(given)) as folder:
             # Other users can read a command line, and not an environment.
             env[f"TF_CLI_ARGS_{verb.replace(' ', '_')}"] = variables.as_options(given, folder)
-            result = await jobs.run(adjust(Job(argv, env, directory)))
+            result = await jobs.run(adjust(Job(argv, env, directory, dies_with_us=True)))
         result = result._replace(output=result.output or said())
         if given and not evaluates and result.code == 1 and TAKES_NO_VARIABLES in result.output:
             self._always_takes_variables = False

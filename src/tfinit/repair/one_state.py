@@ -62,7 +62,7 @@ class StateRepair:
         await self._recover()
         with ExitStack() as claims:
             await self._see_through(tasks.start(self._work(claims), "service"))
-        await tasks.until(lambda: not tasks.count("record"), limits.OUTAGE)  # the claims are back
+        await _claims_are_back()
         if self._taken_on and not self._errand.dry_run and self._errand.stop.began is None:
             await self._recover()
         left = [record.run for record in (await self._of_our_state()).values()]
@@ -70,9 +70,8 @@ class StateRepair:
         if isinstance(self._failure, Stuck | OSError):
             line = f"the repair cannot go on: {self._failure}"
             if ids := [run.id for run in left if self._request.names(run.id)]:
-                line += (
-                    f". Then run `{messages.recover_command(self._store.path, '--repair', *ids)}`"
-                )
+                again = messages.recover_command(self._store.path, "--repair", *ids)
+                line += f". To go on from here, run `{again}`"
             log.error("repair_left", line, state_address=self._own.state_address)
             tasks.post(ProblemFound(line))
         elif self._failure:
@@ -81,6 +80,7 @@ class StateRepair:
 
     async def _recover(self) -> None:
         await Recovery(self._errand._replace(spoken_of=set(), unspoken=self._verdicts)).run()
+        await _claims_are_back()
 
     async def _see_through(self, work: tasks.Task) -> None:
         """A stop ends it at once, except that an engine which writes is given time to finish."""
@@ -100,7 +100,7 @@ class StateRepair:
         if not work.done:
             work.cancel()
             was = "it was stopped" if self._errand.stop.began else "its claim on the run has lapsed"
-            self._failure = Stuck(f"{was}. A second call goes on from here")
+            self._failure = Stuck(was)
 
     async def _work(self, claims: ExitStack) -> None:
         try:
@@ -230,3 +230,8 @@ class StateRepair:
         if is_clear and not (self._taken_on or self._failure):
             log.info("repaired", "nothing to repair", state_address=self._own.state_address)
         return is_clear
+
+
+async def _claims_are_back() -> None:
+    """They are given up in the background, and we are about to need them again."""
+    await tasks.until(lambda: not tasks.count("record"), limits.DISK_HANG)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tfinit import backends
 from tfinit.backends.access import Access
@@ -21,7 +22,7 @@ from tfinit.repair.engine import WHOLE, Engine, Stuck
 from tfinit.repair.patient import Patient
 from tfinit.repair.request import Request, plain_id
 from tfinit.system import log
-from tfinit.system.files import read_small, scratch_off_loop
+from tfinit.system.files import scratch_off_loop
 from tfinit.system.jobs import Job, Result
 from tfinit.system.threads import off_loop
 
@@ -208,7 +209,7 @@ class Steps:
             log.warning("repair_warning", f"{line}. Going by the journal", **run.state_label)
             patient.observed.note(unsaved=None, unsearched=True)
             return await patient.note(pushed=False)
-        text = (await off_loop(read_small, path, WHOLE)).decode(errors="replace")
+        text = await off_loop(Path(path).read_text, "utf-8", "replace")
         if '"encrypted_data"' in text and not _parsed(text):
             text = _document(await self.engine.decrypt(path) or "")
         other_way = f"To have the journal used in its place, move {path} away"
@@ -238,18 +239,18 @@ class Steps:
         return result is not None
 
     async def _take(self, patient: Patient, command: Command) -> None:
-        at, before = (
-            command.address,
-            {"found": patient.repair.found, "imported": patient.repair.imported},
-        )
+        at, repair = command.address, patient.repair
         if command in self._taken:
             self._refused[at] = "the state does not show it", len(self._taken)
             return
-        notes = {
-            name: (*(one for one in listed if one != at), *[at] * (name == command.note))
-            for name, listed in before.items()
-            if command.verb == "import"
-        }
+        notes: dict[str, object] = {}
+        if command.verb == "import":
+            found = {other: mark for other, mark in repair.found.items() if other != at}
+            found |= (
+                {at: mending.mark_of(at, self._scene.found[at])} if command.note == "found" else {}
+            )
+            imported = dict.fromkeys([*repair.imported, *[at] * (command.note == "imported")])
+            notes = {"found": found, "imported": tuple(imported)}
         if not (result := await self._write(patient, command, has_mended=True, **notes)):
             return
         if not result.code:
@@ -259,7 +260,7 @@ class Steps:
         if _NOT_WRITTEN.search(why) or result.code != 1:
             hint = "; `tfinit status --lock` says who holds it" * ("acquiring" in why)
             raise Stuck(f"could not {command.what}: {why}{hint}")
-        await patient.note(**before)
+        await patient.note(found=repair.found, imported=repair.imported)
         log.warning("repair_step", f"`{command.verb}` failed for {at}: {why}", address=at)
         self._refused[at] = why, len(self._taken)
 
