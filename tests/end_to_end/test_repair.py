@@ -42,7 +42,13 @@ def mixed(make_site):
 
 @pytest.fixture
 def plain(make_site):
-    return make_site().with_defaults().init()
+    return importable(make_site()).init()
+
+
+def importable(site):
+    """Without this, a plan replaces a `time_sleep` that was imported."""
+    site.resources["time_sleep"]["slow"]["triggers"] = {}
+    return site.with_defaults()
 
 
 @pytest.fixture
@@ -181,17 +187,37 @@ def test_a_dry_run_prints_the_steps_and_changes_nothing(mixed):
     assert f"would import terraform_data.named[{json.dumps(KEY)}] [id=" in output
 
 
-def test_the_backup_is_private_and_is_the_state_as_it_was(mixed):
+@pytest.mark.parametrize("backend", ["s3", "local"])
+def test_the_backup_is_private_and_is_the_state_as_it_was(make_site, backend):
+    mixed = with_a_mix(make_site(backend=backend)).init()
     crash(mixed, *replacing(mixed))
-    before = json.loads(mixed.backend.state())
+    before = json.loads(mixed.run("state", "pull"))
     (path,) = re.findall(r"backed the state up to (\S+)", repair(mixed)[1])
     with open(path) as file:
         assert json.load(file)["resources"] == before["resources"]
     assert stat.S_IMODE((records(mixed) / "backups" / path).stat().st_mode) == 0o600
 
 
+@pytest.mark.parametrize("backend", ["s3", "local"])
+def test_a_state_that_a_variable_encrypts_is_mended_with_no_copy_in_the_clear(make_site, backend):
+    site, given = with_a_mix(make_site("tofu", backend)), "-var=phrase=a long enough passphrase"
+    key = {"pbkdf2": {"key": {"passphrase": "${var.phrase}", "iterations": 200000}}}
+    site.terraform["encryption"] = ENCRYPTION | {"key_provider": key}
+    site.blocks["variable"] = {"phrase": {}}
+    site.init(given).run(*APPLY, given, "-target=terraform_data.renewed")
+    crash(site, given)
+    code, output = repair(site, "--", given)
+    assert (code, "passphrase" in output, list(records(site).glob("backups/*.tfstate"))) == (
+        0,
+        False,
+        [],
+    )
+    before = made(site)
+    assert (retry(site, given)[0], made(site)) == (0, before)
+
+
 def test_an_old_object_that_still_exists_is_left_for_the_next_apply_to_destroy(make_site, engine):
-    site = make_site(engine, seconds=0).with_defaults()
+    site = importable(make_site(engine, seconds=0))
     site.resources["time_sleep"]["slow"]["lifecycle"] = {"create_before_destroy": True}
     site.init().run(*APPLY)
     old = ids(site)["slow"]
@@ -224,7 +250,7 @@ def test_a_script_is_told_what_is_left_and_a_second_call_goes_on(mixed):
 
 
 def test_answers_are_kept_and_a_wrong_one_can_be_taken_back(make_site):
-    site = make_site().with_defaults()
+    site = importable(make_site())
     slow = site.resources.pop("time_sleep")["slow"] | {"depends_on": []}
     site.resources = {"time_sleep": {"slow": slow, "other": slow | {"triggers": {"a": "b"}}}}
     crash(site.init())
@@ -444,7 +470,7 @@ def test_it_can_be_killed_at_each_write_and_run_again(behind_proxy, proxy, statu
         until(lambda: site.backend.state() != serial)  # noqa: B023
         kills += 1
         assert site.backend.lock() == lock
-    gate.opened.set()
+    proxy.fault = lambda request: None
     assert (running.wait(), kills >= 5) == (0, True)
     assert_converges(site)
 

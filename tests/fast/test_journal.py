@@ -16,7 +16,7 @@ from tfinit.core.untracked import Created, InFlight, Replaced, Untracked
 from tfinit.core.verdict import LockStatus, Verdict
 from tfinit.journal import entries as on_disk
 from tfinit.journal.advice import Advice
-from tfinit.journal.compare import Ending, compare
+from tfinit.journal.compare import Ending, compare, untracked_of
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.progress import Progress
 from tfinit.journal.statefile import Parser, Saved, Snapshot
@@ -111,12 +111,26 @@ def test_an_id_that_may_be_forged_is_dropped_and_its_resource_named(text):
 
 @pytest.mark.parametrize(
     ("kind", "value"),
-    [("random_string", "abc"), ("aws_appsync_api_key", "abc"), ("a_b", "https://me:abc@host")],
+    [
+        ("random_bytes", "abc"),
+        ("random_password", "abc"),
+        ("aws_appsync_api_key", "abc"),
+        ("a_b", "https://me:abc@host"),
+    ],
 )
 def test_no_secret_id_is_kept(kind, value):
     lines = "Refreshing state...", "Destroying...", "Creating...", "Creation complete after 0s"
     journal = read(*(f"{kind}.x: {line} [id={value}]\n" for line in lines))
     assert (len(journal.steps), "abc" in str(journal)) == (2, False)
+
+
+@pytest.mark.parametrize("kind", ["random_string", "random_id", "random_pet"])
+def test_a_random_value_is_in_the_journal_and_nowhere_else(kind):
+    lines = "Refreshing state...", "Destroying...", "Creating...", "Creation complete after 0s"
+    journal = read(*(f"{kind}.x: {line} [id=abc{len(line)}]\n" for line in lines))
+    run, other = Run(1, 1, "tofu", "apply", 1), {address.split(f"{kind}.x"): Saved("z")}
+    shown = [journal.without_values(), *(untracked_of(run, journal, it) for it in ({}, other))]
+    assert ("abc" in str(journal), "abc" in str(shown)) == (True, False)
 
 
 REFRESH, DESTROY = "a_b.c: Refreshing state... [id=old]\n", "a_b.c: Destroying... [id=old]\n"
@@ -244,7 +258,9 @@ def test_a_state_is_read_alike_however_it_is_cut_and_laid_out(size, indent, text
     document = {"version": 4, "serial": 1234, "outputs": {"x": text}, "resources": resources}
     whole = json.dumps(document, indent=indent, sort_keys=sort, ensure_ascii=False)
     found = {address.Instance("", "a_b", "c", text): Saved("é", True)}
-    assert parse(f"Warning: {{\n\n{whole}\nWarning", size) == Snapshot(found, 1234)
+    assert parse(f"Warning: {{\n\n{whole}\nWarning", size) == Snapshot(
+        found, 1234, frozenset(found)
+    )
     assert parse(whole[:-1], size) is None
 
 
@@ -276,4 +292,6 @@ def test_commands_pass_a_kept_lock_or_follow_its_release(guards_writes):
     run = Run(1, 1, "tofu", "apply", 1, backend=backend, unlocked=False)
     text = Advice(run, Untracked((Created("a_b.c", "1"),))).file()
     assert ("-lock=false" not in text, "release it first" in text) == (guards_writes,) * 2
-    assert messages.next_step("dir", [run]).startswith("First run" if guards_writes else "Mend")
+    step = messages.next_step("dir", [run])
+    assert ("first release the lock" in step) == guards_writes
+    assert step.endswith(f"`tfinit recover --state-dir dir --repair {run.id}`")

@@ -56,6 +56,10 @@ class ConsulClient(DirectClient):
         path = _path(self.access.get("path"), self.run.workspace)
         return self.access._replace(config={**self.access.config, "path": path}), "default"
 
+    async def _look_for_state(self) -> ProbeResult | None:
+        """Its own path has no list of workspaces, and a reading there creates nothing."""
+        return await super()._look_for_state() if self._in_place else None
+
     def _probe(self) -> ProbeResult:
         path = _path(self.access.get("path"), self.run.workspace).strip("/")
         # A list has the description too, but silently omits what the token may not read.

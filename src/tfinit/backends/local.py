@@ -1,5 +1,6 @@
 """local, whose lock ends with the engine."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,3 +33,14 @@ class Local(Kind):
 
     def address(self, workspace: str, directory: str) -> str:
         return "file://" + os.path.normpath(self.path(workspace, directory))
+
+
+def in_place_of_backend(path: str) -> dict[str, str]:
+    """With these files added, a configuration has that file as its state."""
+    saved = {"type": "local", "config": {"path": path, "workspace_dir": None}, "hash": 0}
+    # The last override by name is the one that counts.
+    override = {"terraform": {"backend": {"local": {"path": path}}}}
+    return {
+        ".terraform/terraform.tfstate": json.dumps({"version": 3, "backend": saved}),
+        "~_override.tf.json": json.dumps(override),
+    }

@@ -1,6 +1,5 @@
 """The engine's commands that a repair needs, run in a real checkout."""
 
-import json
 import os
 import re
 import shutil
@@ -8,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from tfinit.backends import variables
+from tfinit.backends import local, variables
 from tfinit.backends.access import Access
 from tfinit.backends.calling import HELPER, TAKES_NO_VARIABLES
 from tfinit.core import limits
@@ -95,14 +94,13 @@ class Engine:
         except ValueError:
             raise Stuck("could not plan: the engine's `show -json` was not understood") from None
 
+    async def pull(self, adjust: Callable[[Job], Job]) -> str | None:
+        result = await self._run("state pull", [], adjust)
+        return result.output if result.code == 0 else None
+
     async def decrypt(self, path: str) -> str | None:
         """`state push` takes no encrypted file, so that is first read as a local state."""
-        backend = {"type": "local", "config": {"path": path, "workspace_dir": None}, "hash": 0}
-        files = {".terraform/terraform.tfstate": json.dumps({"version": 3, "backend": backend})}
-        files["~_override.tf.json"] = json.dumps(
-            {"terraform": {"backend": {"local": {"path": path}}}}
-        )
-        with await scratch_off_loop(files) as folder:
+        with await scratch_off_loop(local.in_place_of_backend(path)) as folder:
             for name in os.listdir(self.directory):
                 if not name.startswith((".terraform", "terraform.tfstate")):
                     os.symlink(os.path.join(self.directory, name), os.path.join(folder, name))
@@ -111,8 +109,7 @@ class Engine:
                 env = {**job.env, "TF_WORKSPACE": "default", "TF_DATA_DIR": ""}
                 return _keeping_all(job)._replace(env=env, directory=folder)
 
-            result = await self._run("state pull", [], adjust)
-        return result.output if result.code == 0 else None
+            return await self.pull(adjust)
 
     def complaint(self, result: Result) -> str:
         """Only the summary of its error, since the rest can quote the configuration."""

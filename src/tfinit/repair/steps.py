@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from tfinit import backends
@@ -13,7 +14,7 @@ from tfinit.core.run import Run
 from tfinit.core.verdict import by_hand
 from tfinit.journal import imports, mending
 from tfinit.journal.mending import Command, Question, Scene, Survey
-from tfinit.journal.reading import StateReading
+from tfinit.journal.reading import Source, StateReading
 from tfinit.journal.statefile import Parser, Snapshot
 from tfinit.locks.errand import Errand
 from tfinit.outputs import asking
@@ -143,19 +144,24 @@ class Steps:
 
     # Reading
 
-    async def _read_state(self, copies: list[str] | None = None) -> Snapshot:
-        """With ``copies``, its text is added to those."""
+    async def _read_state(self, text: bytearray | None = None) -> Snapshot:
+        """With ``text``, all that the engine prints is kept in that."""
         client = backends.named(self._way.type).client(self._own, self._way)
 
-        async def source(adjust: Callable[[Job], Job]) -> str | None:
-            if copies is None:
-                return await client.read_state(adjust)
-            output = await client.read_state(lambda job: adjust(job)._replace(most_output=WHOLE))
-            copies.append(_document(output or ""))
-            return output
+        async def read(source: Source, adjust: Callable[[Job], Job]) -> str | None:
+            def keeping(job: Job) -> Job:
+                job, kept = adjust(job), bytearray() if text is None else text
+                kept.clear()
+                keep = bool if text is None else kept.extend
+                return job._replace(on_output=lambda data: [keep(data), job.on_output(data)])
 
-        reading = StateReading(0, limits.OUTAGE)
-        await reading.read(source)
+            return await source(keeping)
+
+        # Only the engine can read a local file that is encrypted.
+        for source in (client.read_state, self.engine.pull):
+            await (reading := StateReading(0, limits.OUTAGE)).read(partial(read, source))
+            if reading.state or reading.ran_out_of:
+                break
         if reading.state is None:
             cause = f" for lack of {reading.ran_out_of}" if reading.ran_out_of else ""
             command = by_hand(self._own, "state", "list")
@@ -191,13 +197,13 @@ class Steps:
         if await off_loop(checkout.is_encrypted, self.engine.directory, self._way.environ):
             line = "the state is encrypted, so tfinit makes no backup, which would be in the clear"
             return log.warning("repair_step", line, **label)
-        copies: list[str] = []
-        state = await self._read_state(copies)
-        if copies[-1] and not files:
+        state = await self._read_state(text := bytearray())
+        if not (document := _document(text.decode(errors="replace"))):
+            return None
+        if not files:
             raise Stuck("there is nowhere to back the state up; name a directory with --state-dir")
-        if copies[-1] and files:
-            path = await off_loop(files.back_up, patient.run, state.serial, copies[-1].encode())
-            log.info("repair_step", f"backed the state up to {path}", **label)
+        path = await off_loop(files.back_up, patient.run, state.serial, document.encode())
+        log.info("repair_step", f"backed the state up to {path}", **label)
 
     async def _push(self, patient: Patient) -> None:
         run, store, state = patient.run, self._errand.store, self._scene.state
@@ -241,8 +247,7 @@ class Steps:
     async def _take(self, patient: Patient, command: Command) -> None:
         at, repair = command.address, patient.repair
         if command in self._taken:
-            self._refused[at] = "the state does not show it", len(self._taken)
-            return
+            raise Stuck(f"`{command.verb}` has succeeded for {at}, but the state does not show it")
         notes: dict[str, object] = {}
         if command.verb == "import":
             found = {other: mark for other, mark in repair.found.items() if other != at}
