@@ -192,7 +192,7 @@ def test_the_backup_is_private_and_is_the_state_as_it_was(make_site, backend):
     mixed = with_a_mix(make_site(backend=backend)).init()
     crash(mixed, *replacing(mixed))
     before = json.loads(mixed.run("state", "pull"))
-    (path,) = re.findall(r"backed the state up to (\S+)", repair(mixed)[1])
+    (path,) = re.findall(r"backed the state up to (\S+)", repair(mixed, f"--found={SLOW}=0s,")[1])
     with open(path) as file:
         assert json.load(file)["resources"] == before["resources"]
     assert stat.S_IMODE((records(mixed) / "backups" / path).stat().st_mode) == 0o600
