@@ -90,7 +90,8 @@ def may_push(run: Run, journal: Journal | None, state: Snapshot, rescued: Snapsh
     """An engine refuses only a lower serial, but each upload that failed has raised the copy's."""
     if state.serial >= rescued.serial or run.serial is not None:
         return state.serial < rescued.serial and is_untouched(run, state)
-    if state.serial == rescued.serial - 1 or not state.objects:
+    is_new = state.serial <= 1 and not state.objects
+    if is_new or state.serial == rescued.serial - 1:
         return True
     steps = (journal or Journal()).steps
     deleted = {split(one.address) for one in steps if one.action == "delete"}
@@ -115,6 +116,9 @@ class _Surveyor:
         self._objects, self._journal = scene.state.objects, journal or Journal()
         self._steps = {(one.address, one.action): one for one in self._journal.steps}
         self._made = made_by(journal)
+        deletes = (one for one in self._journal.steps if one.action == "delete" and one.done)
+        # Where an ID is a name, a new object can have that of one which the run has destroyed.
+        self._freed = {(split(one.address).type, one.old_id) for one in deletes if one.old_id}
         self._is_blind = self._wants_plan = has_blind_spot(run, journal)
         self._commands, self._questions, self._lost = list[Command](), list[Question](), list[str]()
 
@@ -179,17 +183,16 @@ class _Surveyor:
         return bool(step.id) and not has_triggers
 
     def _take_answer(self, step: Step, given: str) -> None:
-        at, delete = step.address, self._steps.get((step.address, "delete"))
-        instance, steps = split(at), self._journal.steps
+        at, instance = step.address, split(step.address)
         owners = [other for other, saved in self._objects.items() if saved.id == given]
-        owners += [split(one.address) for one in steps if one.id == given and one.address != at]
+        owners = [] if (instance.type, given) in self._freed else owners
+        owners += [split(it.address) for it in self._journal.steps if it.id == given and it != step]
         owners = [one for one in owners if one.type == instance.type and _may_show(at)]
-        if not owners or given == step.id:
+        if owners and given != step.id:
+            whose = "the object to be replaced" if owners[0] == instance else join(owners[0])
+            self._ask(at, f"cannot be {given}, which is {whose}")
+        else:
             self._import(step, given, is_given=True)
-        elif others := [one for one in owners if one != instance]:
-            self._ask(at, f"cannot be {given}, which is {join(others[0])}", not step.done)
-        elif not (delete and delete.done):  # or else the new object has taken the old one's name
-            self._ask(at, f"cannot be {given}, which is the object to be replaced", not step.done)
 
     def _import(self, step: Step, printed: str, is_given: bool = False) -> None:
         at, kind = step.address, split(step.address).type
@@ -253,6 +256,10 @@ class _Surveyor:
             old = self._objects.get(split(aside := imports.aside_of(at, self._run)))
             new = self._objects.get(split(at))
             others += [aside] * bool(old and new and old.id and old.id == new.id)
+        made = {at: self._objects.get(at) for at in map(split, self._made)}
+        reused = {(at.type, saved.id) for at, saved in made.items() if saved} & self._freed
+        stale = (at for at, saved in self._objects.items() if (at.type, saved.id) in reused)
+        others += [join(at) for at in stale if at not in made]
         for at in filter(is_address, others):
             self._wants_plan, change = True, self._scene.plan.get(split(at))
             if change and change.destroys and not change.creates:

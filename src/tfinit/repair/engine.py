@@ -32,10 +32,10 @@ class Stuck(Exception):
 
 
 class Engine:
-    """``own`` has the checkout, and ``secrets`` are what its errors may not quote."""
+    """``own`` is the state as the checkout has it. No error may quote one of the ``secrets``."""
 
     def __init__(self, own: Run, access: Access, options: EngineOptions) -> None:
-        self._own, self._access, self._options = own, access, options
+        self.own, self.access, self._options = own, access, options
         self.directory = own.directory or "."
         self.is_writing = False
         self.secrets = [one.text.partition("=")[2] for one in access.variables if not one.path]
@@ -114,7 +114,7 @@ class Engine:
     def complaint(self, result: Result) -> str:
         """Only the summary of its error, since the rest can quote the configuration."""
         if result.code in (126, 127):
-            return f"{self._own.executable} could not be run"
+            return f"{self.own.executable} could not be run"
         if unset := _UNSET.search(result.output):
             return f"the variable {unset[1]} is not set. Add the run's -var or -var-file after --"
         found = _SUMMARY.search(result.output)
@@ -130,7 +130,7 @@ class Engine:
         adjust: Callable[[Job], Job] = lambda job: job,
         said: Callable[[], str] = str,
     ) -> Result:
-        argv = [self._access.executable, *verb.split(), "-no-color", *words]
+        argv = [self.access.executable, *verb.split(), "-no-color", *words]
         env, directory = self._env | {HELPER: str(os.getpid())}, self.directory
         evaluates = verb in ("import", "plan")
         if evaluates and self._unit:
@@ -138,7 +138,7 @@ class Engine:
             env |= {"TG_TF_PATH": argv[0], "TG_NO_AUTO_INIT": "true", "TG_NO_COLOR": "true"}
             env |= {"TG_NON_INTERACTIVE": "true", "TG_TF_FORWARD_STDOUT": "true"}
             argv, directory = ["terragrunt", "run", "--", *argv[1:]], self._unit
-        given = self._access.variables if evaluates or self._always_takes_variables else ()
+        given = self.access.variables if evaluates or self._always_takes_variables else ()
         with await scratch_off_loop(variables.files(given)) as folder:
             # Other users can read a command line, and not an environment.
             env[f"TF_CLI_ARGS_{verb.replace(' ', '_')}"] = variables.as_options(given, folder)

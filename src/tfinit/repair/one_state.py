@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from tfinit.backends import identity, variables
 from tfinit.backends.access import Access, Located, Variable
@@ -22,7 +23,7 @@ from tfinit.locks.recovery import Recovery
 from tfinit.outputs import messages, wording
 from tfinit.records.store import Store
 from tfinit.repair import telling
-from tfinit.repair.engine import Stuck
+from tfinit.repair.engine import Engine, Stuck
 from tfinit.repair.patient import LockInTheWay, Patient
 from tfinit.repair.request import Request, variables_in
 from tfinit.repair.steps import Steps
@@ -54,7 +55,7 @@ class StateRepair:
         self._verdicts: dict[str, Verdict] = {}
         self._claimed: list[str] = []
         self._taken_on: dict[str, Patient] = {}
-        self._steps: Steps | None = None
+        self._engine: Engine | None = None
         self._failure: Exception | None = None
 
     async def run(self) -> bool:
@@ -86,7 +87,7 @@ class StateRepair:
         """A stop ends it at once, except that an engine which writes is given time to finish."""
 
         def is_stopped() -> bool:
-            is_writing = self._steps and self._steps.engine.is_writing
+            is_writing = self._engine and self._engine.is_writing
             return self._errand.stop.began is not None and not is_writing
 
         renewed = time.monotonic()
@@ -138,10 +139,8 @@ class StateRepair:
         return record.released is not None or record.run.id in self._verdicts
 
     async def _wait_for_claim(self, name: str, record: Record) -> Callable[[], None]:
-        has_said = False
-        while not (
-            give_up := await acquire(lambda: self._store.claim(name), lambda it: it and it())
-        ):
+        has_said, take = False, partial(self._store.claim, name)
+        while not (give_up := await acquire(take, give_back=lambda late: late and late())):
             if not has_said:
                 has_said, line = True, "another tfinit is at work on this run; waiting"
                 log.info("waiting", line, **record.run.state_label)
@@ -156,13 +155,14 @@ class StateRepair:
             if verdict.lock.word == "unknown":
                 raise LockInTheWay(verdict.lock)
         patients = [await self._patient(name, record) for name, record in records.items()]
-        way = self._access._replace(
-            variables=await off_loop(self._variables, self._access, named[-1])
+        given = await off_loop(self._variables, self._access, named[-1])
+        self._engine = Engine(
+            self._own, self._access._replace(variables=given), self._request.options
         )
-        self._steps = Steps(self._errand, self._request, self._own, way, patients)
+        steps = Steps(self._errand, self._request, self._engine, patients)
         for patient in (one for one in patients if self._request.names(one.run.id)):
             self._taken_on[patient.run.id] = patient
-            left = await self._steps.mend(patient)
+            left = await steps.mend(patient)
             telling.of_what_is_left(patient, left, self._store.path)
             if not (left or self._errand.dry_run):
                 await self._discharge(patient)
@@ -188,16 +188,10 @@ class StateRepair:
         found = variables.read(variables_in(access.environ), folder)
         for option, path in variables.on_record(backend.fingerprint) if backend else ():
             is_inside = not os.path.isabs(path) and ".." not in path.split("/")
-            file = (
-                variables.read([(option, path)], folder)
-                if is_inside or self._store.is_trusted
-                else ()
-            )
+            may_read = is_inside or self._store.is_trusted
+            found += (file := variables.read([(option, path)] * may_read, folder))
             if not (file or self._request.options.variables):
-                log.warning(
-                    "repair_warning", f"the run had -var-file={path}, which is not to be had here"
-                )
-            found += file
+                log.warning("repair_warning", f"going on without the run's -var-file={path}")
         return found + self._request.options.variables
 
     async def _discharge(self, patient: Patient) -> None:
