@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+import shlex
 import signal
 import tempfile
 import textwrap
 
 from lab import backends, janitor, servers, wrappers
+from lab.printed import repair_command
 from lab.sites import APPLY, MID_APPLY, TFINIT, Site
 from lab.tools import tool
 from lab.vpcs import Vpcs
@@ -63,9 +65,26 @@ def kill_and_retry(title, minio, moto, init):
             site.run("force-unlock", "-force", site.backend.lock())
             code = apply().wait()
         print(f"  -> retry: exit code {code}")
+        if code:
+            repair(site, cloud, repair_command(retry.output()))
         print(
             f"  -> cloud: {len(cloud.objects())} VPCs, {len(cloud.made_twice())} of them duplicates"
         )
+
+
+def repair(site, cloud, command):
+    def run(*answer):
+        print(f"  $ {shlex.join([*command, *answer])}".replace(str(site.root), "~"))
+        running = site.start(*command, *answer, namespace=True)
+        code = running.wait(300)
+        print_log(site, running.output())
+        print(f"  -> repair: exit code {code}")
+
+    run()
+    print("  The cloud has such a VPC.")
+    run(*cloud.found("aws_vpc.last"))
+    summary = re.search(r"No changes\..*|Plan: .*", site.run("plan", "-no-color"))[0]
+    print(f"  -> plan:  {summary}")
 
 
 def show(title, minio, play, *init):

@@ -1,10 +1,9 @@
 """VPCs of the real AWS provider on moto, of which the last is made but never acknowledged."""
 
 import collections
-import json
 import threading
 
-from lab.cloud import PROVIDER
+from lab.cloud import PROVIDER, provider_block, tracked
 from lab.servers import aws
 from lab.standins import Proxy
 from lab.waiting import until
@@ -23,9 +22,7 @@ class Vpcs(Proxy):
         site = self.site
         site.mirror("aws-provider")
         site.terraform["required_providers"] = PROVIDER
-        skips = ("credentials_validation", "requesting_account_id", "metadata_api_check")
-        settings = {"region": "us-east-1", "endpoints": [dict.fromkeys(("ec2", "sts"), self.url)]}
-        site.blocks["provider"] = {"aws": settings | {f"skip_{name}": True for name in skips}}
+        site.blocks["provider"] = provider_block(self.url, "ec2")
 
         def vpc(at):
             return {"cidr_block": "10.0.0.0/16", "tags": {"site": site.backend.name, "at": at}}
@@ -63,8 +60,12 @@ class Vpcs(Proxy):
         ]
 
     def tracked(self):
-        resources = json.loads(self.site.backend.state() or "{}").get("resources", [])
-        return {one["attributes"]["id"] for resource in resources for one in resource["instances"]}
+        return {key for _, key in tracked(self.site)}
+
+    def found(self, address):
+        """The answer to a repair that asks for the object of ``address``."""
+        (key,) = [key for key, at in self.objects().items() if at == address]
+        return "--found", f"{address}={key}"
 
     def wait_until_all_exist(self, running):
         running.wait_for("aws_vpc.last: Creating...", timeout=300)

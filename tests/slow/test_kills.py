@@ -1,24 +1,26 @@
-"""The journal against the truth, with the real AWS provider. ``make kills`` runs a hundred."""
+"""A kill, its repair and the retry, judged by what moto holds. ``make kills`` runs a hundred."""
 
 import pytest
 
 from lab import servers
-from tools.kills import Trial, play
+from tools.kills import UPLOADING, Trial, play
 
 pytestmark = pytest.mark.only_from("all")
 
+# Each trial, and the least number of objects that it leaves to import.
+TRIALS = {
+    "after-the-last-create": (Trial(0, "terraform", "colour", "container", UPLOADING), 7),
+    "saved-plan": (Trial(1, "tofu", "json", "engine", 8, 0.2, saved_plan=True), 3),
+    "saved-in-mid-run": (Trial(2, "tofu", "plain", "container", 10, stalls=4), 0),
+}
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    "trial",
-    [
-        Trial("terraform", "colour", False, "container", 20, 0.1),
-        Trial("tofu", "json", True, "engine", 8, 0.3),
-        Trial("tofu", "plain", False, "container", 9, 0.0),
-    ],
-    ids=lambda trial: "-".join(map(str, trial)),
-)
-def test_every_untracked_object_is_named_and_its_import_leads_to_a_clean_plan(server, minio, trial):
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("trial", "lost"), TRIALS.values(), ids=TRIALS)
+def test_after_a_repair_the_retry_converges_and_destroys_nothing_unannounced(
+    server, minio, trial, lost
+):
     counts, mistakes = play(trial, minio, server(servers.Moto))
     assert mistakes == []
-    assert counts["replaced" if trial.replaces else "created"] >= trial.after
+    assert counts["Objects", "imported"] >= lost
+    assert counts["Kills", "after a save"] == bool(trial.stalls)

@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import re
 
 import pytest
 
 from lab import recovering, servers, wrappers
+from lab.printed import questions, repair_command
 from lab.sites import APPLY, ENGINES, TFINIT
 from lab.vpcs import Vpcs
 from lab.waiting import until
@@ -38,7 +38,7 @@ def has_lock_id(site):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("engine", "way", "end"), CASES)
-def test_a_retry_is_refused_and_after_the_mending_it_converges(make_site, server, engine, way, end):
+def test_a_retry_is_refused_and_after_the_repair_it_converges(make_site, server, engine, way, end):
     site = make_site(engine).with_defaults()
 
     def apply():
@@ -58,10 +58,11 @@ def test_a_retry_is_refused_and_after_the_mending_it_converges(make_site, server
         assert "aws_vpc.last" in lost.values()
         assert all(at in retry.output() for at in lost.values())
 
-        accept = re.search(r"apply refused.*`(tfinit [^`]*)`", retry.output())[1]
-        assert site.start("sh", "-c", accept, namespace=True).wait() == 0
-        blocks = [f'import {{\n to = {at}\n id = "{key}"\n}}\n' for key, at in lost.items()]
-        (site.folder / "imports.tf").write_text("".join(blocks))
+        command = repair_command(retry.output())
+        first = site.start(*command, env={"TFINIT_LOG_FORMAT": "json"}, namespace=True)
+        assert (first.wait(200), questions(first.output())) == (1, ["aws_vpc.last"])
+        second = site.start(*command, *cloud.found("aws_vpc.last"), namespace=True)
+        assert second.wait(200) == 0, second.output()
         last = apply()
         assert (last.wait(), "0 added, 0 changed, 0 destroyed" in last.output()) == (0, True)
         assert (len(cloud.objects()), set(cloud.objects())) == (3, cloud.tracked())
