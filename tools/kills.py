@@ -33,7 +33,9 @@ THRIFT = {"TF_DISABLE_PLUGIN_TLS": "1", "GOGC": "400"}  # these spare the engine
 # A provider that no engine has started logs everything, unless it is told not to.
 LOGS = "SDK SDK_PROTO SDK_MUX SDK_HELPER_SCHEMA SDK_FRAMEWORK PROVIDER PROVIDER_AWS"
 BEGUN = re.compile(r": (Destroying|Creating\.\.\.(?! \[id=x))")  # a key has those words too
-MOST_COMMANDS, PATIENCE = 6, 600
+HEADINGS = "Kills", "Trials", "Of the trials with answers", "Answers", "Objects"
+HEADINGS += ("Destroyed after a warning",)
+MOST_COMMANDS, PATIENCE = 4, 600
 
 
 class Trial(NamedTuple):
@@ -63,7 +65,7 @@ class Play:
         self.trial, self.site, self.cloud, self.storage = trial, site, front, storage
         self.counts, self.mistakes = collections.Counter(), []
         self._said = []  # all of tfinit's own words
-        self._warned = collections.defaultdict(set)  # the actions, for each address
+        self._warnings = []  # of the repair's last command, since that is what a person acts on
         self._asked = set()
 
     def run(self):
@@ -155,7 +157,7 @@ class Play:
     def _share_provider(self):
         (program,) = tool("aws-provider").rglob("terraform-provider-aws_*")
         env = {f"TF_LOG_{name}": "off" for name in LOGS.split()}
-        env |= {"GOGC": "800", "TMPDIR": str(self.site.root)}
+        env |= {"GOGC": "off", "GOMEMLIMIT": "1200MiB", "TMPDIR": str(self.site.root)}
         # An engine watches the provider's pid, and only pid 1 exists in each of our namespaces.
         provider = self.site.start(program, "-debug", env=env, namespace=True)
         offer = until(lambda: re.search(r"(TF_REATTACH_PROVIDERS)='(.*)'", provider.output()))
@@ -188,8 +190,7 @@ class Play:
             repair = self.site.start(*command, namespace=True)
             code, output = repair.wait(PATIENCE), repair.output()
             self._said.append(output)
-            for line in logged(output, "repair_warning"):
-                self._warned[line.get("address")].add(line.get("action"))
+            self._warnings = logged(output, "repair_warning")
             asked = questions(output)
             if code != 1 or not asked:
                 break
@@ -203,6 +204,9 @@ class Play:
             self.counts["Trials", "were repaired with no answer"] += 1
         else:
             self.counts["Trials", f"needed answers, and {commands} commands"] += 1
+            self.counts[
+                "Of the trials with answers", "needed one only for the type with no import"
+            ] += self._asked == {cloud.ITEM}
         return True
 
     def _answer(self, address):
@@ -230,15 +234,21 @@ class Play:
         for one in before - self.cloud.outdated:
             if one in after and one.address not in deleted:
                 continue
-            if not (self._warned[one.address] & {"destroy", "replace"}):
+            if warning := self._warning([one.address], ["destroy", "replace"]):
+                words = warning.replace(one.address, cloud.type_of(one.address))
+                self.counts["Destroyed after a warning", words] += 1
+            else:
                 self.mistakes.append(f"destroyed with no warning: {one.address} {one.id}")
-                continue
-            why = "its provisioner was cut off" if one.address == cloud.GATEWAY else "replaced"
-            self.counts["Destroyed after a warning", f"{cloud.type_of(one.address)}: {why}"] += 1
         if passwords - self.cloud.passwords():
             self.counts["Objects", "given a new password"] += 1
-            if not self._warned[cloud.PASSWORD] | self._warned[cloud.PARAMETER]:
+            if not self._warning([cloud.PASSWORD, cloud.PARAMETER], ["rotate", "update"]):
                 self.mistakes.append("the password was changed with no warning")
+
+    def _warning(self, addresses, actions):
+        for line in self._warnings:
+            if line.get("address") in addresses and line["action"] in actions:
+                return line["event"]
+        return None
 
     def _check_result(self):
         objects, mistakes = self.cloud.objects(), self.mistakes
@@ -285,7 +295,7 @@ def play(trial, minio, moto, logs=None):
 
 
 def print_totals(totals):
-    for heading in ("Kills", "Trials", "Answers", "Objects", "Destroyed after a warning"):
+    for heading in HEADINGS:
         print(f"\n{heading}")
         for row in sorted(row for under, row in totals if under == heading):
             print(f"{totals[heading, row]:6}  {row}")

@@ -22,16 +22,13 @@ VPC, ROUTES = "aws_vpc.main", "aws_route_table.main"
 RENEWED, SWAPPED = "aws_subnet.destroyed_first", "aws_subnet.created_first"
 GROUP, PARAMETER = "aws_cloudwatch_log_group.named", "aws_ssm_parameter.password"
 NAME, PASSWORD = "random_id.name", "random_password.secret"
-# These refuse their printed IDs. A plan shows how to import the first, only a person knows how to
-# import the second, and the third has no import.
-LINK = "aws_route_table_association.main"
-STREAM, ITEM = "aws_cloudwatch_log_stream.main", "aws_dynamodb_table_item.main"
+# These refuse their printed IDs. The first is imported by two others, and the second not at all.
+LINK, ITEM = "aws_route_table_association.main", "aws_dynamodb_table_item.main"
 
-ADDRESSES = VPC, ROUTES, RENEWED, SWAPPED, GATEWAY, GROUP, PARAMETER, LINK, STREAM, ITEM
-OPERATIONS = 12  # ten creates, and the deletes of the two old subnets
+ADDRESSES = VPC, ROUTES, RENEWED, SWAPPED, GATEWAY, GROUP, PARAMETER, LINK, ITEM
+OPERATIONS = 11  # nine creates, and the deletes of the two old subnets
 # An object that is deleted and made again under its name shows only in the calls.
-DELETES = {"DeleteLogGroup": GROUP, "DeleteLogStream": STREAM}
-DELETES |= {"DeleteParameter": PARAMETER, "DeleteItem": ITEM}
+DELETES = {"DeleteLogGroup": GROUP, "DeleteParameter": PARAMETER, "DeleteItem": ITEM}
 SAVE_INTERVAL = (
     20  # seconds; an engine saves when a resource finishes this long after its last save
 )
@@ -104,7 +101,6 @@ class Cloud(Proxy):
             | {"cidr_block": "10.0.12.0/24", "lifecycle": {"create_before_destroy": True}},
             LINK: {"subnet_id": f"${{{RENEWED}.id}}", "route_table_id": f"${{{ROUTES}.id}}"},
             GROUP: {"name": name},
-            STREAM: {"name": "main", "log_group_name": f"${{{GROUP}.name}}"},
             PARAMETER: {"name": name, "type": "SecureString", "value": f"${{{PASSWORD}.result}}"},
             ITEM: {"table_name": self.name, "hash_key": "key", "depends_on": [PARAMETER]}
             | {"item": json.dumps({"key": {"S": "main"}})},
@@ -209,9 +205,7 @@ class Cloud(Proxy):
 
     def _named(self):
         for group in self._logs.describe_log_groups(logGroupNamePrefix=self.name)["logGroups"]:
-            yield Object(GROUP, name := group["logGroupName"], name)
-            for one in self._logs.describe_log_streams(logGroupName=name)["logStreams"]:
-                yield Object(STREAM, one["logStreamName"], f"{name}:{one['logStreamName']}")
+            yield Object(GROUP, group["logGroupName"], group["logGroupName"])
         yield from (Object(PARAMETER, name, name) for name in self._parameters())
         for item in self._dynamodb.scan(TableName=self.name)["Items"]:
             yield Object(ITEM, f"{self.name}|key||{item['key']['S']}|", None)

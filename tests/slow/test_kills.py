@@ -9,9 +9,9 @@ pytestmark = pytest.mark.only_from("all")
 
 # Each trial, and the least number of objects that it leaves to import.
 TRIALS = {
-    "after-the-last-create": (Trial(0, "terraform", "colour", "container", UPLOADING), 7),
-    "saved-plan": (Trial(1, "tofu", "json", "engine", 8, 0.2, saved_plan=True), 3),
-    "saved-in-mid-run": (Trial(2, "tofu", "plain", "container", 10, stalls=4), 0),
+    "after-the-last-create": (Trial(0, "terraform", "colour", "container", UPLOADING), 6),
+    "saved-plan": (Trial(1, "tofu", "json", "engine", 7, 0.2, saved_plan=True), 3),
+    "saved-in-mid-run": (Trial(2, "tofu", "plain", "container", 9, stalls=4), 0),
 }
 
 
