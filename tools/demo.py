@@ -41,15 +41,16 @@ def new_site(title, minio):
         yield site.with_defaults()
 
 
-def print_log(site, output):
+def print_log(site, output, only=""):
     for line in output.replace(str(site.root), "~").splitlines():
-        if line.startswith("tfinit:"):
+        if line.startswith("tfinit:") and re.search(only, line):
             line = "  " + re.sub(r" \((run|state_address)=.*", "", line)
             print(textwrap.fill(line, 96, subsequent_indent="      "))
 
 
 def kill_and_retry(title, minio, moto, init):
     with new_site(title, minio) as site, Vpcs(site, moto, count=4) as cloud:
+        site.env["GOGC"] = "400"  # the AWS provider then starts sooner
 
         def apply():
             return site.start(init, "--", "tofu", *APPLY, namespace=True)
@@ -59,7 +60,7 @@ def kill_and_retry(title, minio, moto, init):
         running.wait()
         cloud.let_go()
         code = (retry := apply()).wait()
-        print_log(site, retry.output())
+        print_log(site, retry.output(), only="state uncertain|apply refused")
         if "Error acquiring the state lock" in retry.output():
             print("  The retry fails on a stale lock, so somebody runs force-unlock and retries.")
             site.run("force-unlock", "-force", site.backend.lock())
@@ -74,10 +75,11 @@ def kill_and_retry(title, minio, moto, init):
 
 def repair(site, cloud, command):
     def run(*answer):
-        print(f"  $ {shlex.join([*command, *answer])}".replace(str(site.root), "~"))
+        typed = shlex.join([*command, *answer])
+        print(f"  $ {typed}".replace(str(site.root), "~"))
         running = site.start(*command, *answer, namespace=True)
         code = running.wait(300)
-        print_log(site, running.output())
+        print_log(site, running.output(), only="going to|may exist\\. Look|is repaired")
         print(f"  -> repair: exit code {code}")
 
     run()
@@ -100,7 +102,9 @@ def main():
         tool(name)
     with servers.Minio() as minio, servers.Moto() as moto:
         print("`tofu apply` is killed while it makes the last of 4 VPCs, and is then retried.")
-        print("The cloud is moto, the state is on MinIO, and no option is set.")
+        print(
+            "The cloud is moto, the state is on MinIO, and no option is set. The log is abridged."
+        )
         kill_and_retry("With tini:", minio, moto, tool("tini"))
         kill_and_retry("With tfinit:", minio, moto, TFINIT)
         print("\nNow a shell runs an apply. One resource is done, and a second is under way, when")
