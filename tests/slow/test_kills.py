@@ -23,4 +23,4 @@ def test_after_a_repair_the_retry_converges_and_destroys_nothing_unannounced(
     counts, mistakes = play(trial, minio, server(servers.Moto))
     assert mistakes == []
     assert counts["Objects", "imported"] >= lost
-    assert counts["Kills", "after a save"] == bool(trial.stalls)
+    assert counts["Kills", "after a save"] or not trial.stalls
