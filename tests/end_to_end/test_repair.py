@@ -33,6 +33,10 @@ from lab.waiting import until
 
 pytestmark = pytest.mark.timeout(240)
 SLOW = "time_sleep.slow"
+CHAIN = {
+    "later": {"for_each": {"x": 1}, "depends_on": [SLOW]},
+    "last": {"for_each": "${terraform_data.later}"},
+}
 
 
 @pytest.fixture
@@ -77,7 +81,7 @@ def test_the_printed_command_leads_to_a_clean_plan(make_site, engine, end):
     running = site.start("sh", "-c", command, namespace=True)
     assert (code, running.wait(), site.backend.lock()) == (125, 0, None)
     said = running.output()
-    assert ("makes random_password.key anew" in said) == (end != "stop")
+    assert ("rotates random_password.key" in said) == (end != "stop")
     assert (value in said + refusal, made(site), ids(site)["name"]) == (False, before, value)
     assert site.start("sh", "-c", command, namespace=True).wait() == 0
     assert_converges(site)
@@ -108,14 +112,17 @@ def test_from_a_fresh_checkout_in_a_workspace_after_a_saved_plan(make_site, engi
     site.folder = site.root / "fresh"
     site.folder.mkdir()
     site.write()
-    code, output = repair(site)
-    assert (code, "not initialised for its state" in output) == (1, True)
+    assert repair(site)[0] == 1
     before = site.init().backend.state()
+    assert repair(site, env={"TF_WORKSPACE": "default"})[0] == 0
     code, output = repair(site)
+    run = re.search(r"not the one that is in use here.* --repair (\w+)`", output)[1]
+    assert (code, site.backend.state()) == (1, before)
+    code, output = repair(site, run=run)
     assert (code, "the variable size is not set" in output) == (1, True)
     assert site.backend.state() == before
     (site.folder / "my values").write_bytes(b"\xef\xbb\xbfsize = 8\r\n")
-    assert repair(site, "--", "-auto-approve", "-var-file", "my values")[0] == 0
+    assert repair(site, "--", "-auto-approve", "-var-file", "my values", run=run)[0] == 0
     site.env["TF_WORKSPACE"] = "blue"
     assert_converges(site, "-var=size=8", "-lock-timeout=30s")
 
@@ -135,6 +142,7 @@ def test_a_unit_of_terragrunts_gets_its_inputs(make_site, engine, place):
     site = with_a_mix(make_site(engine))
     site.blocks["variable"] = {"size": {}}
     site.resources["random_id"]["name"]["byte_length"] = "${var.size}"
+    site.resources["terraform_data"] |= CHAIN
     site.write()
     command, unit = wrappers.terragrunt(site), site.root / "unit"
     with open(unit / "terragrunt.hcl", "a") as file:
@@ -226,9 +234,65 @@ def test_an_old_object_that_still_exists_is_left_for_the_next_apply_to_destroy(m
     crash(site, f"-replace={SLOW}")
     code, output = repair(site, f"--found={SLOW}={old}", patch=AS_REAL)
     assert (code, "which is the object to be replaced" in output) == (1, True)
+    assert repair(site, f"--found={SLOW}=typo", patch=AS_REAL)[0] == 1
     code, output = repair(site, f"--found={SLOW}=0s,", patch=AS_REAL)
     assert (code, f"the old object of {SLOW}\n" in output) == (0, True)
     assert "0 added, 0 changed, 1 destroyed" in retry(site)[1]
+
+
+@pytest.mark.parametrize("backend", ["s3", "local"])
+def test_blocks_that_depend_on_what_is_not_made_yet_do_not_stop_an_import(
+    make_site, engine, backend
+):
+    site = with_a_mix(make_site(engine, backend))
+    site.resources["terraform_data"] |= CHAIN
+    (site.root / "shared").mkdir()
+    (site.root / "note").write_text("2")
+    (site.root / "shared/main.tf").write_text("""variable "after" {}
+        resource "terraform_data" "b" {
+          count = trimspace(file("${path.module}/../note"))
+          input = var.after
+        }
+        resource "terraform_data" "c" { count = length(terraform_data.b) }""")
+    shared = {"source": "../shared", "after": f"${{{SLOW}.id}}"}
+    site.blocks["module"] = {"one": shared, "each": shared | CHAIN["last"]}
+    crash(site.init())
+    assert repair(site, *[f"--found={SLOW}=0s,"] * (backend == "local"))[0] == 0
+    assert list(site.root.rglob("*override*")) == []
+    before = made(site)
+    assert (retry(site)[0], made(site)) == (0, before)
+
+
+@pytest.mark.parametrize("kind", ["module", "count", "new count"])
+def test_an_import_does_not_get_in_the_way_of_a_move(make_site, engine, kind):
+    site = make_site(engine).with_defaults()
+    (module := site.folder / "m").mkdir()
+    (module / "main.tf").write_text(
+        'variable "n" {}\nresource "terraform_data" "db" { count = var.n }'
+    )
+    old, new = {
+        "module": ("module.old", "module.new"),
+        "count": ("terraform_data.old", "terraform_data.new"),
+        "new count": ("terraform_data.same", "terraform_data.same"),
+    }[kind]
+
+    def configure(at, count):
+        name = at.partition(".")[2]
+        if kind == "module":
+            site.blocks["module"] = {name: {"source": "./m", "n": count}}
+        else:
+            site.resources["terraform_data"] = {name: {"count": count} if count else {}}
+        site.resources["time_sleep"]["slow"]["depends_on"] = [at]
+        site.init()
+
+    configure(old, 2 if old != new else None)
+    site.run(*APPLY, f"-target={old}")
+    site.blocks |= {"moved": [{"from": old, "to": new}]} if old != new else {}
+    configure(new, 3)
+    crash(site)
+    code, output = repair(site)
+    assert (code, "going to import" in output, "destroys" in output) == (0, True, False)
+    assert "2 added, 0 changed, 0 destroyed" in retry(site)[1]
 
 
 # What only a person knows
@@ -274,17 +338,36 @@ def test_an_object_whose_provisioner_never_ran_is_replaced_with_a_warning(plain)
     plain.resources["time_sleep"]["slow"]["provisioner"] = {"local-exec": {"command": "touch ran"}}
     plain.write()
     crash(plain)
+    code, output = repair(plain, f"--found={SLOW}=1s,", patch=AS_REAL)
+    assert (code, "may be wrong" in output, "going to taint" in output) == (1, True, False)
     code, output = repair(plain, f"--found={SLOW}=0s,", patch=AS_REAL)
     assert (code, f"replaces {SLOW}, which is tainted" in output) == (0, True)
     assert (retry(plain)[0], (plain.folder / "ran").exists()) == (0, True)
 
 
 def test_without_a_journal_it_asks_about_all_that_is_still_to_be_made(plain):
-    plain.supervise(options=["--no-shield"]).identified().engine.kill()
-    plain.started[-1].wait()
-    code, output = repair(plain, patch=AS_REAL)
+    plain.blocks["variable"] = {"any": {"default": 0}}
+    plain.write()
+    running = plain.supervise(plain.name, *APPLY, "-var=any=1", options=["--no-shield"])
+    running.identified().engine.kill()
+    running.wait()
+    code, output = repair(plain, "--absent=all")
+    assert (code, "the run was given -var" in output) == (1, True)
+    code, output = repair(plain, "--", "-var=any=1", patch=AS_REAL)
     assert (code, output.count("may have been created"), "not whole" in output) == (1, 1, True)
-    assert (repair(plain, "--absent=all", patch=AS_REAL)[0], plain.backend.lock()) == (0, None)
+    assert (
+        repair(plain, "--absent=all", "--", "-var=any=1", patch=AS_REAL)[0],
+        plain.backend.lock(),
+    ) == (0, None)
+
+
+def test_a_block_that_a_person_has_ended_holds_up_no_later_job(plain):
+    crash(plain)
+    plain.run("force-unlock", "-force", plain.backend.lock())
+    assert repair(plain, patch=AS_REAL)[0] == 1
+    plain.run(*APPLY, "-target=time_static.done")
+    code, output = repair(plain, patch=AS_REAL)
+    assert (code, "still refused" in output) == (0, False)
 
 
 def test_at_a_terminal_it_asks(plain):
@@ -312,7 +395,8 @@ BAD = {
     "--accept=all": "use one of them",
     "-- -lock=true": "cannot use -lock",
     "-- -var-file=none": "cannot read none",
-    "-- -var a secret": "only the engine's options",
+    "-- -var a secret": "a word is left over",
+    "-var-file=x": "The engine's options go last",
 }
 
 
@@ -381,6 +465,17 @@ def test_a_state_that_has_changed_since_is_not_written_over(behind_proxy, proxy,
     code, output = repair(site)
     assert (code, "has changed since the run" in output) == (1, True)
     assert (site.backend.state(), copy.exists()) == (before, True)
+
+
+@pytest.mark.parametrize("engine", ["terraform"])
+def test_a_copy_that_is_out_of_reach_once_is_not_given_up(behind_proxy, proxy):
+    site, copy = behind_proxy, fail_to_upload(behind_proxy, proxy)
+    copy.rename(away := site.root / "away")
+    code, output = repair(site, "--", "-target=no such address")
+    assert (code, "Going by the journal" in output) == (1, True)
+    away.rename(copy)
+    code, output = repair(site)
+    assert (code, "going to push" in output) == (0, True)
 
 
 # Others, and its own death

@@ -95,6 +95,17 @@ def test_an_answer_that_is_repeated_changes_nothing_and_a_new_one_replaces_it():
     assert outcome([CUT_OFF], {AT: "1"}, run, found={AT: "x/2"}) == [DROP]
 
 
+def test_with_no_new_object_the_old_one_is_put_back():
+    aside, run = imports.aside_of(AT, RUN), RUN._replace(repair=Repair(absent=(AT,)))
+    assert outcome([CUT_OFF], {aside: "old"}, run) == [f"state mv {aside} {AT}"]
+
+
+def test_moves_that_were_begun_are_finished_though_no_plan_shows_them_any_more():
+    moves = {f"a_b.x[{n}]": f"a_b.y[{n}]" for n in range(2)}
+    run, steps = RUN._replace(repair=Repair(moves=moves)), [MADE._replace(address="a_b.y[2]")]
+    assert outcome(steps, {"a_b.y[0]": "0", "a_b.x[1]": "1"}, run) == ["state mv a_b.x[1] a_b.y[1]"]
+
+
 def test_an_access_key_is_rotated_since_its_secret_is_lost():
     at = "aws_iam_access_key.ci"
     run, steps = RUN._replace(repair=Repair(imported=(at,))), [Step(at, "create", True, "AKIA")]
@@ -142,6 +153,7 @@ def test_an_id_is_put_together_only_from_arguments_that_are_known(kind, argument
         ({AT: "old", OTHER: "x"}, 5, None, True),
         ({AT: "theirs", OTHER: "x"}, 6, None, False),
         ({AT: "old", OTHER: "x", "a_b.e": "theirs"}, 6, None, False),
+        ({AT: "old", OTHER: "x", "a_b.e": "theirs"}, 8, None, False),
         ({AT: "old"}, 6, None, False),
         ({}, 6, None, False),
     ],
@@ -155,7 +167,7 @@ def test_a_failed_upload_is_pushed_only_over_the_state_that_its_run_left(
 
 
 def test_how_far_a_repair_has_come_is_kept_in_the_record():
-    repair = Repair(True, True, ('a_b.c["é"]',), {AT: "1f"}, (OTHER,))
+    repair = Repair(True, True, ('a_b.c["é"]',), {AT: "1f"}, (OTHER,), {AT: OTHER})
     kept = Record(RUN._replace(repair=repair, serial=-1), (1, 1), Place("m", "b", "n"))
     assert record.decode(record.encode(kept)).run == kept.run
 

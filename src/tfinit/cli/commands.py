@@ -228,6 +228,10 @@ def main(blocked: frozenset[int]) -> int:
         return cli.main(prog_name="tfinit", obj=blocked, standalone_mode=False) or 0
     except click.ClickException as error:
         complaint = error.format_message()
-        if isinstance(error, click.NoSuchOption | click.BadOptionUsage):
+        if isinstance(error, click.NoSuchOption) and error.ctx and error.ctx.command is recover:
+            complaint += (
+                " The engine's options go last, like: --repair all -- -var-file=prod.tfvars"
+            )
+        elif isinstance(error, click.NoSuchOption | click.BadOptionUsage):
             complaint += " Options go first, like: tfinit --grace 30s -- terraform apply"
         raise BadInput(complaint) from None

@@ -33,6 +33,7 @@ class Repair(NamedTuple):
     absent: tuple[str, ...] = ()  # a person has said that these addresses have no new object
     found: dict[str, str] = {}  # a person has given the IDs for these, of which this has checksums
     imported: tuple[str, ...] = ()  # the state may have these under other IDs than were printed
+    moves: dict[str, str] = {}  # from `moved` blocks; once one is made, no plan shows the rest
     is_done: bool = False
 
 
@@ -82,6 +83,7 @@ class Run(NamedTuple):
     replaces_taint: bool = False  # by its saved plan; on disk this is a mark in its journal
     unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
     overruled: bool = False  # a person has accepted the risk, or has removed its lock
+    had_vars: bool = False  # it was given -var, whose values no record has
     serial: int | None = None  # the state has no higher one, unless somebody else has written
     repair: Repair | None = None
 

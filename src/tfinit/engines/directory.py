@@ -18,6 +18,7 @@ from tfinit.system.posix import attempt
 
 # The fields of a run that ``locate`` fills in.
 LOCATED = "who directory data_dir workspace backend backend_guessed adds_nothing replaces_taint"
+LOCATED += " had_vars"
 
 
 def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
@@ -32,7 +33,9 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
     configured = workdir.backend_in(directory, data_dir)
     selected = _workspace_in(directory, environ)
     run = run._replace(data_dir=data_dir, workspace=asked.workspace or selected)
-    run = run._replace(backend_guessed=bool(asked.plan_file))
+    run = run._replace(
+        backend_guessed=bool(asked.plan_file), had_vars="var" in dict(asked.variables)
+    )
     if asked.plan_file:
         from tfinit.engines import planfile
 

@@ -73,7 +73,8 @@ class Audit:
     async def _compare(self, reserve: float) -> None:
         run, journal = self._observed.run, self._journal
         is_open = journal and not untracked_of(run, journal, None).compared
-        if not (is_open or self._may_be_pushed):
+        # The serial that a failed upload has left shows later whether it may still be pushed.
+        if not (is_open or run.unsaved):
             return
         self._reading = StateReading(reserve, self.patience)
         reminder = tasks.start(self._say_if_slow(), "service")

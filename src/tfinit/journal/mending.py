@@ -5,10 +5,10 @@ needs nothing but its run's record to go on.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from tfinit.core.address import is_address, join, split
+from tfinit.core.address import Instance, is_address, join, split, without_keys
 from tfinit.core.run import Repair, Run
 from tfinit.journal import imports
 from tfinit.journal.compare import ending_of, old_id_of, untracked_of
@@ -49,6 +49,7 @@ class Survey(NamedTuple):
     questions: list[Question]
     lost: list[str]  # the addresses of values that cannot come back
     wants_plan: bool
+    moves: dict[str, str]  # for ``Repair``
 
 
 def made_by(journal: Journal | None) -> list[str]:
@@ -88,22 +89,21 @@ def is_untouched(run: Run, state: Snapshot) -> bool:
 
 def may_push(run: Run, journal: Journal | None, state: Snapshot, rescued: Snapshot) -> bool:
     """An engine refuses only a lower serial, but each upload that failed has raised the copy's."""
-    if state.serial >= rescued.serial or run.serial is not None:
-        return state.serial < rescued.serial and is_untouched(run, state)
-    is_new = state.serial <= 1 and not state.objects
-    if is_new or state.serial == rescued.serial - 1:
-        return True
-    steps = (journal or Journal()).steps
-    deleted = {split(one.address) for one in steps if one.action == "delete"}
-    ours = {(at.type, one.id) for at, one in rescued.objects.items()}
-    ours |= {(split(one.address).type, one.id) for one in steps}
-    ours |= {(split(one.address).type, one.old_id) for one in steps}
-    hidden = {at for at in deleted if imports.id_may_be_secret(at.type)}
-    theirs = {(at.type, one.id) for at, one in state.objects.items()}
-    made = set(map(split, made_by(journal)))
-    kept = {(at.type, one.id) for at, one in rescued.objects.items() if at not in made}
-    dropped = {(at.type, one.id) for at, one in state.objects.items() if at not in hidden} - ours
-    return not dropped and kept <= theirs
+    if state.serial >= rescued.serial:
+        return False
+    if run.serial is not None:
+        return is_untouched(run, state)
+    # The backend could not be read at the run's end, so the journal has to explain each difference.
+    steps, made = (journal or Journal()).steps, set(map(split, made_by(journal)))
+    explained = {(split(it.address).type, key) for it in steps for key in (it.id, it.old_id)}
+    unnamed = {split(it.address) for it in steps if it.action == "delete" and not it.old_id}
+    only_theirs = _identities(state, but=unnamed) - _identities(rescued) - explained
+    only_ours = _identities(rescued, but=made) - _identities(state)
+    return not only_theirs and not (journal and only_ours)
+
+
+def _identities(state: Snapshot, but: Container[Instance] = ()) -> set[tuple[str, str | None]]:
+    return {(at.type, saved.id) for at, saved in state.objects.items() if at not in but}
 
 
 def survey(run: Run, journal: Journal | None, scene: Scene) -> Survey:
@@ -131,14 +131,49 @@ class _Surveyor:
         wanted = [at for at in self._made if at in missing]
         for at in dict.fromkeys([*wanted, *self._unseen(), *self._repair.found]):
             self._see_to(self._steps.get((at, "create")) or Step(at, "create"))
+        moves = self._move_first()
+        for at in self._repair.absent:
+            self._put_back(at)
         self._drop_doubles([one.other for one in untracked.doubled])
         for (at,) in untracked.unprovisioned:
             self._taint(at, "its provisioner was cut off")
         for at in self._repair.imported:
             self._rotate(at)
         self._ask_for_values()
-        wants_plan = self._wants_plan or self._repair.has_mended or bool(self._commands)
-        return Survey(self._commands, self._questions, self._lost, wants_plan)
+        # While a person has yet to answer, a plan would only show what is missing.
+        is_ripe = self._repair.has_mended and (self._repair.found or not self._questions)
+        wants_plan = bool(self._wants_plan or self._commands or is_ripe)
+        return Survey(self._commands, self._questions, self._lost, wants_plan, moves)
+
+    def _move_first(self) -> dict[str, str]:
+        """An engine skips a `moved` block whose destination exists, and destroys what it moves."""
+        imported = {_outermost(one.address) for one in self._commands if one.verb == "import"}
+        planned = self._scene.plan.values() if self._scene.is_planned else ()
+        moves = {
+            one.moved_from: one.address
+            for one in planned
+            if one.moved_from and imported & {_outermost(one.address), _outermost(one.moved_from)}
+        } | self._repair.moves
+        taken = self._objects.keys()
+        pending = {
+            old: new
+            for old, new in moves.items()
+            if split(old) in taken and split(new) not in taken
+        }
+        if pending:  # the other steps are chosen anew, once the objects are where the run had them
+            what = "move {} to {}, as a `moved` block or a new `count` has it"
+            self._commands = [
+                Command("state mv", new, (old, new), what.format(old, new))
+                for old, new in pending.items()
+            ]
+        return moves if pending else {}
+
+    def _put_back(self, at: str) -> None:
+        """With no new object, the old one has to be replaced as its lifecycle says."""
+        aside = imports.aside_of(at, self._run)
+        if split(aside) in self._objects and split(at) not in self._objects:
+            what = f"put the old object of {at} back"
+            self._commands.append(Command("state mv", at, (aside, at), what))
 
     def _unseen(self) -> Iterator[str]:
         """Without a whole journal, the run may have made whatever is still to be made."""
@@ -161,7 +196,8 @@ class _Surveyor:
         elif given:
             self._take_answer(step, given)
         elif not imports.has_object(kind) and not self._is_worth_importing(step):
-            self._lost += [at] * (step.done or step.provisioning)
+            is_due = not saved or not self._scene.is_planned or self._is_planned_anew(at)
+            self._lost += [at] if is_due and (step.done or step.provisioning) else []
         elif step.id:
             self._import(step, step.id)
         elif step.done:
@@ -173,6 +209,10 @@ class _Surveyor:
                 what += f". If so, its ID for an import is {key}"
             self._wants_plan |= imports.needs_arguments(kind)
             self._questions.append(Question(at, what, not step.provisioning, step.began))
+
+    def _is_planned_anew(self, at: str) -> bool:
+        change = self._scene.plan.get(split(at))
+        return not change or change.creates or is_untouched(self._run, self._scene.state)
 
     def _is_worth_importing(self, step: Step) -> bool:
         kind, change = split(step.address).type, self._scene.plan.get(split(step.address))
@@ -245,7 +285,16 @@ class _Surveyor:
         if change.destroys and not change.is_tainted:
             why = f", since its {', '.join(change.attributes)} differs" * bool(change.attributes)
             self._ask(at, f"would be destroyed by the next apply{why}. Its ID may be wrong")
-        elif change.has_provisioner and not step.done:
+        elif not (
+            (change.has_provisioner and not step.done) or imports.loses_secret(split(at).type)
+        ):
+            return
+        elif change.attributes and not change.is_tainted:
+            what = (
+                f"has to be replaced, but its {', '.join(change.attributes)} is not as configured"
+            )
+            self._ask(at, f"{what}, so its ID may be wrong. If it is right, `taint` it yourself")
+        elif change.has_provisioner:
             self._taint(at, "its provisioner has not finished")
         else:
             self._rotate(at)
@@ -289,6 +338,11 @@ class _Surveyor:
 
     def _ask(self, at: str, what: str, may_be_absent: bool = False) -> None:
         self._questions.append(Question(at, what, may_be_absent))
+
+
+def _outermost(at: str) -> str:
+    """The block in the root module that it belongs to."""
+    return ".".join(without_keys(at).split(".")[:2])
 
 
 def _may_show(at: str) -> bool:

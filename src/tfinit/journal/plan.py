@@ -17,6 +17,7 @@ class Change(NamedTuple):
     attributes: tuple[str, ...]  # those that force its replacement, or else those that it updates
     arguments: Mapping[str, object]  # without those that are not known yet; they can be secrets
     has_provisioner: bool
+    moved_from: str | None = None  # where the state still has it
 
 
 Plan = Mapping[Instance, Change]
@@ -53,6 +54,7 @@ def _change(entry: Any, provisioned: set[str], gone: set[str]) -> Change:
         attributes=tuple(dict.fromkeys(forcing if "delete" in change["actions"] else updated)),
         arguments={name: one for name, one in after.items() if not isinstance(one, dict | list)},
         has_provisioner=address.without_keys(entry["address"]) in provisioned,
+        moved_from=entry.get("previous_address"),
     )
 
 

@@ -107,5 +107,6 @@ class Store(Protocol):
 
     def drop_rescued(self, record: Record) -> None:
         """It holds secrets, so it goes once it has been pushed, or a person has given it up."""
-        if self.files and (record.accepted or not record.run.unsaved):
+        is_unpushed = record.run.unsaved or (record.run.repair and not record.run.repair.pushed)
+        if self.files and (record.accepted or not is_unpushed):
             attempt(os.unlink, self.files.rescued_path(record.run))

@@ -22,8 +22,14 @@ CACHE, UNIT = ".terragrunt-cache", "terragrunt.hcl"
 MOST_FOLDERS = 20_000  # that are searched for Terragrunt's units, in case we are started in /
 
 
-def find(run: Run, environ: Mapping[str, str], is_trusted: bool) -> Located | None:
-    """Our own directory, or one below it: the run's, or that of a unit of Terragrunt's."""
+def find(run: Run, environ: Mapping[str, str], is_trusted: bool, selects: bool) -> Located | None:
+    """Our own directory, or one below it: the run's, or that of a unit of Terragrunt's.
+
+    With ``selects``, the run's workspace takes the place of the one that is selected there.
+    """
+    if selects:
+        environ = {name: one for name, one in environ.items() if name != "TF_WORKSPACE"}
+        environ |= {"TF_WORKSPACE": run.workspace} if run.engine != run.program else {}
     here, theirs = os.getcwd(), run.directory if is_trusted else None
     below = [theirs] if theirs and (theirs + "/").startswith(here.rstrip("/") + "/") else []
     data_dirs = [environ.get("TF_DATA_DIR"), *[run.data_dir] * is_trusted]
@@ -47,6 +53,11 @@ def is_initialised(folder: str, data_dir: str | None) -> bool:
     declares_backend = r'\b(backend\s+"?\w+"?|cloud)\s*\{|"(backend|cloud)"\s*:'
     texts = list(_configuration(folder))
     return bool(texts) and (has_files or not any(re.search(declares_backend, it) for it in texts))
+
+
+def has_selected_workspace(folder: str, environ: Mapping[str, str]) -> bool:
+    path = workdir.data_path(folder, environ.get("TF_DATA_DIR"), "environment")
+    return bool(environ.get("TF_WORKSPACE")) or os.path.exists(path)
 
 
 def unit_of(folder: str) -> str | None:
@@ -80,11 +91,8 @@ def _configuration(folder: str) -> Iterator[str]:
 def _locate(
     run: Run, folder: str, data_dir: str | None, environ: Mapping[str, str], is_trusted: bool
 ) -> Located:
-    env = {
-        name: one for name, one in environ.items() if name not in ("TF_WORKSPACE", "TF_DATA_DIR")
-    }
+    env = {name: one for name, one in environ.items() if name != "TF_DATA_DIR"}
     env |= {"TF_DATA_DIR": data_dir} if data_dir else {}
-    env |= {"TF_WORKSPACE": run.workspace} if run.engine != run.program else {}
     program = run.executable if is_trusted and names.family(run.executable) else ""
     if not (program and shutil.which(program)):
         program = lookup.on_path(run.program, env) or run.program

@@ -5,14 +5,16 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tfinit.backends.access import Access
+from tfinit.core.risk import risk_of
 from tfinit.core.run import Run
 from tfinit.core.settings import BadInput
 from tfinit.core.verdict import ProblemFound
 from tfinit.locks.errand import Errand
+from tfinit.outputs import messages
 from tfinit.records.places import open_store
 from tfinit.records.store import Store
-from tfinit.repair import checkout
-from tfinit.repair.one_state import StateRepair, needs_repair, on_record
+from tfinit.repair import checkout, telling
+from tfinit.repair.one_state import StateRepair, on_record
 from tfinit.repair.request import Request
 from tfinit.system import log, tasks
 from tfinit.system.threads import off_loop
@@ -40,7 +42,7 @@ async def repair(errand: Errand, request: Request) -> int:
             work = StateRepair(errand._replace(store=store or errand.store), own, access, request)
             is_clear &= errand.stop.began is None and await work.run()
         if is_clear and not places:
-            log.info("repaired", "nothing to repair")
+            telling.of_nothing(request)
         return int(not is_clear)
     except BadInput as error:
         _complain(str(error))
@@ -52,26 +54,28 @@ async def repair(errand: Errand, request: Request) -> int:
 
 def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
     """The states to see to, and whether that leaves out no run that is meant."""
-    store, environ, here = errand.store, errand.environ, os.getcwd()
+    store, environ = errand.store, errand.environ
     runs = [record.run for record in on_record(store).values()]
     _check_names(store, request.runs - {"all"} - {run.id for run in runs})
-    places, elsewhere = dict[str | None, Place](), list[Run]()
+    places, elsewhere, is_clear = dict[str | None, Place](), list[Run](), True
     for run in runs:
         if request.names(run.id) and run.state_address not in places:
-            if (found := checkout.find(run, environ, store.is_trusted)) and found.access:
+            found = checkout.find(run, environ, store.is_trusted, selects=run.id in request.runs)
+            if found and found.access:
                 places[run.state_address] = Place(found.run, found.access)
-            elif needs_repair(run) or run.id in request.runs:
+            elif risk_of(run).blocks_retry or run.id in request.runs:
                 elsewhere.append(run)
-    # Where many states share their records, one that is blocked must not hold up the others.
-    is_checkout = checkout.is_initialised(here, environ.get("TF_DATA_DIR")) or checkout.units(here)
-    is_clear = True
     for run in (one for one in elsewhere if one.state_address not in places):
-        line = (
-            f"run {run.id} is not repaired, since this directory is not initialised for its state"
+        is_meant = run.id in request.runs or _may_be_next(run, errand)
+        command = messages.recover_command(store.path, "--repair", run.id)
+        line = f"run {run.id} is not repaired, since its state is not the one that is in use here. "
+        line += f"If it is dead, run this in {run.directory}, or another initialised checkout"
+        log.emit(
+            "error" if is_meant else "warning",
+            "repair_left",
+            f"{line}: `{command}`",
+            **run.state_label,
         )
-        line += f". Run this in a checkout that is, such as {run.directory}"
-        is_meant = run.id in request.runs or not is_checkout or _is_below(run, here)
-        log.emit("error" if is_meant else "warning", "repair_left", line, **run.state_label)
         is_clear &= not is_meant
     for problem in _unreadable(store):
         _complain(problem)
@@ -79,8 +83,14 @@ def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
     return list(places.values()), is_clear
 
 
-def _is_below(run: Run, here: str) -> bool:
-    return f"{run.directory}/".startswith(f"{here}/")
+def _may_be_next(run: Run, errand: Errand) -> bool:
+    """Whether an apply here may be of its state. One that is blocked must not hold up the rest."""
+    environ, here = errand.environ, os.getcwd()
+    if found := checkout.find(run, environ, errand.store.is_trusted, selects=True):
+        return not checkout.has_selected_workspace(found.run.directory or here, environ)
+    if checkout.is_initialised(here, environ.get("TF_DATA_DIR")):
+        return False
+    return not checkout.units(here) or f"{run.directory}/".startswith(f"{here}/")
 
 
 def _check_names(store: Store, strays: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from tfinit.backends.calling import HELPER, TAKES_NO_VARIABLES
 from tfinit.core import limits
 from tfinit.core.run import Run
 from tfinit.journal import plan
-from tfinit.repair import checkout
+from tfinit.repair import checkout, mirror
 from tfinit.repair.request import EngineOptions
 from tfinit.system import jobs, tasks
 from tfinit.system.files import scratch_off_loop
@@ -26,6 +26,8 @@ _DROPPED = "TF_CLI_ARGS", "TF_LOG", "TF_TEMP_LOG"
 _SUMMARY = re.compile(r"(?m)^(?:.*\bERROR +|[│ ]*)((?:Error|Failed)\b.*)")
 _UNSET = re.compile(r'input variable\s+"(\w+)"\s+is\s+not\s+set')
 
+Adjust = Callable[[Job], Job]
+
 
 class Stuck(Exception):
     """The repair of this state cannot go on. The text is for the user."""
@@ -37,20 +39,18 @@ class Engine:
     def __init__(self, own: Run, access: Access, options: EngineOptions) -> None:
         self.own, self.access, self._options = own, access, options
         self.directory = own.directory or "."
-        self.is_writing = False
+        self.is_writing, self._in_the_way = False, set[mirror.Block]()
         self.secrets = [one.text.partition("=")[2] for one in access.variables if not one.path]
         self.secrets += [one for name, one in access.environ.items() if name.startswith("TF_VAR_")]
-        self._env = {
-            name: it for name, it in access.environ.items() if not name.startswith(_DROPPED)
-        }
-        self._env |= {"CHECKPOINT_DISABLE": "1", "TF_INPUT": "0"}
+        kept = {name: it for name, it in access.environ.items() if not name.startswith(_DROPPED)}
+        self._env = kept | {"CHECKPOINT_DISABLE": "1", "TF_INPUT": "0"}
         self._always_takes_variables = own.program == "tofu"
         has_terragrunt = shutil.which("terragrunt", path=access.environ.get("PATH"))
         self._unit = checkout.unit_of(self.directory) if has_terragrunt else None
 
     async def write(self, verb: str, words: Sequence[str], locks: bool) -> Result:
         """An engine that locks is left to finish if we die. Any other has to end with our claim."""
-        options = [f"-lock={str(locks).lower()}", *self._options.for_import * (verb == "import")]
+        options = [f"-lock={str(locks).lower()}"]
         with ExitStack() as cleanup:
             # A pipe would lose its reader with us, and the engine would die with its lock held.
             folder = cleanup.enter_context(await scratch_off_loop({"output": ""}))
@@ -67,21 +67,38 @@ class Engine:
 
             self.is_writing = True
             cleanup.callback(setattr, self, "is_writing", False)
-            result = await self._run(verb, [*options, *words], adjust, said)
-        # A probe of the lock that it took could be in the way of the next step.
-        await tasks.until(seconds=0)
-        await tasks.until(lambda: tasks.count("settle") <= 1)
+            if verb == "import":
+                result = await self._import(
+                    [*options, *self._options.for_import], words, adjust, said
+                )
+            else:
+                result = await self._run(verb, [*options, *words], adjust, said)
         return result
+
+    async def _import(
+        self, options: list[str], words: Sequence[str], adjust: Adjust, said: Callable[[], str]
+    ) -> Result:
+        """Each try can show more blocks that are in the way. One that fails has written nothing."""
+        while True:
+            blocks = {block for block in self._in_the_way if not block.may_hold(words[0])}
+            with await scratch_off_loop({}) as folder:
+                root = os.path.realpath(folder) if blocks else ""
+                if blocks:
+                    await off_loop(mirror.make, root, self.directory, blocks)
+                result = await self._run("import", [*options, *words], adjust, said, root)
+            named = mirror.blocks_named_in(result.output, self.directory, root)
+            if not result.code or named <= self._in_the_way:
+                return result
+            self._in_the_way |= named
 
     async def plan(self) -> tuple[plan.Plan, list[str]]:
         """It writes nothing, so it needs no lock."""
         with await scratch_off_loop({"plan": ""}) as folder:
             file = os.path.join(folder, "plan")
-            options, began = (
-                ["-lock=false", f"-out={file}", *self._options.for_plan],
-                time.monotonic(),
-            )
-            # In a workspace, Consul is locked even for a reading, and not just after a release.
+            options = ["-lock=false", f"-out={file}", *self._options.for_plan]
+            began = time.monotonic()
+            # In a workspace, Consul is locked even for a reading, and refuses a lock for some
+            # seconds after a release.
             while "failed to lock state in" in (result := await self._run("plan", options)).output:
                 if time.monotonic() > began + limits.OUTAGE or not await tasks.pause(limits.PROBE):
                     break
@@ -94,7 +111,7 @@ class Engine:
         except ValueError:
             raise Stuck("could not plan: the engine's `show -json` was not understood") from None
 
-    async def pull(self, adjust: Callable[[Job], Job]) -> str | None:
+    async def pull(self, adjust: Adjust) -> str | None:
         result = await self._run("state pull", [], adjust)
         return result.output if result.code == 0 else None
 
@@ -127,23 +144,30 @@ class Engine:
         self,
         verb: str,
         words: Sequence[str],
-        adjust: Callable[[Job], Job] = lambda job: job,
+        adjust: Adjust = lambda job: job,
         said: Callable[[], str] = str,
+        root: str = "",  # of a mirror to run in
     ) -> Result:
-        argv = [self.access.executable, *verb.split(), "-no-color", *words]
+        elsewhere = [f"-chdir={root}{self.directory}"] if root else []
+        argv = [self.access.executable, *elsewhere, *verb.split(), "-no-color", *words]
         env, directory = self._env | {HELPER: str(os.getpid())}, self.directory
         evaluates = verb in ("import", "plan")
         if evaluates and self._unit:
             # An init could lead to another state than the one that we have checked.
             env |= {"TG_TF_PATH": argv[0], "TG_NO_AUTO_INIT": "true", "TG_NO_COLOR": "true"}
             env |= {"TG_NON_INTERACTIVE": "true", "TG_TF_FORWARD_STDOUT": "true"}
-            argv, directory = ["terragrunt", "run", "--", *argv[1:]], self._unit
+            # `run` cannot pass -chdir on. `exec` gives the same inputs, but no extra arguments.
+            call = ["exec", "--", *argv] if root else ["run", "--", *argv[1:]]
+            argv, directory = ["terragrunt", *call], self._unit
         given = self.access.variables if evaluates or self._always_takes_variables else ()
         with await scratch_off_loop(variables.files(given)) as folder:
             # Other users can read a command line, and not an environment.
             env[f"TF_CLI_ARGS_{verb.replace(' ', '_')}"] = variables.as_options(given, folder)
             result = await jobs.run(adjust(Job(argv, env, directory, dies_with_us=True)))
         result = result._replace(output=result.output or said())
+        # If it took the lock, the probe that follows its end could be in the way of the next step.
+        await tasks.until(seconds=0)
+        await tasks.until(lambda: tasks.count("settle") <= 1)
         if given and not evaluates and result.code == 1 and TAKES_NO_VARIABLES in result.output:
             self._always_takes_variables = False
             return await self._run(verb, words, adjust, said)

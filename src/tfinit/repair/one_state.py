@@ -17,7 +17,7 @@ from tfinit.core.risk import risk_of
 from tfinit.core.run import Record, Run
 from tfinit.core.untracked import Untracked
 from tfinit.core.verdict import GONE_EARLIER, ProblemFound, Verdict, VerdictReached
-from tfinit.journal import entries
+from tfinit.journal import entries, mending
 from tfinit.locks.errand import Errand
 from tfinit.locks.recovery import Recovery
 from tfinit.outputs import messages, wording
@@ -53,6 +53,7 @@ class StateRepair:
         self._access = access._replace(variables=self._variables(access, None))
         self._errand = errand._replace(own=Located(own, self._access))
         self._verdicts: dict[str, Verdict] = {}
+        self._untouched: set[str] = set()  # the runs since which nobody else has written
         self._claimed: list[str] = []
         self._taken_on: dict[str, Patient] = {}
         self._engine: Engine | None = None
@@ -163,6 +164,8 @@ class StateRepair:
         for patient in (one for one in patients if self._request.names(one.run.id)):
             self._taken_on[patient.run.id] = patient
             left = await steps.mend(patient)
+            if mending.is_untouched(patient.run, steps.state.now):
+                self._untouched.add(patient.run.id)
             telling.of_what_is_left(patient, left, self._store.path)
             if not (left or self._errand.dry_run):
                 await self._discharge(patient)
@@ -173,7 +176,9 @@ class StateRepair:
             theirs = {name: getattr(run, name) for name in identity.CHOSEN_BY_US}
             record = record._replace(run=verdict.run._replace(**theirs))
         if run.backend_guessed:
-            raise Stuck(f"the plan of run {run.id} could not be read, so its state is not known")
+            accept = messages.recover_command(self._store.path, "--accept", run.id)
+            line = f"the plan of run {run.id} could not be read, so its state is not known"
+            raise Stuck(f"{line}. Check it by hand, and run `{accept}`")
         # The ID of a lock that is kept there proves the place, whatever else is in doubt.
         way = await off_loop(identity.checked, run, self._access)
         if not way or (way.doubt and not (verdict and verdict.lock.word == "kept")):
@@ -202,7 +207,7 @@ class StateRepair:
         await off_loop(self._store.drop_rescued, patient.record)
 
     def _conclude(self, left: dict[str, Run]) -> bool:
-        verdicts, is_clear = dict(self._verdicts), True
+        verdicts, is_clear, repaired = dict(self._verdicts), True, list[Verdict]()
         for run_id, patient in self._taken_on.items():
             verdict = verdicts.pop(run_id, None)
             if not patient.repair.is_done:
@@ -213,16 +218,22 @@ class StateRepair:
             if verdict.lock.remains:
                 verdicts[run_id] = verdict
             elif run_id not in left:
-                telling.of_success(verdict)
+                repaired.append(verdict)
         for verdict in verdicts.values():
             is_clear &= not verdict.lock.remains
             if not (self._failure and self._request.names(verdict.run.id)):
                 messages.say(verdict)
         for run in left.values():
-            is_named = self._request.names(run.id) and (needs_repair(run) or run.repair)
-            is_clear &= not (is_named or risk_of(run).blocks_retry)
+            # A block that a person has ended holds up no job, once the state has moved on.
+            is_wanted = run.id in self._request.runs or run.id in self._untouched
+            is_named = self._request.names(run.id) and (run.repair or needs_repair(run))
+            is_clear &= not (
+                risk_of(run).blocks_retry or (is_named and (is_wanted or not run.overruled))
+            )
+        for verdict in repaired:
+            telling.of_success(verdict, is_clear)
         if is_clear and not (self._taken_on or self._failure):
-            log.info("repaired", "nothing to repair", state_address=self._own.state_address)
+            telling.of_nothing(self._request)
         return is_clear
 
 

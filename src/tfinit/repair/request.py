@@ -1,5 +1,6 @@
 """What was typed after ``--repair``: the runs, a person's answers, and the engine's options."""
 
+import difflib
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
@@ -70,8 +71,9 @@ def variables_in(environ: Mapping[str, str]) -> list[tuple[str, str]]:
 def _options(words: Sequence[str]) -> EngineOptions:
     options, stray = invocation.options_in(words)
     if stray is not None:  # it is not shown, since it may be half of a secret
-        example = "tfinit recover --repair all -- -var-file=prod.tfvars"
-        raise BadInput(f"only the engine's options may follow --; write it like {example}")
+        problem = "a word is left over. Give --found and --absent once for each address, and the "
+        example = "tfinit recover --repair all --absent a.b --absent c.d -- -var x=1"
+        raise BadInput(f"{problem}engine's options after --; write it like {example}")
     variables, for_both, for_plan = list[Variable](), list[str](), list[str]()
     for name, value in options:
         if name in ("var", "var-file"):
@@ -100,5 +102,11 @@ def _meant(typed: str, known: Collection[str], option: str) -> str:
     instance = address.split(text) if address.is_address(text) else None
     exact = [at for at in known if address.split(at) == instance]
     if len(alike := exact or [at for at in known if at.replace('"', "") == text]) != 1:
-        raise BadInput(f"{option}: the run was not making {typed}; a repair names what it needs")
+        near = difflib.get_close_matches(text, known, 1)
+        hint = (
+            f"did you mean {shlex.quote(near[0])}?"
+            if near
+            else "without it, the repair lists what it needs"
+        )
+        raise BadInput(f"{option}: the run was not making {typed}; {hint}")
     return alike[0]

@@ -6,6 +6,7 @@ from functools import partial
 
 from tfinit import backends
 from tfinit.core import limits
+from tfinit.core.address import split
 from tfinit.core.verdict import by_hand
 from tfinit.journal import mending
 from tfinit.journal.mending import Command
@@ -76,6 +77,12 @@ class GuardedState:
         telling.of_step(patient, command.what, command.address)
         result = await self._engine.write(command.verb, command.words, locks=not is_locked)
         after = await self.read()
+        if command.address and before.objects.keys() - after.objects.keys() - {
+            split(command.words[0])
+        }:
+            raise Stuck(
+                "other objects have left the state in that step. Compare it with the backup"
+            )
         if is_untouched:
             patient.observed.note(serial=before.serial if result.code else after.serial)
             await patient.save()

@@ -29,7 +29,7 @@ class Steps:
         self, errand: Errand, request: Request, engine: Engine, patients: Sequence[Patient]
     ) -> None:
         self._errand, self._request, self._engine = errand, request, engine
-        self._patients, self._state = patients, GuardedState(errand, engine, patients)
+        self._patients, self.state = patients, GuardedState(errand, engine, patients)
         self._plan: Plan = {}
         self._planned_for: Snapshot | None = None
         self._deposed: list[str] = []
@@ -40,16 +40,17 @@ class Steps:
 
     @property
     def _is_planned(self) -> bool:
-        return self._planned_for == self._state.now
+        return self._planned_for == self.state.now
 
     async def mend(self, patient: Patient) -> list[Question]:
         """Returns what is left for a person."""
         self._refused, self._taken = {}, []
         self._engine.secrets += mending.values_in(patient.journal)
-        await self._state.read()
+        await self.state.read()
+        self._check_variables(patient)
         await self._take_answers(patient)
         if patient.run.unsaved:
-            await upload.push(patient, self._state, self._engine, self._errand.store)
+            await upload.push(patient, self.state, self._engine, self._errand.store)
         survey, passed_over = await self._do_what_is_certain(patient), set[str]()
         while await self._ask(patient, self._left(survey), passed_over):
             survey = await self._do_what_is_certain(patient)
@@ -60,25 +61,51 @@ class Steps:
             except Stuck as why:  # nothing was imported, so there is nothing that it has to check
                 log.warning("repair_warning", str(why), **patient.run.state_label)
         if self._is_planned and not self._errand.dry_run:
-            telling.of_plan(patient, self._plan, self._deposed, survey.lost)
+            in_question = {split(one.address) for one in left}
+            settled = {at: change for at, change in self._plan.items() if at not in in_question}
+            telling.of_plan(patient, settled, self._deposed, survey.lost)
         telling.of_lost_values(patient, survey.lost)
         return left
 
+    def _check_variables(self, patient: Patient) -> None:
+        """Without the run's variables, a plan does not show what the run may have made."""
+        run, is_blind = patient.run, mending.has_blind_spot(patient.run, patient.journal)
+        has_vars = self._request.options.variables or any(
+            not one.path for one in self._engine.access.variables
+        )
+        line = "the run was given -var, so add the same after --"
+        if run.had_vars and not has_vars and not run.unsaved:
+            if is_blind:
+                raise Stuck(line)
+            log.warning("repair_warning", f"{line}, or the plan may differ from the run's")
+        if is_blind and not run.unsaved:
+            line = "the journal is not whole, so the repair goes by what a plan has yet to create"
+            log.warning("repair_warning", line, **run.state_label)
+
     async def _do_what_is_certain(self, patient: Patient) -> Survey:
         while True:
+            await self._forget_what_is_not_there(patient)
             known = self._plan, self._is_planned, self._found, self._may_be_retained
-            survey = mending.survey(patient.run, patient.journal, Scene(self._state.now, *known))
+            survey = mending.survey(patient.run, patient.journal, Scene(self.state.now, *known))
             commands = [one for one in survey.commands if self._is_worth_trying(one)]
             # The first plan shows a missing variable or provider before anything is written.
             is_due = self._planned_for is None or not (commands or self._is_planned)
             if survey.wants_plan and is_due:
                 await self._make_plan(patient)
             elif commands and not self._errand.dry_run:
-                await self._take(patient, commands[0])
+                await self._take(patient, commands[0], survey.moves)
             else:
                 for command in commands:
                     telling.of_step(patient, command.what, command.address)
                 return survey
+
+    async def _forget_what_is_not_there(self, patient: Patient) -> None:
+        """An object that comes to such an address later is not of our importing."""
+        repair, objects = patient.repair, self.state.now.objects
+        found = {at: mark for at, mark in repair.found.items() if split(at) in objects}
+        imported = tuple(at for at in repair.imported if split(at) in objects)
+        if (found, imported) != (repair.found, repair.imported):
+            await patient.note(found=found, imported=imported)
 
     def _is_worth_trying(self, command: Command) -> bool:
         """A `count` or a provider's setting can depend on an object that is imported later."""
@@ -95,33 +122,30 @@ class Steps:
         return [one for one in survey.questions if not (are_absent and one.may_be_absent)] + left
 
     async def _make_plan(self, patient: Patient) -> None:
-        await self._state.let_engine_in()
+        await self.state.let_engine_in()
         log.info("repair_step", "planning", **patient.run.state_label)
         (self._plan, self._deposed), own = await self._engine.plan(), self._engine.own
-        self._planned_for, folder = self._state.now, self._engine.directory
+        self._planned_for, folder = self.state.now, self._engine.directory
         self._may_be_retained = await off_loop(checkout.mentions_retaining, folder, own.data_dir)
 
-    async def _take(self, patient: Patient, command: Command) -> None:
-        at, before = command.address, patient.repair
+    async def _take(self, patient: Patient, command: Command, moves: dict[str, str]) -> None:
+        at, found, imported = command.address, patient.repair.found, patient.repair.imported
         if command in self._taken:
             raise Stuck(f"`{command.verb}` has succeeded for {at}, but the state does not show it")
-        found, imported = dict(before.found), before.imported
         if command.note == "found":
-            found[at] = mending.mark_of(at, self._found[at])
-        elif command.verb == "import":
-            found.pop(at, None)
-            imported += (at,) * (command.note == "imported" and at not in imported)
-        notes = {"has_mended": True, "found": found, "imported": imported}
-        if not (result := await self._state.write(patient, command, **notes)):
+            found = found | {at: mending.mark_of(at, self._found[at])}
+        elif command.note == "imported":
+            imported = (*imported, at)
+        notes = {"has_mended": True, "found": found, "imported": imported, "moves": moves}
+        if not (result := await self.state.write(patient, command, **notes)):
             return
         if not result.code:
             self._refused.pop(at, None)
             return self._taken.append(command)
         why = self._engine.complaint(result)
-        if _NOT_WRITTEN.search(why) or result.code != 1:
+        if _NOT_WRITTEN.search(why) or result.code != 1 or moves:
             hint = "; `tfinit status --lock` says who holds it" * ("acquiring" in why)
             raise Stuck(f"could not {command.what}: {why}{hint}")
-        await patient.note(found=before.found, imported=before.imported)
         log.warning("repair_step", f"`{command.verb}` failed for {at}: {why}", address=at)
         self._refused[at] = why, len(self._taken)
 

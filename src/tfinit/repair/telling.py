@@ -10,6 +10,7 @@ from tfinit.journal.mending import Question
 from tfinit.journal.plan import Change, Plan
 from tfinit.outputs import messages
 from tfinit.repair.patient import Patient
+from tfinit.repair.request import Request
 from tfinit.system import log, tasks
 
 
@@ -27,26 +28,31 @@ def of_what_is_left(patient: Patient, left: Sequence[Question], store: str) -> N
         if patient.dry_run:
             of_step(patient, "plan, and then let a retry go ahead")
         return
-    line = f"a retry is still refused, with {len(left)} resource{'s' * (len(left) > 1)} left"
-    if mending.has_blind_spot(run, patient.journal):
-        line += ". The journal is not whole, so they include all that the plan has yet to create"
     accept, repair = (
         messages.recover_command(store, it, run.id) for it in ("--accept", "--repair")
     )
-    line += f". To take the risk, run `{accept}`. Or else, for each, add --found ADDRESS=ID with "
-    line += "the ID that its provider imports by; or --absent ADDRESS, if there is no such object "
-    line += "or you have deleted it"
-    line += " (--absent all is for all that only may exist)" * (
-        sum(it.may_be_absent for it in left) > 1
-    )
-    log.error("repair_left", f"{line}, to `{repair}`", **run.state_label)
+    line = f"{len(left)} resource{'s are' if len(left) > 1 else ' is'} left, and a retry is "
+    line += "not refused, since the run's lock was removed" if run.overruled else "still refused"
+    line += f". To take the risk, run `{accept}`. For an object that exists, add --found ADDRESS=ID"
+    line += ". For one that does not, or that you have deleted, add --absent ADDRESS"
+    if sum(one.may_be_absent for one in left) > 1:
+        line += ", or --absent all for all that only may exist"
+    log.error("repair_left", f"{line}. Add them to `{repair}`", **run.state_label)
     tasks.post(ProblemFound(f"the repair of run {run.id} is not finished"))
 
 
-def of_success(verdict: Verdict) -> None:
-    lock = ", and its lock is released" * (verdict.lock.word == "released")
-    line = f"run {verdict.run.id} is repaired{lock}. The next apply can go ahead"
+def of_success(verdict: Verdict, is_clear: bool) -> None:
+    line = f"run {verdict.run.id} is repaired"
+    line += ", and its lock is released" if verdict.lock.word == "released" else ""
+    line += ". The next apply can go ahead" if is_clear else ", but another still blocks a retry"
     log.info("repaired", line, **verdict.run.state_label)
+
+
+def of_nothing(request: Request) -> None:
+    if request.found or request.absent:
+        line = "--found and --absent have no effect once a repair has ended. To take an import back"
+        log.warning("repair_warning", f"{line}, use the engine's `state rm`")
+    log.info("repaired", "nothing to repair")
 
 
 def prompt(question: Question) -> str:
@@ -76,7 +82,8 @@ def of_plan(patient: Patient, plan: Plan, deposed: Sequence[str], lost: Sequence
             action = "replace" if change.creates else "destroy"
             _warn(patient, at, action, f"{action}s {at}{_why(change, at in made, names)}")
         elif change.attributes and at in patient.repair.found:
-            line = f"updates {', '.join(change.attributes)} of {at}. Check that its ID was right"
+            line = f"updates {', '.join(change.attributes)} of {at}"
+            line += ". If its ID was wrong, `state rm` it first"
             _warn(patient, at, "update", line)
         elif change.creates and change.has_vanished and at in made:
             _warn(patient, at, "create", f"makes {at} again, since its provider does not find it")
@@ -98,13 +105,12 @@ def _why(change: Change, was_made: bool, lost_names: Sequence[str]) -> str:
 
 def of_lost_values(patient: Patient, lost: Sequence[str]) -> None:
     for at in lost:
-        is_value = split(at).type not in ("terraform_data", "null_resource")
-        then = (
-            "that rotates it, and changes what uses it"
-            if is_value
-            else "any provisioner runs again"
-        )
-        _warn(patient, at, "rotate", f"makes {at} anew, since it cannot be imported; {then}")
+        kind = split(at).type
+        if kind in ("terraform_data", "null_resource", "time_sleep"):
+            _warn(patient, at, "create", f"makes {at} again, and runs any provisioner of it")
+        else:
+            line = f"rotates {at}, whose value cannot come back, and changes what uses it"
+            _warn(patient, at, "rotate", line)
 
 
 def _warn(patient: Patient, at: str, action: str, what: str) -> None:

@@ -1,6 +1,7 @@
 """Pushing the state that a run failed to upload."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tfinit.journal import mending
@@ -20,8 +21,9 @@ async def push(patient: Patient, state: GuardedState, engine: Engine, store: Sto
     if not (path := await off_loop(_find, patient, engine, store)):
         line = f"the state that failed to upload is not here, at {patient.run.unsaved}"
         log.warning("repair_warning", f"{line}. Going by the journal", **patient.run.state_label)
-        patient.observed.note(unsaved=None, unsearched=True)
-        return await patient.note(pushed=False)
+        # The record gets this only with the first step, so until then the copy can still turn up.
+        given_up = patient.run.repair and patient.repair._replace(pushed=False)
+        return patient.observed.note(unsaved=None, unsearched=True, repair=given_up)
     text = await off_loop(Path(path).read_text, "utf-8", "replace")
     if not (rescued := await off_loop(_parsed, text)):
         text = without_warnings(await engine.decrypt(path) or "")
@@ -49,9 +51,12 @@ async def push(patient: Patient, state: GuardedState, engine: Engine, store: Sto
 
 def _find(patient: Patient, engine: Engine, store: Store) -> str | None:
     """A record that anybody may have written does not choose the file."""
-    named = patient.run.unsaved or ""
-    paths = [store.files.rescued_path(patient.run)] if store.files else []
-    paths += [named] * (store.is_trusted or named == f"{engine.directory}/errored.tfstate")
+    run, paths = patient.run, [store.files.rescued_path(patient.run)] if store.files else []
+    paths += [run.unsaved] if run.unsaved and store.is_trusted else []
+    # In the checkout it is the run's if no earlier run has left it, and no later one.
+    with suppress(OSError):
+        written = os.path.getmtime(path := os.path.join(engine.directory, "errored.tfstate"))
+        paths += [path] if run.started <= written <= (run.ended or 0) else []
     return next(filter(os.path.isfile, paths), None)
 
 
