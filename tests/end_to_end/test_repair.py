@@ -547,6 +547,27 @@ def test_of_two_at_once_only_one_writes_and_no_retry_gets_in(behind_proxy, proxy
     assert_converges(site)
 
 
+def test_one_that_loses_the_race_for_the_run_finds_it_repaired(mixed):
+    crash(mixed)
+    patch = """from tfinit.repair.one_state import StateRepair, tasks
+claim = StateRepair._claim
+async def late(self, claims):
+    listed = await self._of_our_state()
+    print("ready", flush=True)
+    while not os.path.exists("go"):
+        await tasks.pause(0.05)
+    async def as_it_was():
+        del self._of_our_state
+        return listed
+    self._of_our_state = as_it_was
+    return await claim(self, claims)
+StateRepair._claim = late"""
+    second = begin_repair(mixed, patch=patch).wait_for("ready")
+    assert repair(mixed)[0] == 0
+    (mixed.folder / "go").touch()
+    assert (second.wait(), "not safe" in second.output()) == (0, False)
+
+
 @pytest.mark.promise(5)
 @pytest.mark.parametrize("status", [None, 403], ids=["written", "lost"])
 def test_it_can_be_killed_at_each_write_and_run_again(behind_proxy, proxy, status):

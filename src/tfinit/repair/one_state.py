@@ -54,7 +54,8 @@ class StateRepair:
         self._errand = errand._replace(own=Located(own, self._access))
         self._verdicts: dict[str, Verdict] = {}
         self._untouched: set[str] = set()  # the runs since which nobody else has written
-        self._claimed: list[str] = []
+        self._wanted: list[str] = []  # the IDs of the runs that we have tried to claim
+        self._claimed: list[str] = []  # the names of their records
         self._taken_on: dict[str, Patient] = {}
         self._engine: Engine | None = None
         self._failure: Exception | None = None
@@ -65,7 +66,9 @@ class StateRepair:
         with ExitStack() as claims:
             await self._see_through(tasks.start(self._work(claims), "service"))
         await _claims_are_back()
-        if self._taken_on and not self._errand.dry_run and self._errand.stop.began is None:
+        if self._wanted and not self._errand.dry_run and self._errand.stop.began is None:
+            for run_id in self._wanted:  # we have changed it, or the repair that we waited for has
+                self._verdicts.pop(run_id, None)
             await self._recover()
         left = [record.run for record in (await self._of_our_state()).values()]
         is_clear = self._conclude({run.id: run for run in left})
@@ -122,6 +125,7 @@ class StateRepair:
         claimed = {}
         for name, record in (await self._of_our_state()).items():
             if needs_repair(record.run) and self._is_over(record):
+                self._wanted.append(record.run.id)
                 with suppress(FileNotFoundError):
                     if not self._errand.dry_run:
                         claims.callback(in_background, await self._wait_for_claim(name, record))
