@@ -249,6 +249,7 @@ def test_blocks_that_depend_on_what_is_not_made_yet_do_not_stop_an_import(
     (site.root / "shared").mkdir()
     (site.root / "note").write_text("2")
     (site.root / "shared/main.tf").write_text("""variable "after" {}
+        output "first" { value = terraform_data.b[0].id }
         resource "terraform_data" "b" {
           count = trimspace(file("${path.module}/../note"))
           input = var.after
@@ -256,6 +257,7 @@ def test_blocks_that_depend_on_what_is_not_made_yet_do_not_stop_an_import(
         resource "terraform_data" "c" { count = length(terraform_data.b) }""")
     shared = {"source": "../shared", "after": f"${{{SLOW}.id}}"}
     site.blocks["module"] = {"one": shared, "each": shared | CHAIN["last"]}
+    site.blocks["output"] = {"of_one_instance": {"value": '${module.each["x"].first}'}}
     crash(site.init())
     assert repair(site, *[f"--found={SLOW}=0s,"] * (backend == "local"))[0] == 0
     assert list(site.root.rglob("*override*")) == []
@@ -345,14 +347,16 @@ def test_an_object_whose_provisioner_never_ran_is_replaced_with_a_warning(plain)
     assert (retry(plain)[0], (plain.folder / "ran").exists()) == (0, True)
 
 
-def test_without_a_journal_it_asks_about_all_that_is_still_to_be_made(plain):
-    plain.blocks["variable"] = {"any": {"default": 0}}
-    plain.write()
-    running = plain.supervise(plain.name, *APPLY, "-var=any=1", options=["--no-shield"])
+@pytest.mark.parametrize("given", ["-var=any=1", "saved"])
+def test_without_a_journal_it_asks_about_all_that_is_still_to_be_made(make_site, engine, given):
+    plain = importable(make_site(engine))
+    plain.blocks["variable"] = {"any": {"default": 0}, "unused": {"default": 0}}
+    plain.init().run("plan", "-var=any=1", "-out=saved")
+    running = plain.supervise(plain.name, *APPLY, given, options=["--no-shield"])
     running.identified().engine.kill()
     running.wait()
     code, output = repair(plain, "--absent=all")
-    assert (code, "the run was given -var" in output) == (1, True)
+    assert (code, "the run had a value for any. " in output) == (1, True)
     code, output = repair(plain, "--", "-var=any=1", patch=AS_REAL)
     assert (code, output.count("may have been created"), "not whole" in output) == (1, 1, True)
     assert (
@@ -465,6 +469,28 @@ def test_a_state_that_has_changed_since_is_not_written_over(behind_proxy, proxy,
     code, output = repair(site)
     assert (code, "has changed since the run" in output) == (1, True)
     assert (site.backend.state(), copy.exists()) == (before, True)
+
+
+@pytest.mark.parametrize("engine", ["tofu"])
+def test_a_lock_that_was_kept_and_then_removed_vouches_for_nothing(behind_proxy, proxy):
+    site = behind_proxy
+    fail_to_upload(site, proxy, unlocks=False, interrupt=True)
+    (record,) = records(site).glob("runs/*.json")
+    record.write_text(re.sub(r'"serial": \d+', '"serial": null', record.read_text()))
+    site.run("force-unlock", "-force", site.backend.lock())
+    site.run("import", "random_id.name", "AAAAAAAAAAA")
+    before, (_, output) = site.backend.state(), repair(site)
+    assert ("has changed since the run" in output, site.backend.state()) == (True, before)
+
+
+@pytest.mark.parametrize("engine", ["terraform"])
+def test_with_no_serial_on_record_the_journal_shows_that_nothing_has_changed(behind_proxy, proxy):
+    site = behind_proxy
+    fail_to_upload(site, proxy)
+    (warning,) = records(site).glob("warnings/*.json")
+    warning.write_text(re.sub(r'"serial": \d+', '"serial": null', warning.read_text()))
+    assert repair(site)[0] == 0
+    assert_converges(site)
 
 
 @pytest.mark.parametrize("engine", ["terraform"])

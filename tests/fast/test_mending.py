@@ -166,6 +166,22 @@ def test_a_failed_upload_is_pushed_only_over_the_state_that_its_run_left(
     assert mending.may_push(run, journal, state_of(objects, serial), rescued) == expected
 
 
+@pytest.mark.parametrize("change", [{"checksum": 7}, {"tainted": True}])
+def test_nor_over_a_change_that_keeps_the_id(change):
+    state, rescued = state_of({OTHER: "none"}), state_of({OTHER: "none", AT: "new"}, 9)
+    changed = Snapshot({split(OTHER): Saved("none", **change)}, 6)
+    for journal in (Journal((MADE,)), None):
+        assert [mending.may_push(RUN, journal, it, rescued) for it in (state, changed)] == [
+            True,
+            False,
+        ]
+
+
+def test_only_a_move_that_an_import_would_block_is_carried_out():
+    moved = change("terraform_data.x", moved_from="null_resource.x")
+    assert outcome([MADE], {"null_resource.x": "1"}, plan=moved, is_planned=True) == [IMPORT]
+
+
 def test_how_far_a_repair_has_come_is_kept_in_the_record():
     repair = Repair(True, True, ('a_b.c["é"]',), {AT: "1f"}, (OTHER,), {AT: OTHER})
     kept = Record(RUN._replace(repair=repair, serial=-1), (1, 1), Place("m", "b", "n"))

@@ -1,7 +1,7 @@
 """A run's ``-var`` and ``-var-file``, which OpenTofu may need to decrypt its state or even unlock.
 
 Their values can be secrets. So they stay in memory, and reach a probe in its environment and in
-links to that memory. A record has only the paths of the files.
+links to that memory. A record has only their names, and the paths of the files.
 """
 
 import json
@@ -26,6 +26,12 @@ def read(options: Options, directory: str) -> tuple[Variable, ...]:
         elif text := text_of(os.path.join(directory, value)):
             found.append(Variable(value, text))
     return tuple(found)
+
+
+def names_in(options: Options) -> tuple[str, ...]:
+    """Of each ``-var``. A word with no name before a `=` could be a secret."""
+    pairs = (value.partition("=") for option, value in options if option == "var")
+    return tuple(name for name, equals, _ in pairs if equals and name.isidentifier())
 
 
 def for_record(variables: Sequence[Variable]) -> dict[str, str]:

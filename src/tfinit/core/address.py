@@ -6,7 +6,8 @@ from typing import NamedTuple
 # Letters, digits, `_`, `-`, and nearly all beyond ASCII: `\w` leaves out combining marks.
 _NAME = r"[^\s\x00-,./:-@\[-^`{-\xa0\udc80-\udcff]+"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
-_KEY = rf"\[(?:[0-9]{{1,18}}|{_QUOTED})\]"
+KEY = rf"[0-9]{{1,18}}|{_QUOTED}"
+_KEY = rf"\[(?:{KEY})\]"
 PATTERN = rf"(?:module\.{_NAME}(?:{_KEY})?\.)*{_NAME}\.{_NAME}(?:{_KEY})?"
 _PARTS = rf"((?:module\.{_NAME}(?:{_KEY})?\.)*)({_NAME})\.({_NAME})({_KEY})?"
 _ESCAPE = r"\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}|\\U0010[0-9a-f]{4}|\\.|\$\$\{|%%\{"

@@ -83,7 +83,7 @@ class Run(NamedTuple):
     replaces_taint: bool = False  # by its saved plan; on disk this is a mark in its journal
     unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
     overruled: bool = False  # a person has accepted the risk, or has removed its lock
-    had_vars: bool = False  # it was given -var, whose values no record has
+    variables: tuple[str, ...] = ()  # the names of those in its -var or its saved plan
     serial: int | None = None  # the state has no higher one, unless somebody else has written
     repair: Repair | None = None
 

@@ -18,7 +18,7 @@ from tfinit.system.posix import attempt
 
 # The fields of a run that ``locate`` fills in.
 LOCATED = "who directory data_dir workspace backend backend_guessed adds_nothing replaces_taint"
-LOCATED += " had_vars"
+LOCATED += " variables"
 
 
 def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
@@ -33,9 +33,8 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
     configured = workdir.backend_in(directory, data_dir)
     selected = _workspace_in(directory, environ)
     run = run._replace(data_dir=data_dir, workspace=asked.workspace or selected)
-    run = run._replace(
-        backend_guessed=bool(asked.plan_file), had_vars="var" in dict(asked.variables)
-    )
+    run = run._replace(backend_guessed=bool(asked.plan_file))
+    run = run._replace(variables=variables.names_in(asked.variables))
     if asked.plan_file:
         from tfinit.engines import planfile
 
@@ -44,6 +43,7 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
             configured = workdir.configured(plan.backend, plan.config, directory)
             run = run._replace(workspace=plan.workspace, backend_guessed=False)
             run = run._replace(adds_nothing=plan.adds_nothing, replaces_taint=plan.replaces_taint)
+            run = run._replace(variables=plan.variables)
     if not configured:
         return Located(run, None)
     kind, config = backends.named(configured[0]), configured[1]

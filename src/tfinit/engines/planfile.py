@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgpack  # type: ignore[import-untyped]
 
-PLAN_CHANGES, PLAN_BACKEND, PLAN_MODE = 3, 13, 17
+PLAN_VARIABLES, PLAN_CHANGES, PLAN_BACKEND, PLAN_MODE = 2, 3, 13, 17
 CHANGE_REASON, TAINTED = 12, b"\x01"
 DESTROY, REFRESH_ONLY = b"\x01", b"\x02"
 BACKEND_TYPE, BACKEND_CONFIG, BACKEND_WORKSPACE = 1, 2, 3
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     workspace: str
     adds_nothing: bool
     replaces_taint: bool
+    variables: tuple[str, ...]  # the names of those that were given a value
 
 
 def read(path: str) -> Plan:
@@ -42,7 +43,9 @@ def read(path: str) -> Plan:
         adds_nothing = fields.get(PLAN_MODE) in (DESTROY, REFRESH_ONLY)
         changes = (value for number, value in _fields(message) if number == PLAN_CHANGES)
         replaces_taint = any((CHANGE_REASON, TAINTED) in _fields(one) for one in changes)
-        return Plan(kind, dict(config), workspace, adds_nothing, replaces_taint)
+        pairs = (value for number, value in _fields(message) if number == PLAN_VARIABLES)
+        names = tuple(sorted(dict(_fields(pair))[1].decode() for pair in pairs))
+        return Plan(kind, dict(config), workspace, adds_nothing, replaces_taint, names)
     except (
         *(OSError, LookupError, TypeError, EOFError, RuntimeError, OverflowError),
         *(msgpack.UnpackException, zlib.error, zipfile.BadZipFile),

@@ -44,7 +44,7 @@ class Audit:
         is_partial = earlier and earlier.complete and journal and "gap" in journal.marks
         self._observed, self._journal = observed, None if is_partial else journal
         self._source, self._files, self._dry_run = source, files, dry_run
-        self._has_just_ended = has_just_ended
+        self.had_no_writer = has_just_ended  # since the run's end; its kept lock shows that too
         self._was_compared = bool(earlier and earlier.compared)
         self._had_list = bool(earlier and earlier.imports)
         self._may_be_pushed = bool(observed.run.unsaved) and not has_just_ended
@@ -111,7 +111,7 @@ class Audit:
 
     async def _note(self) -> None:
         run = self._observed.run
-        if self._state and run.serial is None and (self._has_just_ended or run.still_locks):
+        if self._state and run.serial is None and self.had_no_writer:
             self._observed.note(serial=self._state.serial)
         if not self._journal:
             return

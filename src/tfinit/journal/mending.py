@@ -5,10 +5,10 @@ needs nothing but its run's record to go on.
 """
 
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from tfinit.core.address import Instance, is_address, join, split, without_keys
+from tfinit.core.address import is_address, join, split, without_keys
 from tfinit.core.run import Repair, Run
 from tfinit.journal import imports
 from tfinit.journal.compare import ending_of, old_id_of, untracked_of
@@ -88,22 +88,28 @@ def is_untouched(run: Run, state: Snapshot) -> bool:
 
 
 def may_push(run: Run, journal: Journal | None, state: Snapshot, rescued: Snapshot) -> bool:
-    """An engine refuses only a lower serial, but each upload that failed has raised the copy's."""
+    """An engine refuses only a lower serial, but each upload that failed has raised the copy's.
+
+    Both states need their checksums.
+    """
     if state.serial >= rescued.serial:
         return False
     if run.serial is not None:
         return is_untouched(run, state)
     # The backend could not be read at the run's end, so the journal has to explain each difference.
-    steps, made = (journal or Journal()).steps, set(map(split, made_by(journal)))
-    explained = {(split(it.address).type, key) for it in steps for key in (it.id, it.old_id)}
-    unnamed = {split(it.address) for it in steps if it.action == "delete" and not it.old_id}
-    only_theirs = _identities(state, but=unnamed) - _identities(rescued) - explained
-    only_ours = _identities(rescued, but=made) - _identities(state)
-    return not only_theirs and not (journal and only_ours)
-
-
-def _identities(state: Snapshot, but: Container[Instance] = ()) -> set[tuple[str, str | None]]:
-    return {(at.type, saved.id) for at, saved in state.objects.items() if at not in but}
+    steps = (journal or Journal()).steps
+    changed = {(split(one.address), one.old_id) for one in steps}
+    unnamed = {split(one.address) for one in steps if one.action != "create" and not one.old_id}
+    only_ours = dict(rescued.objects.items() - state.objects.items())
+    only_theirs = dict(state.objects.items() - rescued.objects.items())
+    # An object that is the same at another address has only been moved.
+    moved = {saved for at, saved in only_ours.items() if at not in only_theirs}
+    moved &= {saved for at, saved in only_theirs.items() if at not in only_ours}
+    for at, saved in only_theirs.items():
+        if not ((at, saved.id) in changed or at in unnamed or saved in moved):
+            return False
+    touched = {at for at, _ in changed}
+    return not journal or all(at in touched or it in moved for at, it in only_ours.items())
 
 
 def survey(run: Run, journal: Journal | None, scene: Scene) -> Survey:
@@ -147,12 +153,12 @@ class _Surveyor:
 
     def _move_first(self) -> dict[str, str]:
         """An engine skips a `moved` block whose destination exists, and destroys what it moves."""
-        imported = {_outermost(one.address) for one in self._commands if one.verb == "import"}
+        imports_to = [one.address for one in self._commands if one.verb == "import"]
         planned = self._scene.plan.values() if self._scene.is_planned else ()
         moves = {
             one.moved_from: one.address
             for one in planned
-            if one.moved_from and imported & {_outermost(one.address), _outermost(one.moved_from)}
+            if one.moved_from and _are_in_the_way(imports_to, one.moved_from, one.address)
         } | self._repair.moves
         taken = self._objects.keys()
         pending = {
@@ -340,9 +346,11 @@ class _Surveyor:
         self._questions.append(Question(at, what, may_be_absent))
 
 
-def _outermost(at: str) -> str:
-    """The block in the root module that it belongs to."""
-    return ".".join(without_keys(at).split(".")[:2])
+def _are_in_the_way(addresses: list[str], old: str, new: str) -> bool:
+    """Whether any is in a block of that move; or, if it is between modules, in one of those."""
+    depth = None if split(old).module == split(new).module else 2
+    blocks = [without_keys(at).split(".")[:depth] for at in (old, new)]
+    return any(without_keys(at).split(".")[:depth] in blocks for at in addresses)
 
 
 def _may_show(at: str) -> bool:

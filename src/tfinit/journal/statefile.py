@@ -7,6 +7,7 @@ object of it is decoded at a time.
 import codecs
 import json
 import re
+import zlib
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +23,7 @@ class Saved(NamedTuple):
 
     id: str | None
     tainted: bool = False
+    checksum: int = 0  # of its attributes, if the parser was asked for that
 
 
 Objects = Mapping[Instance, Saved]
@@ -42,8 +44,8 @@ class Snapshot(NamedTuple):
 class Parser:
     """Warnings may surround the state. It gives up on an object of more than ``most`` bytes."""
 
-    def __init__(self, most: int) -> None:
-        self.is_too_large = False
+    def __init__(self, most: int, with_checksums: bool = False) -> None:
+        self.is_too_large, self._with_checksums = False, with_checksums
         self._most, self._decoder = most, codecs.getincrementaldecoder("utf-8")("replace")
         self._text, self._at = "\n", 0
         self._new: list[str] = []
@@ -101,8 +103,10 @@ class Parser:
 
     def _instance(self) -> Reading[tuple[int | str | None, Saved | None]]:
         one = yield from self._value()
-        given = (one.get("attributes") or one.get("attributes_flat") or {}).get("id")
-        saved = Saved(given and str(given), one.get("status") == "tainted")
+        attributes = one.get("attributes") or one.get("attributes_flat") or {}
+        given, is_tainted = attributes.get("id"), one.get("status") == "tainted"
+        text = json.dumps(attributes, sort_keys=True) if self._with_checksums else ""
+        saved = Saved(given and str(given), is_tainted, zlib.crc32(text.encode()))
         return one.get("index_key"), None if one.get("deposed") else saved
 
     def _fields(self, listed: str, item: Callable[[], Reading[Any]]) -> Reading[dict[str, Any]]:

@@ -81,6 +81,7 @@ class Case:
     async def learn_from(self, lock: LockStatus, audit: Audit) -> None:
         run = taught_by(lock, self.run, self.has_just_ended, audit.was_disturbed)
         self.observed.note(unlocked=run.unlocked, overruled=run.overruled)
+        audit.had_no_writer |= lock.word == "kept"
         await audit.after_release(backend_answers=lock.word != "unknown")
 
     async def rescue_state(self, store: Store | None, since: float) -> None:

@@ -126,12 +126,12 @@ _RUN = _table(
     ("repair", _optional(lambda given: Repair(**_fields(_REPAIR, given)))),
     ("locking detailed_exit_code backend_guessed clock_stepped contested unlock_sent", _SWITCH),
     ("lost_providers left_providers read_only unsearched adds_nothing overruled", _SWITCH),
-    ("had_vars", _SWITCH),
+    ("variables", _each(_TEXT)),
 )
 # These fields joined format 2 later, so a record may lack them.
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None, "seen_on": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
-_RUN_UNLESS_GIVEN |= {"had_vars": False, "serial": None, "repair": None}
+_RUN_UNLESS_GIVEN |= {"variables": [], "serial": None, "repair": None}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
 _UNTRACKED_UNLESS_GIVEN |= {"were_absent": False, "has_blocks": True, "unread": None}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}

@@ -121,7 +121,11 @@ class Leases(Store):
         self._seen.pop(name, None)
 
     def claim(self, name: str) -> Callable[[], None] | None:
-        self._seen[name] = lease = self._api.request("GET", name)
+        try:
+            self._seen[name] = lease = self._api.request("GET", name)
+        except FileNotFoundError:
+            self._seen.pop(name, None)  # or it would still be listed as a warning
+            raise
         with suppress(ValueError):
             left = float(self._note(name, CLAIM).rpartition(" ")[2]) - self._api.now()
             if 0 < left < 2 * limits.LEASE_CLAIM:

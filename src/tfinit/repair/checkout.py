@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import islice
 
 from tfinit.backends import identity, workdir
-from tfinit.backends.access import Located
+from tfinit.backends.access import Access, Located
 from tfinit.core.invocation import Invocation
 from tfinit.core.run import Run
 from tfinit.engines import names
@@ -19,6 +19,7 @@ from tfinit.shield import lookup
 from tfinit.system import attempt
 
 CACHE, UNIT = ".terragrunt-cache", "terragrunt.hcl"
+_READ_UNASKED = r"(^terraform|\.auto)\.tfvars(\.json)?$"
 MOST_FOLDERS = 20_000  # that are searched for Terragrunt's units, in case we are started in /
 
 
@@ -30,8 +31,8 @@ def find(run: Run, environ: Mapping[str, str], is_trusted: bool, selects: bool) 
     if selects:
         environ = {name: one for name, one in environ.items() if name != "TF_WORKSPACE"}
         environ |= {"TF_WORKSPACE": run.workspace} if run.engine != run.program else {}
-    here, theirs = os.getcwd(), run.directory if is_trusted else None
-    below = [theirs] if theirs and (theirs + "/").startswith(here.rstrip("/") + "/") else []
+    here, theirs = os.getcwd(), os.path.normpath(run.directory or "")
+    below = [theirs] if theirs.startswith(here.rstrip("/") + "/") else []
     data_dirs = [environ.get("TF_DATA_DIR"), *[run.data_dir] * is_trusted]
 
     def folders() -> Iterator[str]:
@@ -70,6 +71,16 @@ def unit_of(folder: str) -> str | None:
 def is_encrypted(folder: str, environ: Mapping[str, str]) -> bool:
     blocks = (re.search(r'\bencryption\s*\{|"encryption"\s*:', it) for it in _configuration(folder))
     return bool(environ.get("TF_ENCRYPTION")) or any(blocks)
+
+
+def unset_among(names: Sequence[str], folder: str, access: Access) -> list[str]:
+    """The variables that nothing here gives a value."""
+    files = (it for it in attempt(os.listdir, folder) or () if re.search(_READ_UNASKED, it))
+    texts = [workdir.text_of(os.path.join(folder, name)) for name in files]
+    texts += [one.text for one in access.variables]
+    texts += [name.removeprefix("TF_VAR_") + "=" for name in access.environ if "TF_VAR_" in name]
+    given = {name for text in texts for name in re.findall(r'([\w-]+)"?\s*[=:]', text)}
+    return [name for name in names if name not in given]
 
 
 def mentions_retaining(folder: str, data_dir: str | None) -> bool:

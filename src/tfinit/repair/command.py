@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from tfinit.backends.access import Access
+from tfinit.core import liveness
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Run
 from tfinit.core.settings import BadInput
 from tfinit.core.verdict import ProblemFound
 from tfinit.locks.errand import Errand
 from tfinit.outputs import messages
+from tfinit.records.life import LifeWatch
 from tfinit.records.places import open_store
 from tfinit.records.store import Store
 from tfinit.repair import checkout, telling
@@ -55,21 +58,23 @@ async def repair(errand: Errand, request: Request) -> int:
 def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
     """The states to see to, and whether that leaves out no run that is meant."""
     store, environ = errand.store, errand.environ
-    runs = [record.run for record in on_record(store).values()]
+    records = on_record(store)
+    runs = [record.run for record in records.values()]
     _check_names(store, request.runs - {"all"} - {run.id for run in runs})
     places, elsewhere, is_clear = dict[str | None, Place](), list[Run](), True
-    for run in runs:
+    for name, run in zip(records, runs, strict=True):
         if request.names(run.id) and run.state_address not in places:
             found = checkout.find(run, environ, store.is_trusted, selects=run.id in request.runs)
             if found and found.access:
                 places[run.state_address] = Place(found.run, found.access)
-            elif risk_of(run).blocks_retry or run.id in request.runs:
+            elif run.id in request.runs or (risk_of(run).blocks_retry and not _lives(store, name)):
                 elsewhere.append(run)
     for run in (one for one in elsewhere if one.state_address not in places):
         is_meant = run.id in request.runs or _may_be_next(run, errand)
         command = messages.recover_command(store.path, "--repair", run.id)
         line = f"run {run.id} is not repaired, since its state is not the one that is in use here. "
-        line += f"If it is dead, run this in {run.directory}, or another initialised checkout"
+        line += f"Run this in {(run.directory or '').partition(f'/{checkout.CACHE}/')[0]}"
+        line += ", or another initialised checkout"
         log.emit(
             "error" if is_meant else "warning",
             "repair_left",
@@ -81,6 +86,13 @@ def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
         _complain(problem)
         is_clear &= "all" not in request.runs
     return list(places.values()), is_clear
+
+
+def _lives(store: Store, name: str) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        record, signs = LifeWatch(store, name).look()
+        return record.released is None and liveness.judge(record, signs).condition == "live"
+    return False
 
 
 def _may_be_next(run: Run, errand: Errand) -> bool:

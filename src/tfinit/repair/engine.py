@@ -40,13 +40,18 @@ class Engine:
         self.own, self.access, self._options = own, access, options
         self.directory = own.directory or "."
         self.is_writing, self._in_the_way = False, set[mirror.Block]()
+        self._planned: list[str] = []  # the addresses in the last plan
         self.secrets = [one.text.partition("=")[2] for one in access.variables if not one.path]
         self.secrets += [one for name, one in access.environ.items() if name.startswith("TF_VAR_")]
         kept = {name: it for name, it in access.environ.items() if not name.startswith(_DROPPED)}
         self._env = kept | {"CHECKPOINT_DISABLE": "1", "TF_INPUT": "0"}
         self._always_takes_variables = own.program == "tofu"
         has_terragrunt = shutil.which("terragrunt", path=access.environ.get("PATH"))
-        self._unit = checkout.unit_of(self.directory) if has_terragrunt else None
+        self.unit = checkout.unit_of(self.directory) if has_terragrunt else None
+
+    @property
+    def has_used_mirror(self) -> bool:
+        return bool(self._in_the_way)
 
     async def write(self, verb: str, words: Sequence[str], locks: bool) -> Result:
         """An engine that locks is left to finish if we die. Any other has to end with our claim."""
@@ -80,16 +85,16 @@ class Engine:
     ) -> Result:
         """Each try can show more blocks that are in the way. One that fails has written nothing."""
         while True:
-            blocks = {block for block in self._in_the_way if not block.may_hold(words[0])}
+            blocks = self._in_the_way
             with await scratch_off_loop({}) as folder:
                 root = os.path.realpath(folder) if blocks else ""
                 if blocks:
-                    await off_loop(mirror.make, root, self.directory, blocks)
+                    await off_loop(mirror.make, root, self.directory, blocks, self._planned)
                 result = await self._run("import", [*options, *words], adjust, said, root)
             named = mirror.blocks_named_in(result.output, self.directory, root)
             if not result.code or named <= self._in_the_way:
                 return result
-            self._in_the_way |= named
+            self._in_the_way = blocks | named
 
     async def plan(self) -> tuple[plan.Plan, list[str]]:
         """It writes nothing, so it needs no lock."""
@@ -107,9 +112,11 @@ class Engine:
         if result.code != 0:
             raise Stuck(f"could not plan: {self.complaint(result)}")
         try:
-            return await off_loop(plan.parse, result.output)
+            changes, deposed = await off_loop(plan.parse, result.output)
         except ValueError:
             raise Stuck("could not plan: the engine's `show -json` was not understood") from None
+        self._planned = [it.address for it in changes.values() if it.creates or not it.destroys]
+        return changes, deposed
 
     async def pull(self, adjust: Adjust) -> str | None:
         result = await self._run("state pull", [], adjust)
@@ -152,13 +159,13 @@ class Engine:
         argv = [self.access.executable, *elsewhere, *verb.split(), "-no-color", *words]
         env, directory = self._env | {HELPER: str(os.getpid())}, self.directory
         evaluates = verb in ("import", "plan")
-        if evaluates and self._unit:
+        if evaluates and self.unit:
             # An init could lead to another state than the one that we have checked.
             env |= {"TG_TF_PATH": argv[0], "TG_NO_AUTO_INIT": "true", "TG_NO_COLOR": "true"}
             env |= {"TG_NON_INTERACTIVE": "true", "TG_TF_FORWARD_STDOUT": "true"}
             # `run` cannot pass -chdir on. `exec` gives the same inputs, but no extra arguments.
             call = ["exec", "--", *argv] if root else ["run", "--", *argv[1:]]
-            argv, directory = ["terragrunt", *call], self._unit
+            argv, directory = ["terragrunt", *call], self.unit
         given = self.access.variables if evaluates or self._always_takes_variables else ()
         with await scratch_off_loop(variables.files(given)) as folder:
             # Other users can read a command line, and not an environment.

@@ -137,7 +137,8 @@ class StateRepair:
             is_writer = invocation.writes_state(run.operation)
             is_at_work = run.seen_holding or not run.locking or run.id in self._request.runs
             if is_writer and is_at_work and not self._is_over(record):
-                raise Stuck(f"run {run.id} may be alive. `tfinit status` says what is known of it")
+                why = "may be alive, or another tfinit has claimed it"
+                raise Stuck(f"run {run.id} {why}. `tfinit status` says what is known of it")
         return claimed
 
     def _is_over(self, record: Record) -> bool:
@@ -225,7 +226,9 @@ class StateRepair:
                 repaired.append(verdict)
         for verdict in verdicts.values():
             is_clear &= not verdict.lock.remains
-            if not (self._failure and self._request.names(verdict.run.id)):
+            # A step of an earlier repair that was killed is no news, once its lock is gone.
+            is_news = verdict.run.creates or verdict.lock.remains or verdict.lock.was_the_runs
+            if is_news and not (self._failure and self._request.names(verdict.run.id)):
                 messages.say(verdict)
         for run in left.values():
             # A block that a person has ended holds up no job, once the state has moved on.

@@ -20,6 +20,9 @@ from tfinit.system.threads import off_loop
 
 # With one of these, no other resource would fare better.
 _NOT_WRITTEN = re.compile(r"(?i)state lock|(writ|sav|persist|load|refresh)\w* (the )?state")
+# The engine cannot evaluate a part of the configuration that depends on what is not in the state.
+_UNKNOWN = tuple(f"Invalid {it}" for it in ("for_each", "count", "index", "provider", "function"))
+_NOT_THE_ID = ". That is no fault of its ID. Write an import block for it, and accept the run"
 
 
 class Steps:
@@ -47,10 +50,10 @@ class Steps:
         self._refused, self._taken = {}, []
         self._engine.secrets += mending.values_in(patient.journal)
         await self.state.read()
-        self._check_variables(patient)
         await self._take_answers(patient)
         if patient.run.unsaved:
             await upload.push(patient, self.state, self._engine, self._errand.store)
+        await self._check_variables(patient)
         survey, passed_over = await self._do_what_is_certain(patient), set[str]()
         while await self._ask(patient, self._left(survey), passed_over):
             survey = await self._do_what_is_certain(patient)
@@ -64,23 +67,25 @@ class Steps:
             in_question = {split(one.address) for one in left}
             settled = {at: change for at, change in self._plan.items() if at not in in_question}
             telling.of_plan(patient, settled, self._deposed, survey.lost)
+        if self._engine.has_used_mirror:
+            line = "until the next apply, the outputs in the state may be incomplete"
+            log.warning("repair_warning", line, **patient.run.state_label)
         telling.of_lost_values(patient, survey.lost)
         return left
 
-    def _check_variables(self, patient: Patient) -> None:
+    async def _check_variables(self, patient: Patient) -> None:
         """Without the run's variables, a plan does not show what the run may have made."""
-        run, is_blind = patient.run, mending.has_blind_spot(patient.run, patient.journal)
-        has_vars = self._request.options.variables or any(
-            not one.path for one in self._engine.access.variables
-        )
-        line = "the run was given -var, so add the same after --"
-        if run.had_vars and not has_vars and not run.unsaved:
-            if is_blind:
+        run, engine = patient.run, self._engine
+        unset = await off_loop(checkout.unset_among, run.variables, engine.directory, engine.access)
+        unset = [] if engine.unit or patient.repair.pushed else unset  # Terragrunt gives its own
+        line = f"the run had a value for {', '.join(unset)}. Add its -var or -var-file after --"
+        if mending.has_blind_spot(run, patient.journal):
+            if unset:
                 raise Stuck(line)
-            log.warning("repair_warning", f"{line}, or the plan may differ from the run's")
-        if is_blind and not run.unsaved:
             line = "the journal is not whole, so the repair goes by what a plan has yet to create"
             log.warning("repair_warning", line, **run.state_label)
+        elif unset:
+            log.warning("repair_warning", f"{line}, or the plan may differ", **run.state_label)
 
     async def _do_what_is_certain(self, patient: Patient) -> Survey:
         while True:
@@ -110,14 +115,15 @@ class Steps:
     def _is_worth_trying(self, command: Command) -> bool:
         """A `count` or a provider's setting can depend on an object that is imported later."""
         why, taken = self._refused.get(command.address, ("", -1))
-        return not why or (why.startswith("Invalid") and taken < len(self._taken))
+        return not why or (why.startswith(_UNKNOWN) and taken < len(self._taken))
 
     def _left(self, survey: Survey) -> list[Question]:
         refused = {one.address: one for one in survey.commands if one.address in self._refused}
-        left = [
-            Question(at, f"is left as it is, since `{one.verb}` failed: {self._refused[at][0]}")
-            for at, one in refused.items()
-        ]
+        left = []
+        for at, command in refused.items():
+            why = self._refused[at][0]
+            what = f"is left as it is, since `{command.verb}` failed: {why}"
+            left.append(Question(at, what + (_NOT_THE_ID if why.startswith(_UNKNOWN) else "")))
         are_absent = self._request.rest_are_absent
         return [one for one in survey.questions if not (are_absent and one.may_be_absent)] + left
 
@@ -143,6 +149,8 @@ class Steps:
             self._refused.pop(at, None)
             return self._taken.append(command)
         why = self._engine.complaint(result)
+        if moves and not _NOT_WRITTEN.search(why):
+            await patient.note(moves={old: new for old, new in moves.items() if new != at})
         if _NOT_WRITTEN.search(why) or result.code != 1 or moves:
             hint = "; `tfinit status --lock` says who holds it" * ("acquiring" in why)
             raise Stuck(f"could not {command.what}: {why}{hint}")
@@ -163,6 +171,8 @@ class Steps:
 
     async def _answer(self, patient: Patient, found: dict[str, str], absent: list[str]) -> None:
         self._found = {at: key for at, key in (self._found | found).items() if at not in absent}
+        if found and not self._is_planned:  # only a fresh plan shows the moves that must come first
+            self._planned_for = None
         secrets = (key for at, key in found.items() if imports.id_may_be_secret(split(at).type))
         self._engine.secrets += secrets
         for at in (*found, *absent):

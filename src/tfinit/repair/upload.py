@@ -33,9 +33,12 @@ async def push(patient: Patient, state: GuardedState, engine: Engine, store: Sto
         raise Stuck(f"the state that failed to upload cannot be read. {other_way}")
     what = f"push the state that failed to upload, from {path}"
     while not state.now.includes(rescued):
-        if not mending.may_push(patient.run, patient.journal, state.now, rescued):
-            line = "the state has changed since the run, so the one that failed to upload"
-            raise Stuck(f"{line} is not pushed over it. Compare the two. {other_way}")
+        await state.read(printed := bytearray())
+        theirs = await off_loop(_parsed, printed.decode(errors="replace")) or state.now
+        if not mending.may_push(patient.run, patient.journal, theirs, rescued):
+            line = "the state has changed since the run, so the one that failed to upload is not "
+            line += "pushed over it. Compare the two, and push it yourself if that is right"
+            raise Stuck(f"{line}. {other_way}")
         if patient.dry_run:
             telling.of_step(patient, what)
             state.now = rescued
@@ -61,6 +64,6 @@ def _find(patient: Patient, engine: Engine, store: Store) -> str | None:
 
 
 def _parsed(text: str) -> Snapshot | None:
-    parser = Parser(WHOLE)
+    parser = Parser(WHOLE, with_checksums=True)
     parser.feed(text.encode() + b"\n")
     return parser.finish() if text.strip() else None
