@@ -181,6 +181,21 @@ def test_with_leases_a_new_pod_is_given_the_value_that_no_lease_may_hold(make_si
     assert (retry(site)[0], made(site), ids(site)["name"]) == (0, before, value)
 
 
+@pytest.mark.only_from("pairs")
+def test_with_leases_a_healthy_run_is_no_alarm_and_two_repairs_both_succeed(make_site, server):
+    namespace = cluster.Namespace(server(servers.Kubernetes))
+    site, other = with_a_mix(make_site()).init(), make_site().init()
+    running = cluster.Pod(namespace, site).apply().wait_for(MID_APPLY)
+    asked = "recover", "--repair=all"
+    bystander = cluster.Pod(namespace, other, "bystander").tfinit(*asked, cwd=other.root)
+    assert (bystander.wait(), "not repaired" in bystander.output()) == (0, False)
+    running.signal().wait()
+    pods = [cluster.Pod(namespace, site, name) for name in ("one", "two")]
+    repairs = [pod.tfinit(*asked, cwd=site.root) for pod in pods]
+    assert [one.wait() for one in repairs] == [0, 0]
+    assert (namespace.leases(), namespace.leases("warning")) == ([], [])
+
+
 def test_a_dry_run_prints_the_steps_and_changes_nothing(mixed):
     crash(mixed, *replacing(mixed))
 
@@ -263,6 +278,28 @@ def test_blocks_that_depend_on_what_is_not_made_yet_do_not_stop_an_import(
     assert list(site.root.rglob("*override*")) == []
     before = made(site)
     assert (retry(site)[0], made(site)) == (0, before)
+
+
+@pytest.mark.xfail(strict=True, reason="an override gives all calls of a module the same keys")
+def test_nor_do_they_change_an_output_of_another_call_of_their_module(make_site):
+    site = make_site().with_defaults()
+    (inner := site.folder / "m/inner").mkdir(parents=True)
+    (inner / "main.tf").write_text('resource "terraform_data" "x" {}\noutput "o" { value = 1 }')
+    (inner.parent / "main.tf").write_text("""variable "keys" {}
+        module "inner" {
+          source   = "./inner"
+          for_each = var.keys
+        }
+        output "keys" { value = keys(module.inner) }""")
+    site.blocks["module"] = {"live": {"source": "./m", "keys": {"a": 1}}}
+    site.blocks["output"] = {"keys": {"value": "${module.live.keys}"}}
+    site.init().run(*APPLY, "-target=module.live")
+    site.blocks["module"]["new"] = {"source": "./m", "keys": "${terraform_data.later}"}
+    site.resources["terraform_data"] = {"first": {}, "later": CHAIN["later"]}
+    site.resources["time_sleep"]["slow"]["depends_on"] = ["terraform_data.first"]
+    crash(site.init())
+    repair(site)
+    assert json.loads(site.run("output", "-json", "keys")) == ["a"]
 
 
 @pytest.mark.parametrize("kind", ["module", "count", "new count"])
@@ -640,3 +677,19 @@ def test_a_step_that_locks_is_left_to_finish(behind_proxy, proxy, number):
     assert running.wait() != 0
     assert repair(site, namespace=False)[0] == 0
     assert_converges(site)
+
+
+@pytest.mark.parametrize("engine", ["terraform"])
+@pytest.mark.xfail(
+    strict=True, reason="the lock of a step with no provider is not shown to be ours"
+)
+def test_nor_does_it_need_a_person_if_its_container_is_killed(behind_proxy, proxy):
+    site = behind_proxy.init()
+    crash(site, *replacing(site))
+    site.run("force-unlock", "-force", site.backend.lock())
+    gate = Gate(proxy, 1)
+    running = begin_repair(site)
+    assert gate.reached.wait(90)
+    recovering.kill_container(running)
+    gate.opened.set()
+    assert repair(site)[0] == 0
