@@ -67,6 +67,7 @@ class Play:
         self._said = []  # all of tfinit's own words
         self._warnings = []  # of the repair's last command, since that is what a person acts on
         self._asked = set()
+        self._unnamed = {}  # the objects that the journal has missed, by their addresses
 
     def run(self):
         self._kill()
@@ -91,6 +92,9 @@ class Play:
             self._end(retry := self._apply("-auto-approve"))
         else:
             self.counts["Trials", "needed no repair"] += 1
+        for at, key in self._unnamed.items():
+            self.counts["Objects", "missed by the journal"] += 1
+            self.mistakes += [f"unnamed, and not asked about: {at} {key}"] * (at not in self._asked)
         if code := retry.wait():
             self.mistakes.append(f"the retry exited {code}")
         self._check_losses(before, passwords, self.cloud.writes(calls))
@@ -176,7 +180,7 @@ class Play:
         named = {(one["address"], one["id"]) for one in made if one["address"][:7] != "random_"}
         cut_off = {one["address"] for one in untracked["in_flight"] if one["action"] == "create"}
         truth = {(one.address, one.id) for one in lost}
-        self.mistakes += [f"unnamed: {at} {key}" for at, key in truth - named if at not in cut_off]
+        self._unnamed = {at: key for at, key in truth - named if at not in cut_off}
         self.mistakes += [f"false ID: {at} {key}" for at, key in named - truth]
         self.counts["Objects", "that the state lacked"] += len(lost)
         self.counts["Objects", "named with their IDs"] += len(truth & named)

@@ -402,6 +402,22 @@ def test_without_a_journal_it_asks_about_all_that_is_still_to_be_made(make_site,
     ) == (0, None)
 
 
+def test_a_create_whose_line_died_with_the_container_is_asked_about(make_site, engine):
+    site = importable(make_site(engine))
+    site.blocks["locals"] = {"after": f"${{{SLOW}.id}}"}
+    site.resources["time_sleep"]["next"] = {
+        "create_duration": "0s",
+        "triggers": {"a": "${local.after}"},
+    }
+    crash(site.init(), end="container")
+    (journal,) = records(site).glob("runs/*.journal")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(line for line in lines if SLOW not in line))
+    code, output = repair(site, patch=AS_REAL)
+    assert (code, re.findall(r"(\S+) may have been created", output)) == (1, [SLOW])
+    assert (repair(site, f"--found={SLOW}=0s,", patch=AS_REAL)[0], "slow" in ids(site)) == (0, True)
+
+
 def test_a_block_that_a_person_has_ended_holds_up_no_later_job(plain):
     crash(plain)
     plain.run("force-unlock", "-force", plain.backend.lock())

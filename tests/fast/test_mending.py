@@ -8,7 +8,7 @@ from tfinit.core.address import split
 from tfinit.core.process import Place
 from tfinit.core.run import Record, Repair, Run
 from tfinit.core.settings import BadInput
-from tfinit.journal import imports, mending, plan
+from tfinit.journal import graph, imports, mending, plan
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.mending import Scene
 from tfinit.journal.plan import Change
@@ -34,7 +34,7 @@ def change(at, creates=False, destroys=False, **more):
     return {split(at): plain._replace(**more)}
 
 
-def outcome(steps, objects={}, run=RUN, marks=(), **scene):  # noqa: B006
+def outcome(steps, objects={}, run=RUN, marks=("closed",), **scene):  # noqa: B006
     scene = Scene(scene.pop("state", None) or state_of(objects), **scene)
     survey = mending.survey(run, Journal(tuple(steps), frozenset(marks)), scene)
     commands = [" ".join([one.verb, *one.words]) for one in survey.commands]
@@ -123,6 +123,18 @@ def test_with_a_gap_all_that_is_yet_to_be_made_is_in_question():
     planned = change(OTHER, creates=True) | change("time_sleep.x", creates=True)
     assert outcome([], plan=planned, marks=["gap"]) == [f"ask {OTHER}"]
     assert outcome([], plan=planned) == []
+
+
+def test_a_create_that_was_about_to_begin_is_in_question_if_the_journal_died_with_its_engine():
+    edges = [(OTHER, "local.x"), ("local.x", AT), ("a_b.e", OTHER)]
+    text = "\n".join(f'"[root] {one} (expand)" -> "[root] {it} (expand)"' for one, it in edges)
+    planned = change(OTHER, creates=True) | change("a_b.e[0]", creates=True)
+    scene = {"plan": planned, "graph": graph.parse(text), "marks": []}
+    assert outcome([MADE], {AT: "new"}, **scene) == [f"ask {OTHER}"]
+    assert outcome([CUT_OFF], **scene) == [f"ask {AT}"]
+    assert outcome([MADE], {AT: "new"}, **scene | {"marks": ["closed"]}) == []
+    busy = [MADE, Step("a_b.f", "update")]
+    assert outcome(busy, {AT: "new"}, RUN._replace(parallelism=1), **scene) == []
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_the_format_has_every_field_of_a_record_and_is_written_as_in_the_sample(
     opened, stored = record.decode(RECORD), json.loads(RECORD)
     # These fields joined the format after the sample was written.
     stored["run"] = dict.fromkeys(("seen_on", "serial", "repair")) | stored["run"]
-    stored["run"].setdefault("variables", [])
+    stored["run"] = {"variables": [], "parallelism": 10} | stored["run"]
     stored["run"]["untracked"] = {"unread": None, "has_blocks": True} | stored["run"]["untracked"]
     assert json.loads(record.encode(opened)) == stored
     stored_elsewhere = "pod", "replaces_taint"  # in a Lease, and in the journal

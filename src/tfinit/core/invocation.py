@@ -33,6 +33,7 @@ class Invocation(NamedTuple):
     may_ask: bool = True
     workspace: str | None = None  # the one that it creates or deletes
     variables: tuple[tuple[str, str], ...] = ()  # each `var` and `var-file`; they can be secrets
+    parallelism: int = 10  # how many operations it has under way at most
 
 
 def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
@@ -44,7 +45,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
     own = environ.get("TF_CLI_ARGS_" + "_".join(typed).replace("-", "_"), "")
     options, operand = options_in([*filter(None, before), *_split(own), *after])
     flags, operation = dict(options), " ".join(typed)
-    chdir = flags.get("chdir")
+    chdir, limit = flags.get("chdir"), flags.get("parallelism", "")
     # The operation is logged, and any other word could be a secret.
     is_plain = re.fullmatch(r"[a-z][a-z-]{0,19}( [a-z-]{1,20})?", operation)
     if not is_plain or flags.keys() & {"h", "help", "v", "version"}:
@@ -69,6 +70,7 @@ def parse(arguments: Sequence[str], environ: Mapping[str, str]) -> Invocation:
         may_ask=is_on("input", environ.get("TF_INPUT", "true")),
         workspace=operand if operation in ("workspace new", "workspace delete") else None,
         variables=tuple(option for option in options if option[0] in ("var", "var-file")),
+        parallelism=int(limit) if re.fullmatch("[0-9]{1,9}", limit) else 10,
     )
 
 

@@ -84,6 +84,7 @@ class Run(NamedTuple):
     unlocked: bool | None = None  # by the engine itself; False if its lock was found after its end
     overruled: bool = False  # a person has accepted the risk, or has removed its lock
     variables: tuple[str, ...] = ()  # the names of those in its -var or its saved plan
+    parallelism: int = 10
     serial: int | None = None  # the state has no higher one, unless somebody else has written
     repair: Repair | None = None
 

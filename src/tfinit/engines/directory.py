@@ -18,7 +18,7 @@ from tfinit.system.posix import attempt
 
 # The fields of a run that ``locate`` fills in.
 LOCATED = "who directory data_dir workspace backend backend_guessed adds_nothing replaces_taint"
-LOCATED += " variables"
+LOCATED += " variables parallelism"
 
 
 def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
@@ -34,7 +34,7 @@ def locate(run: Run, launch: Launch, asked: Invocation) -> Located:
     selected = _workspace_in(directory, environ)
     run = run._replace(data_dir=data_dir, workspace=asked.workspace or selected)
     run = run._replace(backend_guessed=bool(asked.plan_file))
-    run = run._replace(variables=variables.names_in(asked.variables))
+    run = run._replace(variables=variables.names_in(asked.variables), parallelism=asked.parallelism)
     if asked.plan_file:
         from tfinit.engines import planfile
 

@@ -5,7 +5,7 @@ needs nothing but its run's record to go on.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from tfinit.core.address import is_address, join, split, without_keys
@@ -13,6 +13,7 @@ from tfinit.core.run import Repair, Run
 from tfinit.journal import imports
 from tfinit.journal.compare import ending_of, old_id_of, untracked_of
 from tfinit.journal.entries import Journal, Step
+from tfinit.journal.graph import Graph, waiting_for
 from tfinit.journal.plan import Plan
 from tfinit.journal.statefile import Snapshot
 
@@ -42,6 +43,7 @@ class Scene(NamedTuple):
     is_planned: bool = False  # the plan is of this very state, and not of an earlier one
     found: Mapping[str, str] = {}  # the IDs that a person has given, by their addresses
     may_be_retained: bool = False  # the configuration has `destroy = false` somewhere
+    graph: Graph | None = None
 
 
 class Survey(NamedTuple):
@@ -49,6 +51,7 @@ class Survey(NamedTuple):
     questions: list[Question]
     lost: list[str]  # the addresses of values that cannot come back
     wants_plan: bool
+    wants_graph: bool
     moves: dict[str, str]  # for ``Repair``
 
 
@@ -80,6 +83,16 @@ def has_blind_spot(run: Run, journal: Journal | None) -> bool:
     if (journal and "gap" not in journal.marks) or (run.repair and run.repair.pushed):
         return False
     return not ending_of(run, journal or Journal()).saved
+
+
+def may_lack_last_line(run: Run, journal: Journal | None) -> bool:
+    """An engine that dies with its journal's writer can begin a create that is never noted.
+
+    It begins none while it has as many operations under way as it may.
+    """
+    if not journal or "closed" in journal.marks or (run.repair and run.repair.pushed):
+        return False
+    return sum(not step.done for step in journal.steps) < run.parallelism
 
 
 def is_untouched(run: Run, state: Snapshot) -> bool:
@@ -125,7 +138,8 @@ class _Surveyor:
         deletes = (one for one in self._journal.steps if one.action == "delete" and one.done)
         # Where an ID is a name, a new object can have that of one which the run has destroyed.
         self._freed = {(split(one.address).type, one.old_id) for one in deletes if one.old_id}
-        self._is_blind = self._wants_plan = has_blind_spot(run, journal)
+        self._is_blind, self._wants_graph = has_blind_spot(run, journal), False
+        self._wants_plan = self._is_blind or may_lack_last_line(run, journal)
         self._commands, self._questions, self._lost = list[Command](), list[Question](), list[str]()
 
     def survey(self) -> Survey:
@@ -149,7 +163,9 @@ class _Surveyor:
         # While a person has yet to answer, a plan would only show what is missing.
         is_ripe = self._repair.has_mended and (self._repair.found or not self._questions)
         wants_plan = bool(self._wants_plan or self._commands or is_ripe)
-        return Survey(self._commands, self._questions, self._lost, wants_plan, moves)
+        return Survey(
+            self._commands, self._questions, self._lost, wants_plan, self._wants_graph, moves
+        )
 
     def _move_first(self) -> dict[str, str]:
         """An engine skips a `moved` block whose destination exists, and destroys what it moves."""
@@ -181,12 +197,26 @@ class _Surveyor:
             what = f"put the old object of {at} back"
             self._commands.append(Command("state mv", at, (aside, at), what))
 
-    def _unseen(self) -> Iterator[str]:
-        """Without a whole journal, the run may have made whatever is still to be made."""
-        for at, change in self._scene.plan.items() if self._is_blind else ():
-            is_new = change.creates and (change.address, "create") not in self._steps
-            if is_new and (imports.has_object(at.type) or change.address in self._scene.found):
-                yield change.address
+    def _unseen(self) -> list[str]:
+        """What the run may have made, though its journal does not say so."""
+        planned = (one for one in self._scene.plan.values() if one.creates)
+        new = [one for one in planned if (one.address, "create") not in self._steps]
+        real = [one for one in new if imports.has_object(split(one.address).type)]
+        given = [one.address for one in new if one.address in self._scene.found]
+        if self._is_blind:
+            return [one.address for one in real] + given
+        if not (real and may_lack_last_line(self._run, self._journal)):
+            return []
+        if self._scene.graph is None:
+            self._wants_graph = True
+            return []
+        # Only what had nothing left to wait for can have begun.
+        steps = self._journal.steps
+        unfinished = [one.address for one in steps if not one.done and one.action != "delete"]
+        unfinished += [*(one.address for one in new), *self._repair.found]
+        waiting = waiting_for(self._scene.graph, set(map(without_keys, unfinished)))
+        ready = (one.address for one in real if one.creates_first)
+        return [at for at in ready if without_keys(at) not in waiting] + given
 
     def _see_to(self, step: Step) -> None:
         at, kind = step.address, split(step.address).type

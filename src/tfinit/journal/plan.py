@@ -18,6 +18,7 @@ class Change(NamedTuple):
     arguments: Mapping[str, object]  # without those that are not known yet; they can be secrets
     has_provisioner: bool
     moved_from: str | None = None  # where the state still has it
+    creates_first: bool = True  # or else its old object is destroyed before that
 
 
 Plan = Mapping[Instance, Change]
@@ -55,6 +56,7 @@ def _change(entry: Any, provisioned: set[str], gone: set[str]) -> Change:
         arguments={name: one for name, one in after.items() if not isinstance(one, dict | list)},
         has_provisioner=address.without_keys(entry["address"]) in provisioned,
         moved_from=entry.get("previous_address"),
+        creates_first=change["actions"][:1] == ["create"],
     )
 
 

@@ -117,7 +117,7 @@ _RUN = _table(
     ("backend", _optional(_backend)),
     ("lock_id probe_id", _optional(_check(is_id))),
     ("id_proof", _one_of(IdProof)),
-    ("interrupts", _whole(0, 2**31)),
+    ("interrupts parallelism", _whole(0, 2**31)),
     ("status", _optional(_whole(0, 2**16))),
     ("why_no_journal", _optional(_one_of(NoJournal))),
     ("seen_on", _optional(_one_of(Host))),
@@ -131,7 +131,7 @@ _RUN = _table(
 # These fields joined format 2 later, so a record may lack them.
 _RUN_UNLESS_GIVEN: dict[str, Any] = {"why_no_journal": None, "unlocked": None, "seen_on": None}
 _RUN_UNLESS_GIVEN |= {"unsearched": False, "adds_nothing": False, "overruled": False}
-_RUN_UNLESS_GIVEN |= {"variables": [], "serial": None, "repair": None}
+_RUN_UNLESS_GIVEN |= {"variables": [], "parallelism": 10, "serial": None, "repair": None}
 _UNTRACKED_UNLESS_GIVEN: dict[str, Any] = {"tainted": [], "unprovisioned": [], "doubled": []}
 _UNTRACKED_UNLESS_GIVEN |= {"were_absent": False, "has_blocks": True, "unread": None}
 _PROCESSES: dict[str, Check] = {"members": _each(_process), "providers": _each(_process)}

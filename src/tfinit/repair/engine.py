@@ -12,7 +12,7 @@ from tfinit.backends.access import Access
 from tfinit.backends.calling import HELPER, TAKES_NO_VARIABLES
 from tfinit.core import limits
 from tfinit.core.run import Run
-from tfinit.journal import plan
+from tfinit.journal import graph, plan
 from tfinit.repair import checkout, mirror
 from tfinit.repair.request import EngineOptions
 from tfinit.system import jobs, tasks
@@ -117,6 +117,10 @@ class Engine:
             raise Stuck("could not plan: the engine's `show -json` was not understood") from None
         self._planned = [it.address for it in changes.values() if it.creates or not it.destroys]
         return changes, deposed
+
+    async def graph(self) -> graph.Graph:
+        """If it fails, nothing is known to wait for anything, which only means more questions."""
+        return graph.parse((await self._run("graph", ["-type=plan"], _keeping_all)).output)
 
     async def pull(self, adjust: Adjust) -> str | None:
         result = await self._run("state pull", [], adjust)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tfinit.core.address import split
 from tfinit.journal import imports, mending
+from tfinit.journal.graph import Graph
 from tfinit.journal.mending import Command, Question, Scene, Survey
 from tfinit.journal.plan import Plan
 from tfinit.journal.statefile import Snapshot
@@ -36,6 +37,7 @@ class Steps:
         self._plan: Plan = {}
         self._planned_for: Snapshot | None = None
         self._deposed: list[str] = []
+        self._graph: Graph | None = None
         self._may_be_retained = False
         self._found: dict[str, str] = {}
         self._refused: dict[str, tuple[str, int]] = {}  # why, and how many steps had been taken
@@ -90,13 +92,15 @@ class Steps:
     async def _do_what_is_certain(self, patient: Patient) -> Survey:
         while True:
             await self._forget_what_is_not_there(patient)
-            known = self._plan, self._is_planned, self._found, self._may_be_retained
+            known = self._plan, self._is_planned, self._found, self._may_be_retained, self._graph
             survey = mending.survey(patient.run, patient.journal, Scene(self.state.now, *known))
             commands = [one for one in survey.commands if self._is_worth_trying(one)]
             # The first plan shows a missing variable or provider before anything is written.
             is_due = self._planned_for is None or not (commands or self._is_planned)
             if survey.wants_plan and is_due:
                 await self._make_plan(patient)
+            elif survey.wants_graph:
+                self._graph = await self._engine.graph()
             elif commands and not self._errand.dry_run:
                 await self._take(patient, commands[0], survey.moves)
             else:
@@ -164,7 +168,8 @@ class Steps:
         if not (request.found or request.absent):
             return
         known |= {at for one in self._patients for at in mending.made_by(one.journal)}
-        if any(mending.has_blind_spot(one.run, one.journal) for one in self._patients):
+        doubts = mending.has_blind_spot, mending.may_lack_last_line
+        if any(doubt(one.run, one.journal) for one in self._patients for doubt in doubts):
             await self._make_plan(patient)
             known |= {change.address for change in self._plan.values()}
         await self._answer(patient, *request.answers(known))
