@@ -261,17 +261,17 @@ def test_blocks_that_depend_on_what_is_not_made_yet_do_not_stop_an_import(
 ):
     site = with_a_mix(make_site(engine, backend))
     site.resources["terraform_data"] |= CHAIN
-    (site.root / "shared").mkdir()
+    (site.root / "common").mkdir()
     (site.root / "note").write_text("2")
-    (site.root / "shared/main.tf").write_text("""variable "after" {}
+    (site.root / "common/main.tf").write_text("""variable "after" {}
         output "first" { value = terraform_data.b[0].id }
         resource "terraform_data" "b" {
           count = trimspace(file("${path.module}/../note"))
           input = var.after
         }
         resource "terraform_data" "c" { count = length(terraform_data.b) }""")
-    shared = {"source": "../shared", "after": f"${{{SLOW}.id}}"}
-    site.blocks["module"] = {"one": shared, "each": shared | CHAIN["last"]}
+    call = {"source": "../common", "after": f"${{{SLOW}.id}}"}
+    site.blocks["module"] = {"one": call, "each": call | CHAIN["last"]}
     site.blocks["output"] = {"of_one_instance": {"value": '${module.each["x"].first}'}}
     crash(site.init())
     assert repair(site, *[f"--found={SLOW}=0s,"] * (backend == "local"))[0] == 0

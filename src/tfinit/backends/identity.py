@@ -16,7 +16,7 @@ from tfinit.core.reasons import Why
 from tfinit.core.run import Run
 
 # What a record that anybody may have written is not allowed to choose.
-CHOSEN_BY_US = ("executable", "directory", "data_dir", "backend")
+_CHOSEN_BY_US = ("executable", "directory", "data_dir", "backend")
 
 
 def checked(run: Run, access: Access) -> Access | None:
@@ -30,6 +30,11 @@ def checked(run: Run, access: Access) -> Access | None:
         return None
     doubt = kind.doubt(theirs, ours) if theirs else Why.NO_FINGERPRINT
     return access._replace(doubt=access.doubt or doubt)
+
+
+def with_settings_of(other: Run, run: Run) -> Run:
+    """The run, with the other's program, directory and address."""
+    return run._replace(**{name: getattr(other, name) for name in _CHOSEN_BY_US})
 
 
 def with_own_settings(run: Run, own: Located | None) -> Located:
@@ -47,7 +52,7 @@ def with_own_settings(run: Run, own: Located | None) -> Located:
     way = checked(run, access)
     is_alike = run.backend.settings == ours.backend.settings
     doubt = way.doubt if way and is_alike else Why.OTHER_SETTINGS
-    run = run._replace(**{name: getattr(ours, name) for name in CHOSEN_BY_US})
+    run = with_settings_of(ours, run)
     return Located(run, access._replace(doubt=doubt, from_record=True))
 
 

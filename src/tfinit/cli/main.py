@@ -6,11 +6,9 @@ import sys
 from contextlib import suppress
 
 from tfinit.core.hints import NoReturn
-from tfinit.core.settings import BadInput, split_list
+from tfinit.core.settings import USAGE_ERROR, BadInput, split_list
 from tfinit.engines import names
 from tfinit.system import log, spawn
-
-USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 
 
 def main(called: str, is_our_link: bool, blocked: frozenset[int]) -> NoReturn:

@@ -52,6 +52,11 @@ def risk_of(run: Run) -> Risk:
     return risk._replace(blocks_retry=False) if run.overruled else risk
 
 
+def needs_repair(run: Run) -> bool:
+    """That a person has removed its lock ends its block, but says nothing of its state."""
+    return _risk_of(run).blocks_retry
+
+
 def _risk_of(run: Run) -> Risk:
     if run.unsaved:
         return Risk("errored", Cause.UPLOAD_FAILED, True)

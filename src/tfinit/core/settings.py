@@ -9,6 +9,7 @@ from tfinit.core.hints import Literal, NamedTuple
 Policy = Literal["own", "safe", "never"]
 POLICIES: tuple[Policy, ...] = ("own", "safe", "never")  # each stricter than the last
 LEASES = "kubernetes"  # in place of a state directory's path, which is absolute
+USAGE_ERROR = 125  # not 2, which to Terraform's users means "changes pending"
 
 
 class BadInput(Exception):

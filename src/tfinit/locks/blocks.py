@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from tfinit.backends.access import Located
-from tfinit.backends.identity import CHOSEN_BY_US, is_same_state
+from tfinit.backends.identity import is_same_state, with_settings_of
 from tfinit.core import limits, liveness, risk
 from tfinit.core.reasons import Why
 from tfinit.core.run import Observed, Record, Run
@@ -55,19 +55,17 @@ async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
     store = errand.store
     as_it_is = Verdict(warning.run, GONE_EARLIER, time.time(), state_dir=store.path)
     if errand.accepts(warning.run):
-        return None if await _drop(errand, name, warning, is_accepted=True) else as_it_is
+        return None if await _drop(errand, name, warning._replace(accepted=True)) else as_it_is
     with tasks.within(limits.OUTAGE):
         run, access = await off_loop(errand.way_to, warning.run)
         journal = await off_loop(entries.of_settled_run, store, name, warning)
     case = Case(Observed(run), access, errand.dry_run)
     await case.audit(journal, store).after_release()
-    theirs = {name: getattr(warning.run, name) for name in CHOSEN_BY_US}
-    record = warning if case.run == run else warning._replace(run=case.run._replace(**theirs))
-    # That a person has removed its lock ends its block, but says nothing of its state.
-    blocks = risk.risk_of(record.run._replace(overruled=False)).blocks_retry
+    stored = warning.run if case.run == run else with_settings_of(warning.run, case.run)
+    record, blocks = warning._replace(run=stored), risk.needs_repair(stored)
     untracked = record.run.untracked
     if not blocks and not (untracked and (untracked.tainted or not untracked.compared)):
-        if not await _drop(errand, name, warning, record):
+        if not await _drop(errand, name, record):
             return as_it_is
     elif record != warning:
         await _alone(errand, name, warning, lambda: store.save(name, record))
@@ -95,18 +93,16 @@ async def _alone(errand: Errand, name: str, warning: Record, change: Callable[[]
         return await tasks.pause(limits.SLOW_ANSWER) and await off_loop(attempt)
 
 
-async def _drop(
-    errand: Errand, name: str, warning: Record, now: Record | None = None, is_accepted: bool = False
-) -> bool:
+async def _drop(errand: Errand, name: str, warning: Record) -> bool:
     def remove() -> None:
         errand.store.remove(name)
-        errand.store.drop_rescued(now or warning._replace(accepted=is_accepted))
+        errand.store.drop_rescued(warning)
 
     if not await _alone(errand, name, warning, remove):
         log.info("run_alive", "a repair is at work on this run", **warning.run.state_label)
         return False
     line = f"{'would drop' if errand.dry_run else 'dropped'} the warning about run {warning.run.id}"
-    line += "" if is_accepted else ": the state now has all that was at risk"
+    line += "" if warning.accepted else ": the state now has all that was at risk"
     level = "info" if errand.on_demand and not warning.run.repair else "debug"
     log.emit(level, "warning_dropped", line, **warning.run.label)
     return True

@@ -235,8 +235,7 @@ class RecordedRun(Case):
 
     def _to_store(self) -> Record:
         """With the run's own settings, not ours."""
-        theirs = {name: getattr(self._record.run, name) for name in identity.CHOSEN_BY_US}
-        return self._record._replace(run=self.run._replace(**theirs))
+        return self._record._replace(run=identity.with_settings_of(self._record.run, self.run))
 
     async def save(self) -> bool:
         record = self._to_store()

@@ -9,7 +9,7 @@ from tfinit.backends.access import Access
 from tfinit.core import liveness
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Run
-from tfinit.core.settings import BadInput
+from tfinit.core.settings import USAGE_ERROR, BadInput
 from tfinit.core.verdict import ProblemFound
 from tfinit.locks.errand import Errand
 from tfinit.outputs import messages
@@ -21,8 +21,6 @@ from tfinit.repair.one_state import StateRepair, on_record
 from tfinit.repair.request import Request
 from tfinit.system import log, tasks
 from tfinit.system.threads import off_loop
-
-USAGE_ERROR = 125
 
 
 class Place(NamedTuple):
@@ -58,11 +56,12 @@ async def repair(errand: Errand, request: Request) -> int:
 def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
     """The states to see to, and whether that leaves out no run that is meant."""
     store, environ = errand.store, errand.environ
-    records = on_record(store)
-    runs = [record.run for record in records.values()]
-    _check_names(store, request.runs - {"all"} - {run.id for run in runs})
+    unreadable: list[str] = []
+    records = on_record(store, unreadable)
+    _check_names(store, request.runs - {"all"} - {one.run.id for one in records.values()})
     places, elsewhere, is_clear = dict[str | None, Place](), list[Run](), True
-    for name, run in zip(records, runs, strict=True):
+    for name, record in records.items():
+        run = record.run
         if request.names(run.id) and run.state_address not in places:
             found = checkout.find(run, environ, store.is_trusted, selects=run.id in request.runs)
             if found and found.access:
@@ -82,7 +81,7 @@ def _choose(errand: Errand, request: Request) -> tuple[list[Place], bool]:
             **run.state_label,
         )
         is_clear &= not is_meant
-    for problem in _unreadable(store):
+    for problem in unreadable:
         _complain(problem)
         is_clear &= "all" not in request.runs
     return list(places.values()), is_clear
@@ -110,18 +109,6 @@ def _check_names(store: Store, strays: Collection[str]) -> None:
         if not (store.files and store.files.was_repaired(stray)):
             problem = f"--repair: no run {stray!r} is recorded in {store.path}"
             raise BadInput(f"{problem}; write it like an ID that tfinit status shows, or all")
-
-
-def _unreadable(store: Store) -> list[str]:
-    problems = []
-    for name in store.names():
-        try:
-            store.load(name)
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            problems.append(f"the record {name} may block a retry, but {error}")
-    return problems
 
 
 def _complain(problem: str) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from tfinit.backends import identity, variables
 from tfinit.backends.access import Access, Located, Variable
 from tfinit.core import invocation, limits
-from tfinit.core.risk import risk_of
+from tfinit.core.risk import needs_repair, risk_of
 from tfinit.core.run import Record, Run
 from tfinit.core.untracked import Untracked
 from tfinit.core.verdict import GONE_EARLIER, ProblemFound, Verdict, VerdictReached
@@ -31,17 +31,20 @@ from tfinit.system import attempt, log, tasks
 from tfinit.system.threads import acquire, in_background, off_loop
 
 
-def needs_repair(run: Run) -> bool:
-    """That a person has removed its lock ends its block, but says nothing of its state."""
-    return risk_of(run._replace(overruled=False)).blocks_retry
+def on_record(store: Store, problems: list[str] | None = None) -> dict[str, Record]:
+    """Runs and warnings by their names, with the oldest first. Call it off the loop.
 
-
-def on_record(store: Store) -> dict[str, Record]:
-    """Runs and warnings by their names, with the oldest first. Call it off the loop."""
+    ``problems`` gets a line for each record that cannot be understood.
+    """
     found = {}
     for name in store.names():
-        with suppress(FileNotFoundError, ValueError):
+        try:
             found[name] = store.load(name)
+        except FileNotFoundError:
+            pass
+        except ValueError as error:
+            if problems is not None:
+                problems.append(f"the record {name} may block a retry, but {error}")
     return dict(sorted((found | store.warnings()).items(), key=lambda one: one[1].run.started))
 
 
@@ -178,8 +181,7 @@ class StateRepair:
     async def _patient(self, name: str, record: Record) -> Patient:
         run, verdict = record.run, self._verdicts.get(record.run.id)
         if self._errand.dry_run and verdict:  # what its recovery has found is on no record
-            theirs = {name: getattr(run, name) for name in identity.CHOSEN_BY_US}
-            record = record._replace(run=verdict.run._replace(**theirs))
+            record = record._replace(run=identity.with_settings_of(run, verdict.run))
         if run.backend_guessed:
             accept = messages.recover_command(self._store.path, "--accept", run.id)
             line = f"the plan of run {run.id} could not be read, so its state is not known"

@@ -1,13 +1,12 @@
 """A run under repair: its record, which we have claimed, and the lock that may be kept for it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from tfinit.backends.access import Access
-from tfinit.backends.identity import CHOSEN_BY_US
+from tfinit.backends.identity import with_settings_of
 from tfinit.core import limits
 from tfinit.core.ownership import Circumstances
-from tfinit.core.run import Observed, Record, Repair, Run
+from tfinit.core.run import Observed, Record, Repair
 from tfinit.core.settings import Policy
 from tfinit.core.verdict import LockStatus
 from tfinit.engines.finder import runs_in_sight
@@ -27,9 +26,8 @@ class Patient(Case):
     def __init__(
         self, errand: Errand, name: str, record: Record, journal: Journal | None, way: Access
     ) -> None:
-        ours = _chosen(errand.own.run) if errand.own else {}
-        run = record.run._replace(**ours, probe_id=None)
-        super().__init__(Observed(run), way, errand.dry_run)
+        run = with_settings_of(errand.own.run, record.run) if errand.own else record.run
+        super().__init__(Observed(run._replace(probe_id=None)), way, errand.dry_run)
         self.name, self.record, self.journal, self._errand = name, record, journal, errand
 
     @property
@@ -39,17 +37,14 @@ class Patient(Case):
     async def note(self, **facts: Any) -> None:
         """Of its repair. Raises OSError if the record cannot be written."""
         self.observed.note(repair=self.repair._replace(**facts))
-        await self._write()
+        await self.save()
 
     async def save(self) -> bool:
-        await self._write()
-        return True
-
-    async def _write(self) -> None:
-        record = self.record._replace(run=self.run._replace(**_chosen(self.record.run)))
+        record = self.record._replace(run=with_settings_of(self.record.run, self.run))
         if record != self.record and not self.dry_run:
             await off_loop(self._errand.store.save, self.name, record)
         self.record = record
+        return True
 
     async def circumstances(self) -> Circumstances:
         globs, environ = self._errand.stop.settings.engines, self._errand.environ
@@ -81,7 +76,3 @@ class LockInTheWay(Stuck):
         super().__init__(
             f"{line}. If it is stale, release it with: {lock.manual}" if lock.manual else line
         )
-
-
-def _chosen(run: Run) -> Mapping[str, Any]:
-    return {name: getattr(run, name) for name in CHOSEN_BY_US}
