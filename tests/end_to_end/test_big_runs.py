@@ -52,14 +52,10 @@ def fill_state(site, megabytes):
     site.run("state", "push", "-lock=false", "-force", path)
 
 
-def ends_with_the_verdict(text, total, *last):
-    lines = [line for line in text.splitlines() if line]
-    assert all(words in line for words, line in zip(last, lines[-len(last) :], strict=True)), lines[
-        -5:
-    ]
-    path = re.search(rf"and {total - 10} more; the whole list is in (\S+)", lines[-len(last) - 1])[
-        1
-    ]
+def ends_with_the_verdict(text, total, lock, state):
+    more, *last = [line for line in text.splitlines() if line][-4:]
+    assert lock in last[0] and state in last[1] and "a retry is not safe" in last[2], last
+    path = re.search(rf"and {total - 10} more; the whole list is in (\S+)", more)[1]
     assert len(re.findall(r"(?m)^# (created|in flight)", Path(path).read_text())) == total
     return len(re.findall(r"created but not|in flight:", text)) == 10
 

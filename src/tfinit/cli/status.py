@@ -37,8 +37,8 @@ _COLUMNS = ("status", *_RUN, "recover", "id")
 _DETAILS = ("backend", "workspace", "directory", "why", "untracked")
 _WARNING_COLUMNS = ("state", *_RUN, "released", "id")
 _WARNING = "Warning: these runs have left no lock of their own, but their states are in doubt."
-_ADVICE = "Check each state, then run: tfinit recover --accept ID"
-_REPAIR = "To have a state mended, run this in an initialised checkout of it:"
+_ADVICE = "If you have checked a state yourself, run: tfinit recover --accept ID"
+_REPAIR = "To have a state mended, run this in an initialised checkout of it: "
 
 
 def own_state(settings: Settings | None = None) -> Located | None:
@@ -108,9 +108,9 @@ def text(runs: list[dict[str, Any]], warned: list[dict[str, Any]], store: str) -
         parts = parts[not runs :]
         parts += [_WARNING, _table(warned, _WARNING_COLUMNS), *_resources(warned)]
     blocking = [row["id"] for row in runs + warned if row["blocks_retry"]]
-    parts += [_ADVICE] if warned or blocking else []
-    if commands := [messages.recover_command(store, "--repair", one) for one in blocking]:
-        parts.append("\n  ".join([_REPAIR, *map(log.printable, commands)]))
+    commands = [messages.recover_command(store, "--repair", one) for one in blocking]
+    steps = [*(_REPAIR + log.printable(command) for command in commands), _ADVICE]
+    parts += ["\n".join(steps)] if warned or blocking else []
     return "\n\n".join(parts)
 
 
