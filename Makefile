@@ -6,7 +6,7 @@ TIED := exec setpriv --pdeathsig KILL
 RUN := PYTHONPATH=tests $(TIED) $(BIN)/python -m
 PYTEST := $(TIED) $(BIN)/pytest -n 5
 
-.PHONY: demo test test-pairs test-all test-fast test-end-to-end test-slow test-binary lint chaos kills bench kubelet binary install
+.PHONY: demo test test-pairs test-all test-fast test-end-to-end test-slow test-binary lint chaos kills stops bench kubelet binary install
 
 demo: $(VENV)/.demo $(VENV)/.installed
 	@$(RUN) tools.demo
@@ -41,7 +41,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-chaos kills bench: install
+chaos kills stops bench: install
 	$(RUN) tools.$@ $(ARGS)
 
 kubelet: install

@@ -23,15 +23,11 @@ from lab import backends, cloud, janitor, servers, standins
 from lab.cloud import OPERATIONS, Cloud
 from lab.printed import logged, questions, repair_command
 from lab.sites import ENGINES, TFINIT, Site
-from lab.tools import tool
 from lab.waiting import until
 
 STYLES = {"colour": [], "plain": ["-no-color"], "json": ["-json"]}
 # The values of ``Trial.after`` that are no count of operations.
 PLANNING, UPLOADING, UNLOCKING = -1, OPERATIONS, OPERATIONS + 1
-THRIFT = {"TF_DISABLE_PLUGIN_TLS": "1", "GOGC": "400"}  # these spare the engine's CPU
-# A provider that no engine has started logs everything, unless it is told not to.
-LOGS = "SDK SDK_PROTO SDK_MUX SDK_HELPER_SCHEMA SDK_FRAMEWORK PROVIDER PROVIDER_AWS"
 BEGUN = re.compile(r": (Destroying|Creating\.\.\.(?! \[id=x))")  # a key has those words too
 HEADINGS = "Kills", "Trials", "Of the trials with answers", "Answers", "Objects"
 HEADINGS += ("Destroyed after a warning",)
@@ -71,7 +67,7 @@ class Play:
 
     def run(self):
         self._kill()
-        self._share_provider()
+        self.cloud.share_provider()
         before, passwords, lost = (
             self.cloud.objects(),
             self.cloud.passwords(),
@@ -157,15 +153,6 @@ class Play:
         self.counts["Kills", phase if has_begun else "before the first operation"] += 1
         has_saved = json.loads(self.site.backend.state())["serial"] > 1
         self.counts["Kills", "after a save"] += has_saved
-
-    def _share_provider(self):
-        (program,) = tool("aws-provider").rglob("terraform-provider-aws_*")
-        env = {f"TF_LOG_{name}": "off" for name in LOGS.split()}
-        env |= {"GOGC": "off", "GOMEMLIMIT": "1200MiB", "TMPDIR": str(self.site.root)}
-        # An engine watches the provider's pid, and only pid 1 exists in each of our namespaces.
-        provider = self.site.start(program, "-debug", env=env, namespace=True)
-        offer = until(lambda: re.search(r"(TF_REATTACH_PROVIDERS)='(.*)'", provider.output()))
-        self.site.env[offer[1]] = offer[2]
 
     def _untracked(self):
         """What tfinit said of the killed run: at once, or else when it was retried."""
@@ -285,7 +272,7 @@ def play(trial, minio, moto, logs=None):
         standins.Proxy(minio.url) as storage,
         contextlib.closing(Site(folder, trial.engine, backends.S3(minio, via=storage.url))) as site,
     ):
-        site.with_defaults().env |= THRIFT
+        site.with_defaults().env |= cloud.THRIFT
         with Cloud(site, moto) as front:
             game = Play(trial, site, front, storage)
             try:

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import time
 import uuid
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from urllib.parse import parse_qs
 
 from lab.servers import aws
 from lab.standins import Proxy
+from lab.tools import tool
 from lab.waiting import until
 
 PROVIDER = {"aws": {"source": "registry.terraform.io/hashicorp/aws"}}
@@ -32,6 +34,9 @@ DELETES = {"DeleteLogGroup": GROUP, "DeleteParameter": PARAMETER, "DeleteItem": 
 SAVE_INTERVAL = (
     20  # seconds; an engine saves when a resource finishes this long after its last save
 )
+THRIFT = {"TF_DISABLE_PLUGIN_TLS": "1", "GOGC": "400"}  # these spare the engine's CPU
+# A provider that no engine has started logs everything, unless it is told not to.
+LOGS = "SDK SDK_PROTO SDK_MUX SDK_HELPER_SCHEMA SDK_FRAMEWORK PROVIDER PROVIDER_AWS"
 
 _client = functools.cache(aws)
 
@@ -147,6 +152,16 @@ class Cloud(Proxy):
         state = {"version": 4, "serial": 1, "lineage": str(uuid.uuid4()), "resources": resources}
         backend = self.site.backend
         backend.server.s3.put_object(Bucket="state", Key=backend.key, Body=json.dumps(state))
+
+    def share_provider(self):
+        """Later commands use one running provider, since each start costs seconds."""
+        (program,) = tool("aws-provider").rglob("terraform-provider-aws_*")
+        env = {f"TF_LOG_{name}": "off" for name in LOGS.split()}
+        env |= {"GOGC": "off", "GOMEMLIMIT": "1200MiB", "TMPDIR": str(self.site.root)}
+        # An engine watches the provider's pid, and only pid 1 exists in each of our namespaces.
+        provider = self.site.start(program, "-debug", env=env, namespace=True)
+        offer = until(lambda: re.search(r"(TF_REATTACH_PROVIDERS)='(.*)'", provider.output()))
+        self.site.env[offer[1]] = offer[2]
 
     def be_slow(self, seed, stalls=0):
         """Calls take time on their way there and back, and all stall at write number ``stalls``."""

@@ -40,6 +40,9 @@ class Terminal:
     def enter(self, line):
         return self.press(line + "\n")
 
+    def foreground(self):
+        return os.tcgetpgrp(self._master)
+
     def resize(self, rows, columns):
         fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 

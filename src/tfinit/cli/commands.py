@@ -139,7 +139,7 @@ def supervise(ctx: click.Context, argv: tuple[str, ...]) -> int:
     return launch.supervise(_typed(ctx), argv, ctx.obj)
 
 
-@cli.command(params=_without(SHARED, "forward_first", "assume_dead_after"))
+@cli.command(params=_without(SHARED, "finish", "forward_first", "assume_dead_after"))
 @click.option("--pid", type=click.IntRange(1, 2**31 - 1), help="Only this process and those below.")
 @click.option("--wait-only", is_flag=True, help="Signal nothing; wait until the runs have ended.")
 def prestop(pid: int | None, wait_only: bool, **_: Any) -> int:

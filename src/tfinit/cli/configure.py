@@ -17,6 +17,7 @@ PLATFORM_GRACE = (
 # What a tfinit takes from the one above it, unless it is given a value of its own.
 TAKEN = {"subcommand": [], "shield": PASSED_DOWN.split()}
 TAKEN["init"] = ["unlock", "records", "state_dir", "no_early_probe", "engine", "plugin_cache"]
+TAKEN["init"] += ["finish"]
 MAY_HAVE_NO_EFFECT = {"reserve", "hook_timeout", "no_shield", "records"}
 
 
@@ -53,7 +54,7 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
         if role != "subcommand" and "records" in given:
             settings = no_effect.with_usable_records(settings, environ)
             given["records"] = settings.records
-    is_set = {name: value for name, value in given.items() if value}
+    is_set = {name: value for name, value in given.items() if value or name == "finish"}
     group = settings.group or "TINI_KILL_PROCESS_GROUP" in environ
     is_same = "grace" not in typed and (
         not environ.get("TFINIT_GRACE") or above.had("TFINIT_GRACE")

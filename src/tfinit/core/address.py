@@ -1,6 +1,7 @@
 """Resource addresses as engines print them, such as ``module.net["a"].aws_vpc.main[0]``."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Letters, digits, `_`, `-`, and nearly all beyond ASCII: `\w` leaves out combining marks.
@@ -68,3 +69,8 @@ def _unquote(quoted: str) -> str:
         return {"n": "\n", "r": "\r", "t": "\t"}.get(escape[1:], escape[1:])
 
     return re.sub(_ESCAPE, unescape, quoted[1:-1])
+
+
+def listed(addresses: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(addresses) - most} more" * (len(addresses) > most)
+    return ", ".join(addresses[:most]) + more

@@ -17,6 +17,7 @@ FOR_ONE_RUN, PER_FURTHER_RUN, WITH_THE_HOOK = 0.2, 0.03, 0.5
 
 class Budget(NamedTuple):
     interrupt: float = inf  # the drain ends
+    last_interrupt: float = inf  # a hold ends, whatever is still in flight
     interrupt_answer: float = inf  # for an engine that the command started after its signal
     force: float = inf  # forcing begins
     kill: float = inf  # an engine that still lives is killed
@@ -34,10 +35,8 @@ def release_time(probe: float, to_take_lock: float) -> float:
 def share_out(settings: Settings, runs: int, measured: float | None = None) -> Budget:
     """In seconds from the beginning of the stop. ``measured`` is a ``release_time``."""
     grace, drain = settings.grace, settings.drain
-    if drain is None:
-        drain = inf if settings.forward_first else 0.0
     if grace is None:
-        return Budget(drain)
+        return Budget(inf if drain is None and settings.forward_first else drain or 0.0)
 
     further, one = max(0, runs - 1), measured or limits.RELEASE
     releases = min(one, limits.RELEASE) + limits.FURTHER_RELEASE * further
@@ -59,8 +58,11 @@ def share_out(settings: Settings, runs: int, measured: float | None = None) -> B
         release = usable / 20
     force, finish = grace - reserve - hook, grace - margin - hook
     last_drain = force - min(force / 3, limits.SLOWEST_STOP)
+    if drain is None:
+        drain = max(0.0, last_drain - (settings.finish or 0.0)) if settings.forward_first else 0.0
     return Budget(
         interrupt=min(drain, last_drain),
+        last_interrupt=last_drain,
         interrupt_answer=min(force, max(last_drain, grace * (1 - FOR_ONE_RUN) - hook)),
         force=force,
         kill=finish - release,

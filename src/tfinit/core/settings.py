@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     grace: float | None = None
     reserve: float | None = None
     drain: float | None = None
+    finish: float | None = None
     forward_first: bool = False
     unlock: Policy = "safe"
     no_early_probe: bool = False

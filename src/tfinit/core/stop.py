@@ -32,7 +32,7 @@ TERM = Signal(SIGTERM)
 Phase = Enum("Phase", "RUN DRAIN INTERRUPT FORCE RELEASE CLEAN_UP HOOK LINGER EXIT")
 Do = Enum(
     "Do",
-    "INTERRUPT UNBLOCK KILL_PROVIDERS INTERRUPT_AGAIN KILL COUNT_CTRL_C "  # to engines
+    "FINISH INTERRUPT UNBLOCK KILL_PROVIDERS INTERRUPT_AGAIN KILL COUNT_CTRL_C "  # to engines
     "PAUSE WAKE_MANAGERS RESUME BAR_APPLIES "  # the scripts above engines
     "START_COMMAND FORWARD LET_THROUGH KILL_COMMAND "  # LET_THROUGH: the signal that began the stop
     "SHOW_PROGRESS ANSWER_CALLERS END_KEEPERS END_LEFTOVERS KILL_LEFTOVERS RUN_HOOK REPORT",
@@ -57,6 +57,9 @@ class EngineSummary(NamedTuple):
     sweep: int = 0  # how many processes a signal to each in turn passes up to its canary
     operation: str = ""  # "apply" only if it is known to add something
     shielded: bool = False
+    may_finish: bool = False  # it changes resources, and has had no interrupt
+    awaited: tuple[str, ...] = ()  # it is held until the operations at these addresses have ended
+    held_until: float = inf  # at the latest
 
 
 class World(NamedTuple):
@@ -89,9 +92,9 @@ class CommandSignals:
 
 
 class Presses:
-    """When Ctrl-C was first pressed, and when the later presses force and kill the engines."""
+    """When Ctrl-C was first pressed, and when the later presses end a hold, force and kill."""
 
-    first = force = kill = inf
+    first = interrupt = force = kill = inf
 
 
 class Turn:
@@ -218,7 +221,11 @@ class Stop:
         presses = self._presses
         if self.command.engines_before is not None:
             self.command.engines_before |= {engine.key for engine in world.engines}
-        if world.engines and presses.first < inf:
+        finish = self.settings.finish  # news of a hold below us can come after the next press
+        is_holding = any(one.awaited or (finish and one.may_finish) for one in world.engines)
+        if is_holding and presses.first < inf and presses.interrupt == inf:
+            presses.interrupt = now
+        elif world.engines and presses.first < inf:
             self._forced = True
             if presses.force == inf:
                 presses.force = now
@@ -299,7 +306,14 @@ class Stop:
         for engine in turn.world.engines:
             due = self._interrupt_due(engine, turn.world)
             # An interrupted engine kills its provisioners, so an engine inside one goes first.
-            if not engine.rescue and not engine.has_inner and turn.wait_for(due):
+            if engine.rescue or engine.has_inner or not turn.wait_for(due):
+                continue
+            # The tfinit that keeps its journal interrupts it once nothing is left to wait for.
+            last = min(self.times.last_interrupt, self._presses.interrupt, self._presses.force)
+            may_finish = engine.may_finish and not self._is_barred(engine, turn.world)
+            if may_finish and not turn.wait_for(last):
+                yield from self._once(turn, Do.FINISH, engine.key)
+            else:
                 yield from self._once(turn, Do.INTERRUPT, engine.key)
                 if turn.wait_for((max(due, self.times.interrupt) + self.times.force) / 2):
                     yield from self._once(turn, Do.UNBLOCK, engine.key)
@@ -384,7 +398,7 @@ class Stop:
     def _has_drained(self, turn: Turn) -> bool:
         for_ids = min(limits.PROBE, (self.times.force - self._since) / 3)
         wait = for_ids if turn.world.reading else limits.SIGNAL_SPREAD
-        drained = min(self.times.interrupt, self._presses.force)
+        drained = min(self.times.interrupt, self._presses.interrupt, self._presses.force)
         if any(self._is_barred(engine, turn.world) for engine in turn.world.engines):
             return True
         return turn.wait_for(max(self._since + wait, drained))
@@ -466,7 +480,8 @@ class Stop:
         waits = self.deadlines.runs and self.phase in (Phase.DRAIN, Phase.INTERRUPT, Phase.RELEASE)
         if waits or (self.phase is Phase.CLEAN_UP and turn.world.keepers):
             last = self._done.get((Do.SHOW_PROGRESS, ""))
-            first = (self.began or 0.0) + limits.PROGRESS / 5
+            is_holding = any(engine.awaited for engine in turn.world.engines)
+            first = (self.began or 0.0) + (0 if is_holding else limits.PROGRESS / 5)
             if turn.wait_for(first if last is None else last + limits.PROGRESS):
                 self._done[Do.SHOW_PROGRESS, ""] = turn.now
                 yield Action(Do.SHOW_PROGRESS)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from math import inf
 
 from tfinit.backends.access import Access
@@ -49,7 +50,9 @@ class Engine(Observed):
         self.unguarded = inf, inf  # from when to when it had no canary, by the monotonic clock
         self.has_canary = False
         self.is_held = False  # we have stopped it, until we know whether it may apply
-        self.sweep = 0  # as in ``EngineSummary``
+        # The addresses whose operations await a provider. It gives None unless some have begun.
+        self.in_flight: Callable[[], list[str] | None] | None = None  # if we keep its journal
+        self.sweep, self.awaited, self.held_until = 0, tuple[str, ...](), inf  # as in its summary
         self.reachable = tree.may_signal(info.process.pid)
         self.lost_reader = False  # its output has no reader, and we have acted on that
         self.pidfd: int | None = None
@@ -77,6 +80,14 @@ class Engine(Observed):
     @property
     def saving(self) -> bool:
         return bool(self.run.seen_holding and self.run.interrupts and not self._at_work)
+
+    @property
+    def may_finish(self) -> bool:
+        return invocation.has_journal(self.run.operation) and not self.run.interrupts
+
+    @property
+    def has_signal_pending(self) -> bool:
+        return any(host.has_pending(self.run.pid, one) for one in (signal.SIGINT, signal.SIGTERM))
 
     def runs_same_file(self) -> bool:
         """Whether it is still the program that it was, perhaps under a new name."""
@@ -157,16 +168,16 @@ class Engine(Observed):
         host.count_interrupt(self.process, min(self._sent + self._heard, 2))
         self.count_interrupts()
 
-    def hold(self, command_group: int | None) -> None:
-        """Pause it until ``let_on``, unless its parent would act on that."""
+    def may_pause(self, command_group: int | None) -> bool:
+        """Not if its parent would act on that, nor if it is paused already."""
         parent, group = host.look(self.parent), tree.group_of(self.run.pid)
         is_shells_job = terminal_group() == group and group != command_group
-        if (
-            parent
-            and parent.name not in tree.FOLLOWERS
-            and not is_shells_job
-            and not host.is_stopped(self.run.pid)
-        ):
+        is_watched = not parent or parent.name in tree.FOLLOWERS or is_shells_job
+        return not (is_watched or host.is_stopped(self.run.pid))
+
+    def hold(self, command_group: int | None) -> None:
+        """Pause it until ``let_on``."""
+        if self.may_pause(command_group):
             self.is_held = True
             attempt(tree.send, self.process, signal.SIGSTOP)
 

@@ -39,7 +39,7 @@ class Managers:
                 await self._tell(managers, exposed, walk)
         finally:
             for engine in exposed:
-                if _is_signalled(engine):
+                if engine.has_signal_pending:
                     engine.count_first_interrupt()
                 engine.let_on()
 
@@ -61,7 +61,7 @@ class Managers:
 
         def are_signalled() -> bool:
             pauses.wake_signalled()
-            return all(map(_is_signalled, exposed))
+            return all(engine.has_signal_pending for engine in exposed)
 
         if await _soon(are_signalled):
             return
@@ -118,10 +118,6 @@ def _has_tunnel(
     known |= {process for one in engines for process in (one.process, *one.run.members)}
     others = (info for info in walk if info.process not in known and not tree.is_tfinit(info))
     return any(scripts.uses_of(info.process.pid) for info in others)
-
-
-def _is_signalled(engine: Engine) -> bool:
-    return any(host.has_pending(engine.run.pid, one) for one in (signal.SIGINT, signal.SIGTERM))
 
 
 async def _soon(condition: Callable[[], bool], seconds: float = limits.ANSWER) -> bool:

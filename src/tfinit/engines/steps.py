@@ -8,18 +8,25 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from math import inf
 
+from tfinit.core import limits
+from tfinit.core.address import listed
 from tfinit.core.process import ProcessInfo
 from tfinit.core.run import Run
 from tfinit.core.stop import Action, Do, Stop
+from tfinit.engines import finishing
 from tfinit.engines.engine import Engine
 from tfinit.engines.following import Following
 from tfinit.system import attempt, host, log, tasks, tree
 
 
 class Steps:
-    def __init__(self, following: Following, stop: Stop) -> None:
-        self._following, self._stop = following, stop
+    def __init__(self, following: Following, stop: Stop, group: Callable[[], int | None]) -> None:
+        """``group`` gives the command's."""
+        self._following, self._stop, self._command_group = following, stop, group
+        self.on_hold: Callable[[Engine], object] = bool  # what it is held for has changed
         self._last: tasks.Task | None = None
 
     def take(
@@ -28,7 +35,7 @@ class Steps:
         """``why`` is added to their lines in the log. With None they get no line."""
 
         async def take_all() -> None:
-            if any(one.do in (Do.INTERRUPT, Do.INTERRUPT_AGAIN) for one in actions):
+            if any(one.do in (Do.FINISH, Do.INTERRUPT, Do.INTERRUPT_AGAIN) for one in actions):
                 await self._following.canaries.ask()  # a signal that has reached one counts too
             # We act first and speak afterwards, since the first log line has to import its library.
             taken = list(filter(None, map(self._take_or_pass_down, actions)))
@@ -93,6 +100,9 @@ class Steps:
         with tasks.vital(step.name.lower().replace("_", " ")):
             if engine := self._alive(action.engine):
                 if not self._following.owners.pass_down(engine, step):
+                    if step is Do.FINISH and self._hold(engine):
+                        return None
+                    step = Do.INTERRUPT if step is Do.FINISH else step
                     line = self._take(step, engine)
                 engine.let_on()
                 if line and step is not Do.INTERRUPT:
@@ -101,11 +111,47 @@ class Steps:
                 return (step, line, engine.run) if line else None
         return None
 
+    def _hold(self, engine: Engine) -> bool:
+        """False if it is to be interrupted at once."""
+        given = self._stop.settings.finish
+        engine.count_interrupts()
+        if engine.held_until < inf:  # our own stop and that of a tfinit above both ask for it
+            return True
+        seconds = limits.FINISH if given is None else given
+        if (
+            not seconds
+            or engine.run.interrupts
+            or (engine.in_flight and engine.in_flight() is None)
+        ):
+            return False
+        with log.contained("hold the engine"):
+            if why := finishing.obstacle(engine, self._command_group()):
+                line = f"--finish has no effect on this run, since {why}"
+                say = partial(log.warning if given else log.debug, "setting_ignored", line)
+                self.take([], before_log=partial(say, **engine.run.label))
+            elif finishing.providers_of(engine):
+                hold = finishing.Hold(engine, seconds, partial(self.on_hold, engine))
+                tasks.start(self._see_through(hold, engine), "service")
+        return engine.held_until < inf
+
+    async def _see_through(self, hold: finishing.Hold, engine: Engine) -> None:
+        async def interrupt() -> None:
+            step = self.take([Action(Do.INTERRUPT, engine.run.key)])
+            await tasks.until(lambda: step.done)
+
+        times = self._stop.times
+        left = min(times.force, times.finish) - min(engine.held_until, times.last_interrupt)
+        patience = min(limits.SLOW_FIRST_SAVE, max(left / 2, limits.SLOW_ANSWER))
+        with log.contained("hold the engine"):
+            return await hold.carry_out(interrupt, patience)
+        await interrupt()
+
     def _take(self, step: Do, engine: Engine) -> str | None:
         if not engine.reachable and step is not Do.UNBLOCK:
             return None
         if step is Do.INTERRUPT and self._interrupt(engine, 1):
-            return "interrupted the engine"
+            cut_off = f", though {listed(engine.awaited)} had not finished" * bool(engine.awaited)
+            return f"interrupted the engine{cut_off}"
         if step is Do.UNBLOCK and self._following.pipes.unblock(engine.pipes):
             return "nobody reads the engine's output, so it is discarded"
         if step is Do.KILL_PROVIDERS and any(map(tree.alive, engine.run.providers)):

@@ -92,7 +92,8 @@ class Tracker:
             from tfinit.engines.steps import Steps
 
             self.following = self._follow()
-            self.steps, self._is_prepared = Steps(self.following, self._stop), True
+            self.steps = Steps(self.following, self._stop, lambda: self.command_group)
+            self._is_prepared = True
 
     def after_steps(self, speak: Callable[[], None]) -> None:
         """The first log line has to import its library, which must not delay an interrupt."""
@@ -110,7 +111,8 @@ class Tracker:
         is_unread = engine.asked.plan_file and engine.locating  # it may be a plan to destroy
         effect = "" if is_unread else names.effect_of(engine.run.operation, engine.run.creates)
         more = engine.unguarded, engine.sweep, effect, self.following.owners.has_keeper(engine)
-        return EngineSummary(engine.run.key, *facts, *more)
+        hold = engine.may_finish, engine.awaited, engine.held_until
+        return EngineSummary(engine.run.key, *facts, *more, *hold)
 
     @property
     def has_just_lost_one(self) -> bool:

@@ -35,6 +35,7 @@ class Command:
         self.uses_state = asked is not None and (asked.locking or asked.creates)
         self.creates = asked is not None and asked.creates  # unless its saved plan shows otherwise
         self.pid, self.group, self.own_group = 0, os.getpgrp(), own_group
+        self.borrows_terminal = False  # its own group gets that only when it needs it
         self.code: int | None = None
         self.is_refused = False  # it is an apply that may not go ahead
         self.signalled = False  # since the stop began
@@ -52,10 +53,20 @@ class Command:
     def state(self) -> Literal["waiting", "running", "ended"]:
         return "ended" if self.code is not None else "running" if self.pid else "waiting"
 
+    def spare_keys(self) -> None:
+        """Have Ctrl-C reach us and not it, so that we can hold it before its interrupt."""
+        # Group 0 has its leader outside our PID namespace, and could not get the terminal back.
+        if not self.own_group and self.group and terminal_group() == self.group:
+            self.own_group = self.borrows_terminal = True
+
+    @property
+    def has_terminal(self) -> bool:
+        return self.own_group and terminal_group() == self.group
+
     def start(self) -> None:
         # An image blocks TERM for us with `env --block-signal`; that is not for the command.
         argv, blocked = self.argv, self.blocked - {signal.SIGTERM}
-        foreground = self.own_group and terminal_group() == self.group
+        foreground = self.has_terminal and not self.borrows_terminal
 
         def become() -> NoReturn:
             if self.own_group:
@@ -102,10 +113,11 @@ class Command:
         """Signal it; with -g its group, or just these members of the group."""
         if not self.alive:
             return
-        if number == signal.SIGCONT and self.own_group and terminal_group() == os.getpgrp():
+        takes_terminal = self.own_group and not self.borrows_terminal
+        if number == signal.SIGCONT and takes_terminal and terminal_group() == os.getpgrp():
             give_terminal(self.group)
         targets = [self.pid]
-        if self.own_group:
+        if takes_terminal or (self.own_group and number in (*JOB_STOPS, signal.SIGCONT)):
             targets = [-self.group]
             if members is not None:
                 targets = [pid for pid in members if tree.group_of(pid) == self.group]
@@ -120,7 +132,12 @@ class Command:
     def on_status(self, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self.code = REFUSED if self.is_refused else exit_code(status)
-            if self.own_group and terminal_group() == self.group:
+            if self.has_terminal:
                 give_terminal(os.getpgrp())
         elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:
-            stop_ourselves(number, 0 if self.own_group else os.getpid())
+            wants_terminal = self.borrows_terminal and number != signal.SIGTSTP
+            if wants_terminal and terminal_group() in (os.getpgrp(), self.group):
+                give_terminal(self.group)
+                self.send(signal.SIGCONT)
+            else:
+                stop_ourselves(number, 0 if self.own_group else os.getpid())

@@ -1,5 +1,6 @@
 """Copying an engine's output through the taps in front of it, and keeping its journal."""
 
+import os
 import re
 import signal
 import time
@@ -13,6 +14,7 @@ from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
 from tfinit.journal.writer import JournalWriter
 from tfinit.system import log, tasks
+from tfinit.system.posix import give_terminal
 from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm, wake_loop
 
@@ -40,6 +42,9 @@ class Output:
             self.journal, self._taps = None, []
         command.taps = self._taps
         tasks.start(self._watch_readers(), "service")
+        if self.journal and stop.settings.finish:
+            command.spare_keys()
+            tasks.start(_take_terminal_back(command, self.journal), "service")
 
     async def count_notices(self, tracker: Tracker) -> None:
         """An interrupt that is sent to the engine's own pid shows only in its output."""
@@ -89,3 +94,12 @@ class Output:
     async def _watch_readers(self) -> None:
         await tasks.until(lambda: any(tap.has_lost_reader for tap in self._taps))
         tasks.post(StopRequested(Trigger.NO_READER))
+
+
+async def _take_terminal_back(command: Command, journal: JournalWriter) -> None:
+    """An engine has had the answer that it asked for once it goes on with its operations."""
+    while command.borrows_terminal and command.state != "ended":
+        length = journal.length
+        await tasks.until(lambda: journal.length > length, limits.ALERT_POLL)  # noqa: B023
+        if journal.length > length and journal.in_flight() is not None and command.has_terminal:
+            give_terminal(os.getpgrp())

@@ -195,6 +195,8 @@ class Supervisor:
     def _on_heard(self, heard: events.SignalHeard) -> None:
         if self._keeper and os.getsid(0) == os.getpid():  # so the platform signals every process
             self._stop.deadlines.take_over()
+        if heard.keyboard and self._command and self._command.borrows_terminal:
+            os.killpg(0, heard.number)  # that key was meant for the script that called us as well
         self._carry_out(self._stop.on_heard(heard, self._world(), time.monotonic()))
         if self._keeper:
             self._load_runs().above.tell_heard(heard)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from tfinit.core import address
+from tfinit.core import address, limits
 from tfinit.core.untracked import Action
 from tfinit.journal.entries import HIDDEN, Mark, Step
 from tfinit.journal.imports import SECRET_ID
@@ -18,7 +18,9 @@ LONGEST_LINE, LONGEST_TEXT, MOST_STEPS = 1 << 16, 2048, 100_000
 
 _ACTIONS: dict[str, Action] = {"Creat": "create", "Modif": "update", "Destr": "delete"}
 # Most output has none of these, and is not even split into lines. -json has them in `@message`.
-_CUES = re.compile(rb": (?:Creat|Modif|Destr|Refreshing state|Provisioning with)")
+_CUES = re.compile(
+    rb": (?:Creat|Modif|Destr|Refreshing state|Provisioning with|Still (?:creat|modif|destr))"
+)
 _ENDINGS = (b" complete! ", b"Error: ")
 _STREAMS = b". Output will stream here."
 _SERVERS_RUN = re.compile(rf"Running apply in .{{1,80}}{re.escape(_STREAMS.decode())}")
@@ -37,11 +39,13 @@ _PROVISIONER = re.compile(rf"{address.PATTERN} \([\w-]+\):")
 _VERB = re.compile(
     r"(?s)(?:(?P<start>Creating|Modifying|Destroying)\.\.\."
     r"|(?P<complete>Creation|Modifications|Destruction) complete after \w+"
+    r"|(?P<still>Still) (?:creating|modifying|destroying)\.\.\..*"
     r"|(?P<refresh>Refreshing) state\.\.\."
     r"|(?P<provision>Provisioning) with '[\w-]+'\.\.\.)(?: \[([\w.]+)=(.*))?"
 )
 _JSON_KINDS = {"apply_start": "start", "apply_complete": "complete"}
 _JSON_KINDS |= {"refresh_start": "refresh", "provision_start": "provision"}
+_JSON_KINDS |= {"apply_progress": "still", "apply_errored": "failed"}
 _SECRET_URL = re.compile(r"://[^/]*@|://.*\?")
 
 
@@ -62,6 +66,17 @@ class Progress:
         self._steps = {(step.address, step.action): step for step in earlier}
         self._old_ids: dict[str, str] = {}
         self._marks: set[Mark] = set()
+        self._calls: dict[tuple[str, Action], float] = {}  # when each was last said to be at work
+
+    def in_flight(self) -> list[str] | None:
+        """The addresses whose operations await a provider; None if none has begun or all are over.
+
+        Only ``-json`` says when an operation fails. Otherwise it is just no longer mentioned.
+        """
+        if self._over or not self._steps:
+            return None
+        since = self._clock() - limits.STILL_AT_WORK
+        return [at for (at, _), mentioned in self._calls.copy().items() if mentioned > since]
 
     def feed(self, data: bytes) -> list[Step | Mark]:
         """What is new. Each mark comes only once."""
@@ -130,6 +145,9 @@ class Progress:
     def _note(self, kind: str, at: str, action: Action, found: str | None) -> Iterator[Step | Mark]:
         if at.startswith("data.") or (kind == "refresh" and not address.is_address(at)):
             return
+        self._follow_call(kind, at, action)
+        if kind in ("still", "failed"):
+            return
         found = found if found and _may_keep(address.split(at).type, found) else None
         step = self._steps.get((at, action))
         if kind == "refresh":
@@ -149,6 +167,22 @@ class Progress:
             yield "gap"
             if not step:  # its first line was lost, or this one is forged
                 yield Step(at, action)
+
+    def _follow_call(self, kind: str, at: str, action: Action) -> None:
+        if kind in ("still", "provision"):  # these lines are read without their action
+            for call in self._calls.keys() & {(at, one) for one in _ACTIONS.values()}:
+                self._calls[call] = self._clock()
+                if kind == "provision":
+                    del self._calls[call]
+        elif kind in ("complete", "failed"):
+            self._calls.pop((at, action), None)
+        elif kind == "start" and len(self._calls) < MOST_STEPS and _needs_provider(at):
+            self._calls[at, action] = self._clock()
+
+
+def _needs_provider(at: str) -> bool:
+    is_sound = len(at) <= LONGEST_TEXT and address.is_address(at)
+    return is_sound and address.split(at).type != "terraform_data"
 
 
 def _is_of_interest(text: bytes) -> bool:

@@ -39,8 +39,9 @@ class JournalWriter:
         self._to_lease: Callable[[bytes], None] | None = None
         self._turn = threading.Lock()
         self._note_options(asked)
-        for tap in taps:
-            tap.observe = partial(self._observe, Progress(1 in tap.fds, clock=time.time))
+        self._streams = [Progress(1 in tap.fds, clock=time.time) for tap in taps]
+        for tap, progress in zip(taps, self._streams, strict=True):
+            tap.observe = partial(self._observe, progress)
         self._add([] if 1 in taps[0].fds else ["gap"])
         self._output = attempt(os.readlink, host.descriptor_path(os.getpid(), taps[0].inlet) or "")
 
@@ -58,6 +59,15 @@ class JournalWriter:
             if output != self._output if output else run.pid != command_pid:
                 self._add(["gap"])
         return self._run_key == run.key
+
+    @property
+    def length(self) -> int:
+        return len(self._entries)
+
+    def in_flight(self) -> list[str] | None:
+        """As ``Progress`` has it, after all that the engine has written so far."""
+        self._taps[0].catch_up()
+        return self._streams[0].in_flight()
 
     def detach(self) -> None:
         """The run was only a version manager that goes by the engine's name."""

@@ -118,7 +118,9 @@ class WatchedRun(Case):
         has_journal = journal and engine.owned and invocation.has_journal(self.run.operation)
         is_ours = journal and has_journal and journal.attach(self.run, runs.tracker.command_pid)
         self._journal = journal if is_ours else None
-        if engine.owned and not self._journal:
+        if self._journal:
+            engine.in_flight = self._journal.in_flight
+        elif engine.owned:
             engine.note(why_no_journal="off" if self._settings.shield is False else "bypassed")
         self._while_alive = [tasks.start(self._follow(), "service")]
         self._while_alive.append(tasks.start(self._keep_record(), "service"))

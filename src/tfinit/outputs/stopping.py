@@ -4,6 +4,7 @@ import os
 import time
 from math import inf
 
+from tfinit.core.address import listed
 from tfinit.core.events import Signal, Trigger
 from tfinit.core.process import ProcessInfo
 from tfinit.core.settings import signal_name
@@ -49,7 +50,11 @@ def announce(stop: Stop, cause: Trigger | Signal, world: World, walk: list[Proce
 def show_progress(stop: Stop, world: World) -> None:
     engines, times = world.engines, stop.times
     who = _named(engines[0].key) if len(engines) == 1 else f"{len(engines)} engines"
-    if stop.lets_finish(world):
+    if awaited := [address for engine in engines for address in engine.awaited]:
+        last = max(engine.held_until for engine in engines if engine.awaited)
+        what, then = f"{listed(awaited)} to finish", "interrupting"
+        at = min(last, times.last_interrupt)
+    elif stop.lets_finish(world):
         what, then, at = f"{who} to finish", "interrupting", times.interrupt_answer
     elif engines and stop.phase is Phase.DRAIN:
         what, then, at = f"{who} to finish", "interrupting", times.interrupt

@@ -10,6 +10,7 @@ from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 from tfinit.core.stop import Action, Do, Stop
 from tfinit.core.verdict import Verdict
+from tfinit.engines.engine import Engine
 from tfinit.engines.tracker import Tracker
 from tfinit.records.format import run_to_json, verdict_to_json
 from tfinit.records.store import Store
@@ -25,6 +26,7 @@ class TfinitsAbove:
         self._tracker, self._stop = tracker, stop
         self._settled: dict[str, Verdict] = {}
         self._untold: list[str] = []  # runs that we recovered before anybody had called
+        tracker.steps.on_hold = self._tell_held
 
     def tell(self, run: Run, policy: Policy, store: Store | None) -> list[int]:
         """Returns the pids of those that got the news, and so hold the store's life file."""
@@ -41,6 +43,11 @@ class TfinitsAbove:
         """In a session of our own, our front is all that shows them a signal to their group."""
         for outer in self.pids if os.getsid(0) == os.getpid() else ():
             outer.send("signalled", tree.group_of(os.getppid()), received.number)
+
+    def _tell_held(self, engine: Engine) -> None:
+        seconds = engine.held_until - time.monotonic()
+        for outer in self.pids:
+            outer.send("held", engine.run.key, engine.awaited, seconds)
 
     def tell_verdict(self, key: str, verdict: Verdict) -> None:
         self._settled[key] = verdict

@@ -38,6 +38,7 @@ class Inner:
         self.news: dict[str, Run] = {}  # of the runs that it has not settled, by their keys
         self.verdicts: dict[str, Verdict | None] = {}  # None if it does not know that run
         self.steps_due: dict[tuple[str, str], float] = {}
+        self.holds: dict[str, tuple[tuple[str, ...], float]] = {}  # what for, and until when
         self.policy: Policy = "own"
         self.store: Inherited | None = None
         self.stuck = False
@@ -76,10 +77,13 @@ class Inner:
             tasks.post(SignalHeard(*details[1:]))
         elif kind == "signalled" and details[0] == self._command_group:
             self._stop.on_shield_signalled(details[1], time.monotonic())
+        elif kind == "held":
+            self.holds[details[0]] = tuple(details[1]), time.monotonic() + details[2]
         elif kind == "took":
             self.steps_due.pop((details[0], details[1]), None)
         elif kind == "verdict":
             self.news.pop(details[0], None)
+            self.holds.pop(details[0], None)
             self.verdicts[details[0]] = details[1] and verdict_from_json(details[1])
 
 
@@ -120,6 +124,8 @@ class TfinitsBelow:
         if not owner or owner.stuck or not owner.send("step", key, step.name):
             return False
         owner.steps_due[key, step.name] = time.monotonic() + limits.SLOW_ANSWER
+        if step is Do.FINISH:
+            owner.holds.setdefault(key, ((), inf))
         return True
 
     def follow(self, engine: Engine) -> list[Do]:
@@ -134,6 +140,10 @@ class TfinitsBelow:
                     overdue.append(Do[step])
             if told := owner.news.get(key):
                 engine.merge(told)
+            if (disowned or self.is_orphaned(engine)) and key in owner.holds:
+                del owner.holds[key]
+                overdue.append(Do.INTERRUPT)  # which would have ended its hold
+            engine.awaited, engine.held_until = owner.holds.get(key, ((), inf))
             if not disowned:
                 # It may not take this program for an engine, or a message may have been lost.
                 in_doubt = not told or engine.run.ended

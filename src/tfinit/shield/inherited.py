@@ -22,8 +22,8 @@ from tfinit.core.process import Process
 from tfinit.core.settings import POLICIES, Policy, bare
 from tfinit.system import attempt, host, log, tree
 
-PASSED_DOWN = """grace reserve engine unlock no_early_probe assume_dead_after records state_dir
-    plugin_cache log_format verbose quiet"""
+PASSED_DOWN = """grace reserve finish engine unlock no_early_probe assume_dead_after records
+    state_dir plugin_cache log_format verbose quiet"""
 _PATHS = ("state_dir", "plugin_cache")
 HOME = ("HOME", "XDG_STATE_HOME", "TMPDIR")
 _CAUTIOUSLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # anybody may write to those folders
@@ -60,7 +60,7 @@ class Above:
         self, given: Mapping[str, Any], suspects: list[str], strictest: Policy
     ) -> dict[str, str]:
         """What we leave in our turn."""
-        values = {name: given[name] for name in PASSED_DOWN.split() if given.get(name)}
+        values = {name: given[name] for name in PASSED_DOWN.split() if name in given}
         ours = {options.variable_of(name): _spelled(value) for name, value in values.items()}
         variables = filter(self._environ.get, (option.variable or "" for option in options.ALL))
         ours |= {f"was {one}": _checksum(self._environ[one]) for one in variables}

@@ -133,6 +133,10 @@ class Host(Protocol):
         """All of its threads, or else it has ended."""
         return False
 
+    def is_idle(self, pid: int) -> bool:
+        """Whether none of its threads is at work, or waiting for a core or a disk."""
+        return False
+
     def descriptors(self, pid: int) -> dict[int, str]:
         """What each one leads to."""
         return {}

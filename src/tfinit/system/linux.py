@@ -13,7 +13,7 @@ import select
 import signal
 import struct
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from math import inf
 
@@ -89,6 +89,11 @@ def _children(pid: int) -> list[int]:
     pids = [int(pid) for task in _list(tasks) for pid in _read(f"{tasks}/{task}/children").split()]
     # Such a crowd is mostly zombies, and reading one's /proc entry doubles the cost of reaping it.
     return pids if len(pids) < CROWD else [pid for pid in pids if not _has_ended(pid)]
+
+
+def _thread_states(pid: int) -> Iterator[bytes]:
+    for task in _list(f"/proc/{pid}/task"):
+        yield _read(f"/proc/{pid}/task/{task}/stat").rpartition(b") ")[2][:1]
 
 
 def _calls(pid: int) -> list[list[bytes]]:
@@ -302,8 +307,10 @@ class Linux(Host):
         return [WRITE_CALL, b"0x1"] in calls or [WRITE_CALL, b"0x2"] in calls
 
     def is_stopped(self, pid: int) -> bool:
-        stats = (_read(f"/proc/{pid}/task/{task}/stat") for task in _list(f"/proc/{pid}/task"))
-        return all(stat.rpartition(b") ")[2][:1] in b"TtZX" for stat in stats)
+        return all(state in b"TtZX" for state in _thread_states(pid))
+
+    def is_idle(self, pid: int) -> bool:
+        return all(state not in (b"R", b"D") for state in _thread_states(pid))
 
     def descriptors(self, pid: int) -> dict[int, str]:
         return {int(fd): _link(f"/proc/{pid}/fd/{fd}") for fd in _list(f"/proc/{pid}/fd")}

@@ -19,3 +19,9 @@ def has(pid: int, text: bytes) -> bool:
                     if text in memory.read(min(_PIECE + len(text), end - at)):
                         return True
     return False
+
+
+def may_read(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/mem", "rb", buffering=0):
+        return True
+    return False
