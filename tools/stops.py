@@ -12,7 +12,6 @@ import random
 import re
 import shlex
 import statistics
-import subprocess
 import tempfile
 import time
 import traceback
@@ -22,12 +21,14 @@ from typing import NamedTuple
 
 from lab import backends, cloud, janitor, servers, standins
 from lab.cloud import Cloud
+from lab.running import attempt
 from lab.sites import ENGINES, TFINIT, Site
 from lab.waiting import until
 
 OPERATIONS = 10  # of the AWS provider: seven creates, an update and two deletes
 STORAGE_DELAY = 0.05  # seconds, for each request to the state's bucket
-PATIENCE = 600
+TIME_PROVIDER = "registry.terraform.io/hashicorp/time"
+PATIENCE, NOTICE = 600, "Interrupt received"
 # Each operation makes its call once, so the cloud shows how many have really begun.
 CALLS = {
     ("aws_subnet", "Creating"): "CreateSubnet",
@@ -66,15 +67,29 @@ class Trial(NamedTuple):
         return cls(seed, ENGINES[seed % 2], dice.choice([3, 10]), *when)
 
 
+class Result(NamedTuple):
+    counts: collections.Counter
+    took: float
+    last_start: float
+
+
 class Play:
     def __init__(self, trial, site, front):
         self.trial, self.site, self.cloud = trial, site, front
-        self.counts, self.took = collections.Counter({STOPS: 1}), 0.0
+        self.counts = collections.Counter({STOPS: 1})
+        self.took = self.last_start = 0.0  # in seconds from the TERM
         site.resources["aws_route_table"]["main"] = {
             **site.resources["aws_route_table"]["main"],
             "tags": {"updated": "yes"},
         }
         site.write()
+
+    def add_long_operation(self):
+        """It outlasts the hold, as a database does."""
+        self.site.resources["time_sleep"] = {"long": {"create_duration": "1h"}}
+        self.site.terraform["required_providers"]["time"] = {"source": TIME_PROVIDER}
+        self.site.mirror("aws-provider", "random-provider", "providers")
+        self.site.init()
 
     def _apply(self, *options):
         arguments = "-auto-approve", "-no-color", f"-parallelism={self.trial.parallelism}"
@@ -93,10 +108,13 @@ class Play:
         until(is_time, running.output, PATIENCE)
         time.sleep(self.trial.delay)
         before = running.signal().output()
-        try:
-            running.popen.wait(kill_after or PATIENCE)
-        except subprocess.TimeoutExpired:
-            running.main.kill()
+        begun, ended = len(BEGUN.findall(before)), time.monotonic() + (kill_after or PATIENCE)
+        while running.popen.poll() is None and time.monotonic() < ended:
+            if (now := len(BEGUN.findall(running.output().partition(NOTICE)[0]))) > begun:
+                begun, self.last_start = now, time.monotonic() - running.signalled_at
+            time.sleep(0.02)
+        if running.popen.poll() is None:
+            attempt(running.main.kill)
             self.counts[KILLED] += 1
         running.wait()
         self.took = running.took
@@ -139,7 +157,7 @@ class Play:
 
 
 def play(trial, finish, minio, moto, kill_after=None, logs=None):
-    """Returns the counts, and how long the stop took. A stop that is killed gets no retry."""
+    """A stop that is killed gets no retry."""
 
     def travel(_):
         time.sleep(STORAGE_DELAY)
@@ -153,6 +171,8 @@ def play(trial, finish, minio, moto, kill_after=None, logs=None):
         with Cloud(site, moto) as front:
             game, storage.fault = Play(trial, site, front), travel
             try:
+                if kill_after and trial.seed % 4 > 1:
+                    game.add_long_operation()
                 game.stop(finish, kill_after)
                 if not kill_after:
                     game.retry()
@@ -162,26 +182,25 @@ def play(trial, finish, minio, moto, kill_after=None, logs=None):
         if logs:
             told = [f"$ {shlex.join(one.popen.args)}\n{one.output()}\n" for one in site.started]
             Path(logs, f"{finish}-{trial.seed}.log").write_text("".join(told))
-        return +game.counts, game.took
+        return Result(+game.counts, game.took, game.last_start)
 
 
 def table(columns, rows):
     """A cell has the total, and in how many stops that was if it differs."""
 
     def cell(results, row):
-        found = [counts[row] for counts, _ in results if counts[row]]
-        return f"{sum(found)}" + f" in {len(found)} stops" * (sum(found) != len(found))
+        found = [one.counts[row] for one in results if one.counts[row]]
+        return f"{sum(found)}" + f" in {len(found)}" * (sum(found) != len(found))
 
-    def times(results):
-        took = [seconds for _, seconds in results]
-        return f"{statistics.median(took):.1f} / {max(took):.1f}"
+    def times(results, field):
+        found = [getattr(one, field) for one in results if getattr(one, field)] or [0]
+        return f"{statistics.median(found):.2f} / {max(found):.2f}"
 
-    lines = [
-        ["", *(f"`--finish {finish}`" for finish in columns)],
-        ["---", *["--:"] * len(columns)],
-    ]
+    lines = [["", *(f"`--finish {one}`" for one in columns)], ["---", *["--:"] * len(columns)]]
     lines += [[row, *(cell(results, row) for results in columns.values())] for row in rows]
-    lines.append(["Seconds to stop: median / most", *map(times, columns.values())])
+    for field, what in ("last_start", "a late start"), ("took", "the end"):
+        cells = (times(results, field) for results in columns.values())
+        lines.append([f"Seconds to {what}: median / most", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -201,13 +220,12 @@ def main():
     columns = {finish: [] for finish in given.finish}
     with servers.Minio() as minio, servers.Moto() as moto, ThreadPoolExecutor(given.jobs) as pool:
         results = pool.map(lambda it: play(*it, minio, moto, given.kill_after, given.logs), cases)
-        for (trial, finish), (counts, took) in zip(cases, results, strict=True):
-            columns[finish].append((counts, took))
-            print(*trial, finish, f"{took:.1f}s", json.dumps(counts), flush=True)
+        for (trial, finish), result in zip(cases, results, strict=True):
+            columns[finish].append(result)
+            print(*trial, finish, f"{result.took:.1f}s", json.dumps(result.counts), flush=True)
     print(table(columns, OF_STOPS if given.kill_after else OF_STOPS + OF_RETRIES))
-    return any(counts[FAILED] for results in columns.values() for counts, _ in results)
 
 
 if __name__ == "__main__":
     with janitor.on_duty():
-        raise SystemExit(main())
+        main()

@@ -52,6 +52,7 @@ class Hold:
         """``announce`` is called whenever ``engine.awaited`` has changed."""
         self._engine, self._announce = engine, announce
         self._paused, self._readers = Pausing(), list[tasks.Task]()
+        self._pause_providers()  # at once, since our first log line will take a while
         engine.held_until = time.monotonic() + seconds
 
     async def carry_out(self, interrupt: Callable[[], Awaitable[None]], patience: float) -> None:
