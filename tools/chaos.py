@@ -15,7 +15,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 from lab import janitor, servers
-from tools.campaign.faults import FAULTS, NEED_SHIELD
+from tools.campaign.faults import FAULTS, IN_A_HOLD, NEED_SHIELD
 from tools.campaign.trial import Result, Trial
 from tools.campaign.witnesses import LockProxy
 
@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--fault", choices=FAULTS, action="append", help="only seeds with this")
     parser.add_argument("--no-shield", action="store_true", help="for a release that has none")
     given = parser.parse_args()
-    wanted = set(given.fault or FAULTS) - set(NEED_SHIELD if given.no_shield else ())
+    wanted = set(given.fault or FAULTS) - set(NEED_SHIELD + IN_A_HOLD if given.no_shield else ())
     seeds = (seed for seed in itertools.count(given.seed) if fault_of(seed) in wanted)
     afresh, results = multiprocessing.get_context("spawn"), []  # a fork would hold the janitor
     with servers.Minio() as minio, ProcessPoolExecutor(given.jobs, afresh) as pool:

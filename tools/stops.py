@@ -185,6 +185,10 @@ def play(trial, finish, minio, moto, kill_after=None, logs=None):
         return Result(+game.counts, game.took, game.last_start)
 
 
+def has_lost_more(one, other):
+    return any(one.counts[row] > other.counts[row] for row in (LOCKED, UNSAVED, UNTRACKED))
+
+
 def table(columns, rows):
     """A cell has the total, and in how many stops that was if it differs."""
 
@@ -198,6 +202,9 @@ def table(columns, rows):
 
     lines = [["", *(f"`--finish {one}`" for one in columns)], ["---", *["--:"] * len(columns)]]
     lines += [[row, *(cell(results, row) for results in columns.values())] for row in rows]
+    first, *others = columns.values()
+    worse = (str(sum(map(has_lost_more, results, first))) for results in others)
+    lines.append(["Lost more than the same stop in the first column", "", *worse])
     for field, what in ("last_start", "a late start"), ("took", "the end"):
         cells = (times(results, field) for results in columns.values())
         lines.append([f"Seconds to {what}: median / most", *cells])

@@ -11,13 +11,17 @@ from pathlib import Path
 import psutil
 
 from lab import wrappers
-from lab.running import attempt, is_alive
+from lab.running import attempt, is_alive, thread_states
 from lab.waiting import until
 from tools.campaign.witnesses import is_twin
 
 FAULTS = {}
 NEED_SHIELD = ("interrupt by pid, then TERM", "kill by pid", "kill the keeper")
 NEED_MOUNTS = ("full state directory", "hung state directory")
+IN_A_HOLD = tuple(
+    f"{what} in a hold"
+    for what in ("kill the engine", "kill a provider", "kill its tfinit", "second stop")
+)
 
 
 def fault(name):
@@ -215,3 +219,38 @@ def _(trial):
 def _(trial):
     trial.recoveries = 3
     return FAULTS["kill everything"](trial)
+
+
+def held(trial):
+    """Stops the run, and returns its engine if ``--finish`` holds that."""
+    engines = trial.ours.engines()[:1]
+    trial.stop()
+    until(lambda: all(thread_states(one) == {"T"} or not is_alive(one) for one in engines))
+    time.sleep(trial.chance.uniform(0, 0.3))
+    return list(filter(is_alive, engines))
+
+
+@fault("kill the engine in a hold")
+def _(trial):
+    return trial.kill(held(trial))
+
+
+@fault("kill a provider in a hold")
+def _(trial):
+    return held(trial) and trial.kill(trial.ours.providers())
+
+
+@fault("kill its tfinit in a hold")
+def _(trial):
+    engines = held(trial)
+    parents = list(filter(None, (attempt(engine.parent) for engine in engines)))
+    trial.recoveries = int(trial.main in parents)
+    killed = trial.kill(parents)
+    until(lambda: not any(map(is_alive, engines)), "the engine to be resumed and stopped")
+    return killed
+
+
+@fault("second stop in a hold")
+def _(trial):
+    name = trial.chance.choice(["repeated signals", "group signal", "TERM"])
+    return held(trial) and FAULTS[name](trial)

@@ -17,7 +17,7 @@ from lab.kernels import KERNELS
 from lab.running import attempt
 from lab.sites import APPLY, ENGINES, MID_APPLY, TFINIT, Site
 from lab.waiting import until
-from tools.campaign.faults import FAULTS, NEED_MOUNTS, NEED_SHIELD, send
+from tools.campaign.faults import FAULTS, IN_A_HOLD, NEED_MOUNTS, NEED_SHIELD, send
 from tools.campaign.witnesses import Reader
 
 GRACE = 6
@@ -54,6 +54,9 @@ class Trial:
         self.shield = chance.choice(list(SHIELDS)) if may_shield else None
         if self.fault in NEED_SHIELD and may_shield:
             self.shield = "sessions"
+        if self.fault in IN_A_HOLD:
+            self.shield = self.shield or "default"  # or there would be no journal
+            self.pid_1 &= self.fault != "kill its tfinit in a hold"
         if self.aimed and self.fault == "closed output":
             self.shield = None  # it notices only at the engine's next write
         self.is_early = chance.random() < EARLY and not aimed
@@ -91,6 +94,7 @@ class Trial:
         options = [f"--grace={GRACE}", "--state-dir", site.state_dir, "--report", site.report_file]
         # The campaign is about releases, which the default withholds from a half-done apply.
         options += ["--unlock=own", *SHIELDS[self.shield]] if self.may_shield else []
+        options += [f"--finish={WORK}"] * (self.fault in IN_A_HOLD)
         # The window before Python runs is closed as in the image.
         argv = ["env", "--block-signal=TERM", TFINIT, *options, "--", *self.command()]
         if self.fault == "full state directory":

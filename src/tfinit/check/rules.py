@@ -12,7 +12,8 @@ from tfinit.check import manifests, workloads
 from tfinit.check.container import Allowance, Container
 from tfinit.check.manifests import mapping, mappings, text
 from tfinit.core import misspelt, options
-from tfinit.core.settings import BadInput, bare, parse_limit
+from tfinit.core.budget import share_out
+from tfinit.core.settings import BadInput, Settings, bare, parse_limit
 from tfinit.records.cluster import ACCOUNT
 from tfinit.system import log
 
@@ -135,12 +136,29 @@ def _settings(container: Container) -> Iterator[Problem]:
         problem = "--reserve takes all of the grace period"
         fix = "make it a quarter of --grace or less"
         yield Problem("bad-setting", problem, "tfinit exits 125 at once", fix)
+    elif "--grace" in values and values.get("--finish"):
+        yield from _room_to_finish(container, values)
     mounts_token = not _says("false", container.pod.spec.get("automountServiceAccountToken"))
     has_token = mounts_token or container.mount_at(ACCOUNT)
     if values.get("--records") == "kubernetes" and not has_token:
         problem = "--records is kubernetes, but the service account's token is not mounted"
         then = "no record is written to recover the lock by"
         yield Problem("no-token", problem, then, "drop automountServiceAccountToken: false")
+
+
+def _room_to_finish(container: Container, values: dict[str, Any]) -> Iterator[Problem]:
+    names = "grace", "reserve", "drain", "finish", "hook_timeout"
+    given = {name: values.get(f"--{name.replace('_', '-')}") for name in names}
+    settings = Settings(**{name: one for name, one in given.items() if one is not None})
+    hook = container.setting("--hook") or container.setting("--on-run")
+    times = share_out(settings._replace(hook=hook), runs=1)
+    if (room := times.last_interrupt - times.interrupt) < values["--finish"]:
+        before = f" and --drain of {settings.drain:g}s" if settings.drain else ""
+        problem = f"--finish is {settings.finish:g}s, but --grace of {settings.grace:g}s{before} "
+        problem += f"leave{'s' * (not before)} it {int(room)}s"
+        then = "operations that would have ended in time are cut off, and may be left tainted"
+        fix = f"raise the grace period, or shorten {'--drain or ' * bool(before)}--finish"
+        yield Problem("finish-too-long", problem, then, fix)
 
 
 def _spelling(container: Container) -> Iterator[Problem]:

@@ -124,6 +124,7 @@ class Stop:
         self.exit_code: int | None = None  # until it is decided
         self._term: Literal["not yet", "after preStop", "seen"] = "not yet"
         self._forced, self._last_crash = False, -inf
+        self._held_at = -inf  # when an engine was last seen to be held
         self._was_in_call = False  # the stop found an engine, or a shield about to start one
         self._cut_short: dict[str, bool] = {}  # the runs, and whether each changes anything
         self._done: dict[tuple[Do, str], float] = {}  # when each action was last taken
@@ -452,9 +453,12 @@ class Stop:
         """A shielded engine gets a moment for its first save. A drain is the user's own plan."""
         engines, began, command = turn.world.engines, self.began or 0.0, self.command
         is_waiting = turn.world.command == "running" and not command.is_through
-        if engines and is_waiting and not (self.settings.drain or command.first.keyboard):
+        if any(engine.awaited for engine in engines):
+            self._held_at = turn.now
+        elif engines and is_waiting and not (self.settings.drain or command.first.keyboard):
             moment = min(limits.FIRST_SAVE, (self.times.force - began) / 8)
-            if turn.wait_for(began + moment * all(engine.shielded for engine in engines)):
+            moment *= all(engine.shielded for engine in engines)
+            if turn.wait_for(max(began, self._held_at) + moment):
                 yield from self._once(turn, Do.WAKE_MANAGERS)
 
     def _must_bar(self, turn: Turn) -> bool:

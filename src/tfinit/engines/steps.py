@@ -131,17 +131,18 @@ class Steps:
                 self.take([], before_log=partial(say, **engine.run.label))
             elif finishing.providers_of(engine):
                 hold = finishing.Hold(engine, seconds, partial(self.on_hold, engine))
-                tasks.start(self._see_through(hold, engine), "service")
+                tasks.start(self._see_through(hold, engine, seconds), "service")
         return engine.held_until < inf
 
-    async def _see_through(self, hold: finishing.Hold, engine: Engine) -> None:
+    async def _see_through(self, hold: finishing.Hold, engine: Engine, seconds: float) -> None:
         async def interrupt() -> None:
             step = self.take([Action(Do.INTERRUPT, engine.run.key)])
             await tasks.until(lambda: step.done)
 
         times = self._stop.times
         left = min(times.force, times.finish) - min(engine.held_until, times.last_interrupt)
-        patience = min(limits.SLOW_FIRST_SAVE, max(left / 2, limits.SLOW_ANSWER))
+        # Whoever asks for a short hold may be about to be killed.
+        patience = max(limits.FIRST_SAVE, min(limits.SLOW_FIRST_SAVE, seconds, left / 2))
         with log.contained("hold the engine"):
             return await hold.carry_out(interrupt, patience)
         await interrupt()
