@@ -11,6 +11,7 @@ jobs:
       options: --user root # the checkout needs that
     env:
       TFINIT_STATE_DIR: /tmp/tfinit
+      TFINIT_FINISH: 90s # for operations in flight
     defaults:
       run:
         # GitHub ends a cancelled job after five minutes.

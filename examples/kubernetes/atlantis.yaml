@@ -30,6 +30,7 @@ spec:
           args: [server, --data-dir, /atlantis]
           env:
             - {name: ATLANTIS_PORT, value: "4141"} # or a Service named atlantis would set it to a URL
+            - {name: TFINIT_FINISH, value: 5m} # for operations that are in flight when the drain ends
           envFrom:
             - secretRef: {name: atlantis}
           ports:

@@ -37,6 +37,8 @@ spec:
           env:
             - {name: MODULE, value: "git::https://git.example.com/infra.git//network"}
             - {name: TFINIT_GRACE, value: 300s}
+            # Operations in flight get this long to end. A SIGKILL in that time needs a repair.
+            - {name: TFINIT_FINISH, value: 150s}
             - {name: TFINIT_STATE_DIR, value: /var/lib/tfinit}
           resources:
             requests: {cpu: 500m, memory: 1Gi}

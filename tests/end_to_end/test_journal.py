@@ -240,6 +240,7 @@ def job_pod(site, number):
     (container,) = job["spec"]["template"]["spec"]["containers"]
     env = {one["name"]: one["value"] for one in container["env"]}
     env |= {"MODULE": str(site.folder), "TFINIT_STATE_DIR": str(site.state_dir)}
+    env["TFINIT_FINISH"] = "1s"  # the create outlasts the example's time too
     (workspace := site.root / f"pod{number}").mkdir()
     argv = TFINIT, "-v", "--", *container["args"]
     return site.start(*argv, env=env, cwd=workspace, namespace=True)

@@ -68,6 +68,17 @@ CASES = {
     ),
     "a bad value": (pod({"env": env(TFINIT_RECORDS="leases")}), ["bad-setting"]),
     "a reserve of all the budget": (pod({"env": env(TFINIT_RESERVE="30")}), ["bad-setting"]),
+    "time to finish": (pod({"env": env(TFINIT_FINISH="15s")}), []),
+    "no time to finish": (pod({"env": env(TFINIT_FINISH="20s")}), ["finish-too-long"]),
+    "none after a drain": (
+        pod({"env": env(TFINIT_FINISH="10s", TFINIT_DRAIN="10s")}),
+        ["finish-too-long"],
+    ),
+    "none before a hook": (
+        pod({"env": env(TFINIT_FINISH="15s", TFINIT_HOOK="true")}),
+        ["finish-too-long"],
+    ),
+    "a drain that makes room": (pod({"env": env(TFINIT_FINISH="9", TFINIT_FORWARD_FIRST="1")}), []),
     "leases with no token": (pod(LEASES, automountServiceAccountToken=False), ["no-token"]),
     "leases, and rescued state on no volume": (pod({"env": LEASES["env"] + STATE["env"]}), []),
     "a copy of the engine": (pod(STOCK | {"command": ["/bin/cp", "/bin/terraform", "/x"]}), []),

@@ -26,8 +26,9 @@ LAB_ENV = {
 
 
 def example(name):
-    """The pod's spec in that file."""
+    """The pod's spec in that file, with the default for ``--finish``."""
     text = (images.ROOT / "examples/kubernetes" / name).read_text()
+    text = "".join(line for line in text.splitlines(True) if "TFINIT_FINISH" not in line)
     spec = list(yaml.safe_load_all(text))[-1]["spec"]
     if template := spec.get("runnerPodTemplate"):  # as tofu-controller builds its pod
         return {
