@@ -178,38 +178,149 @@ def test_an_sdk_providers_create_update_and_delete_finish(make_site, server, eng
     assert {one.partition(".")[2] for one in awaited} == {"updated", "created", "deleted"}
 
 
-def test_providers_stay_paused_for_as_long_as_the_first_save_takes(new_site, minio, proxy, engine):
-    site, may_save = new_site(engine, backends.S3(minio, via=proxy.url)), threading.Event()
-    running, saves = held(site, patch=NO_TIME_LIMIT), []
+class SlowSave:
+    """A fault for the backend's proxy, which keeps each save back until it `may_end`."""
 
-    def hold_up(request):
+    def __init__(self):
+        self.has_begun, self.may_end = threading.Event(), threading.Event()
+
+    def __call__(self, request):
         if request.method == "PUT":
-            saves.append(request)
-            may_save.wait()
+            self.has_begun.set()
+            self.may_end.wait()
 
-    proxy.fault = hold_up
-    until(lambda: saves, running.output)
+
+def test_providers_stay_paused_for_as_long_as_the_first_save_takes(new_site, minio, proxy, engine):
+    site = new_site(engine, backends.S3(minio, via=proxy.url))
+    running = held(site, patch=NO_TIME_LIMIT)
+    proxy.fault = save = SlowSave()
+    until(save.has_begun.is_set, running.output)
     running.wait_for("to stop; no deadline", 2)  # so five seconds have passed
     assert all(map(is_paused, running.providers()))
-    may_save.set()
+    save.may_end.set()
     running.wait()
     assert_finished(site, running)
 
 
-def test_a_chain_of_quick_operations_is_never_cut_off(make_site, engine):
+def test_the_first_operation_does_not_begin_during_the_first_save(make_site, minio, proxy, engine):
+    site = make_site(engine, backends.S3(minio, via=proxy.url)).with_defaults()
+    site.blocks["locals"] = {"gate": '${file("gate${substr(timestamp(), 0, 0)}")}'}
+    site.resources = {"time_static": {"a": {"triggers": {"after": "${local.gate}"}}}}
+    os.mkfifo(site.folder / "gate")
+    running = site.init().supervise(options=["--finish=1s"], patch=NO_TIME_LIMIT)
+    with open(site.folder / "gate", "w"):  # the apply reads it, and the plan cannot
+        until(running.providers, running.output)
+        proxy.fault = save = SlowSave()
+        running.signal()
+        until(save.has_begun.is_set, running.output)
+    running.wait_for("to stop; no deadline", 2)
+    save.may_end.set()
+    running.wait()
+    assert "Creating" not in running.output()
+
+
+def test_a_stop_during_the_plan_is_not_held_up(new_site, engine):
+    site = new_site(engine)
+    site.blocks["locals"] = {"gate": '${file("gate${substr(plantimestamp(), 0, 0)}")}'}
+    os.mkfifo(site.folder / "gate")
+    running = site.init().supervise(options=FINISH, patch=NO_TIME_LIMIT)
+    with open(site.folder / "gate", "w"):
+        until(running.providers, running.output)
+        running.signal().wait_for("Interrupt received")
+        (site.folder / "gate").unlink()
+        until(lambda: not any(map(is_paused, running.providers())), running.output)
+    running.wait()
+    assert (site.backend.lock(), running.interrupts()) == (None, 1)
+
+
+@pytest.mark.only_from("all")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="its answer was before the hold")
+def test_an_answer_that_came_during_a_save_is_not_waited_for(new_site, minio, proxy):
+    site = new_site(backend=backends.S3(minio, via=proxy.url), seconds=21)
+    site.resources["time_sleep"]["slower"], log = {"create_duration": "24s"}, site.root / "log"
+    site.env |= {"TF_LOG": "trace", "TF_LOG_PATH": str(log)}
+    running = site.init().supervise(options=["--finish=5s"]).holding()
+    proxy.fault = save = SlowSave()
+    until(lambda: len(re.findall("Served request.*tf_rpc=ApplyRes", log.read_text())) == 3)
+    running.signal().wait_for("interrupting in")
+    save.may_end.set()
+    running.wait()
+    assert "had not finished" not in running.output()
+
+
+@pytest.mark.only_from("pairs")
+@pytest.mark.parametrize("operation", ["apply", "destroy"])
+def test_a_chain_of_quick_operations_is_never_cut_off(make_site, engine, operation):
     """At any instant, one of them is likely to be between its plan and its start."""
     site = make_site(engine).with_defaults()
     site.resources = {"time_sleep": {}}
     for number in range(200):
         after = [f"time_sleep.s{number - 2}"] * (number > 1)
-        body = {"create_duration": f"{40 + number % 7 * 10}ms", "depends_on": after}
+        key = "create_duration" if operation == "apply" else "destroy_duration"
+        body = {key: f"{40 + number % 7 * 10}ms", "depends_on": after}
         site.resources["time_sleep"][f"s{number}"] = body
-    running = site.init().supervise(options=FINISH).wait_for("s10: Creating...")
-    running.signal().wait()
-    begun = set(re.findall(r"time_sleep\.(\w+): Creating", running.output()))
-    assert saved(site) == begun
+    site.init()
+    if operation == "destroy":
+        site.run(*APPLY)
+    running = site.supervise(engine, operation, *APPLY[1:], options=FINISH)
+    running.wait_for(" complete after", 10).signal().wait()
+    # An engine also announces the deletes that its stop then keeps from beginning.
+    before = running.output().partition("Stopping operation")[0]
+    begun = set(re.findall(r"time_sleep\.(\w+): (?:Creating|Destroying)", before))
+    assert "context canceled" not in running.output()
+    assert saved(site) == (
+        begun if operation == "apply" else {*site.resources["time_sleep"]} - begun
+    )
     assert len(begun) < 200
     assert not site.verdict()["blocks_retry"]
+
+
+GATED = {"provisioner": {"local-exec": {"when": "destroy", "command": "cat gate"}}}
+LARGE = pytest.param(
+    2_000_000,
+    marks=[
+        pytest.mark.only_from("all"),
+        pytest.mark.xfail(strict=True, raises=AssertionError, reason="it is sent in pieces"),
+    ],
+)
+
+
+def stop_with_a_call_under_way(site, *ready):
+    """Destroy, and stop once the call that follows the GATED provisioner is being sent."""
+    site.with_defaults().init().run(*APPLY)
+    os.mkfifo(site.folder / "gate")
+    patch = "from tfinit.engines import finishing\nfinishing.obstacle = lambda *_: None"
+    command = site.name, "destroy", *APPLY[1:]
+    running = site.supervise(*command, options=["--finish=20s"], patch=patch)
+    for text in "Executing:", *ready:
+        running.wait_for(text)
+    running.providers()[0].suspend()  # which the patch keeps tfinit from minding
+    (site.folder / "gate").write_text("")
+    until(lambda: running.engine.children() == running.providers(), running.output)
+    running.signal().wait()
+    return running.output()
+
+
+@pytest.mark.parametrize("size", [1, LARGE])
+def test_a_delete_that_follows_its_provisioner_finishes(make_site, size):
+    site, triggers = make_site(), {"text": "x" * size}
+    last = {"depends_on": ["time_sleep.first"], "destroy_duration": "2s", "triggers": triggers}
+    site.resources = {"time_sleep": {"first": {"destroy_duration": "2s"}, "last": last | GATED}}
+    output = stop_with_a_call_under_way(site)
+    assert "waiting for time_sleep.last to finish" in output
+    assert "had not finished" not in output
+    assert saved(site) == {"first"}
+
+
+def test_a_delete_that_is_being_prepared_begins_in_time_to_finish(make_site, engine):
+    site = make_site(engine)
+    site.resources = {
+        "time_sleep": {"slow": {"destroy_duration": "5s"}, "next": {"destroy_duration": "1s"}},
+        "terraform_data": {"gated": {"depends_on": ["time_sleep.next"], **GATED}},
+    }
+    output = stop_with_a_call_under_way(site, "time_sleep.slow: Destroying")
+    assert "next: Destroying" in output.partition("interrupted the engine")[0]
+    assert saved(site) == set()
 
 
 @pytest.mark.parametrize("options", [["--finish=1s"], ["--finish=10m", "--grace=8s"]])
@@ -258,6 +369,24 @@ def test_where_it_cannot_work_the_stop_is_the_usual_one(new_site, obstacle):
     assert re.search(f"--finish has no effect on this run, since .*{obstacle}", running.output())
     assert "time_static" in site.saved()
     assert running.interrupts() == 1
+
+
+def test_it_says_so_if_the_output_names_no_operation(new_site):
+    site = new_site("tofu", seconds=300)
+    running = site.supervise("tofu", *APPLY, "-concise", options=FINISH)
+    running.wait_for("Plan: ").signal().wait()
+    assert "--finish has no effect on this run, since it has no journal" in running.output()
+
+
+def test_it_says_so_if_the_signal_reaches_the_engine_too(new_site):
+    site = new_site(seconds=300)
+    running = site.supervise(options=FINISH, namespace=False).holding()
+    running.engine.suspend()  # or it might be gone before there is anything to say
+    running.signal_group(signal.SIGINT)
+    running.wait_for("--finish has no effect on this run, since a signal")
+    running.engine.resume()
+    running.wait()
+    assert_interrupted(site, running)
 
 
 def test_an_engine_whose_memory_is_closed_to_us_still_finishes(new_site):
@@ -432,3 +561,19 @@ def test_ctrl_c_at_the_prompt_still_reaches_the_script(new_site, typed, line):
     terminal.enter("echo $((6 * 7))").wait_for("42\n")
     assert not (site.folder / "next").exists()
     assert (site.backend.lock(), running.interrupts()) == (None, 1)
+
+
+def test_a_pager_that_asked_for_the_terminal_at_the_prompt_gets_it_afterwards(new_site, typed):
+    site = new_site(seconds=300)
+    pager = (
+        "sh -c 'cat <&3 & until [ -e go ]; do sleep 0.02; done; exec head -1 </dev/tty >key' 3<&0"
+    )
+    terminal, running = typed(site, f"tfinit {site.name} apply -no-color | {pager}")
+    engine = running.wait_for("Enter a value").engine
+    until(lambda: terminal.foreground() == os.getpgid(engine.pid), running.output)
+    (site.folder / "go").touch()
+    until(lambda: any(one.name() == "head" and is_paused(one) for one in running.survivors()))
+    terminal.enter("yes").holding()
+    until(lambda: terminal.foreground() != os.getpgid(engine.pid), running.output)
+    terminal.enter("q")
+    until(lambda: (site.folder / "key").read_text() == "q\n", running.output)

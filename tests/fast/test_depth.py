@@ -32,6 +32,7 @@ pytest.main(["--collect-only", "-p", "no:terminal", "-o", "addopts=--import-mode
 
 # Each takes a minute of CPU, or a large download.
 TOO_LONG_FOR_CI = {
+    "test_an_answer_that_came_during_a_save_is_not_waited_for",
     "test_an_object_that_is_named_from_a_lost_value_is_not_replaced",
     "test_five_thousand_at_risk_and_a_state_of_fifty_megabytes",
     "test_no_block_fails_the_plan_and_none_replaces_its_object",

@@ -57,7 +57,9 @@ CASES = {
     ),
     "one that is no longer mentioned": ([BEGIN, 20], []),
     "a provisioner": ([BEGIN, PROVISIONS, "a_b.c: Still creating... [10s elapsed]\n"], []),
-    "a delete's provisioner": (["a_b.c: Destroying... [id=x]\n", PROVISIONS], []),
+    "a delete's provisioner": (["a_b.c: Destroying... [id=x]\n", PROVISIONS], ["a_b.c"]),
+    "an apply that is stopping": (["Stopping operation...\n"], []),
+    "the same in JSON": (['{"@message":"Stopping operation...","type":"log"}\n'], []),
     "one that needs no provider": (["terraform_data.a: Creating...\n"], []),
     "a data source": ([BEGIN, "data.a_b.d: Still reading... [10s elapsed]\n"], ["a_b.c"]),
     "a slow one in JSON": (
@@ -82,9 +84,11 @@ def test_only_answers_count_and_a_logged_value_cannot_pass_for_one():
     answers, answer = Answers(), line("Served request", "ApplyResourceChange")
     others = [line(text, "ApplyResourceChange") for text in ("Received request", answer)]
     answers.count("\n".join([answer, *others, line("Served request", "ReadResource")]).encode())
-    assert (answers.applied, answers.has_plan) == ({"a_b": 1}, False)
-    answers.count(line("Served request", "PlanResourceChange").encode())
-    assert (answers.applied, answers.has_plan) == ({"a_b": 1}, True)
+    assert (answers.applied, answers.has_prepared) == ({"a_b": 1}, False)
+    for call in "PlanResourceChange", "UpgradeResourceState", "UpgradeResourceIdentity":
+        answers = Answers()
+        answers.count(line("Served request", call).encode())
+        assert (answers.applied.total(), answers.has_prepared) == (0, True)
 
 
 def steps_until(stop, end, now=0.0):

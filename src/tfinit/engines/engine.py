@@ -50,7 +50,7 @@ class Engine(Observed):
         self.unguarded = inf, inf  # from when to when it had no canary, by the monotonic clock
         self.has_canary = False
         self.is_held = False  # we have stopped it, until we know whether it may apply
-        # The addresses whose operations await a provider. It gives None unless some have begun.
+        # The addresses whose operations await a provider. It gives None unless it is applying.
         self.in_flight: Callable[[], list[str] | None] | None = None  # if we keep its journal
         self.sweep, self.awaited, self.held_until = 0, tuple[str, ...](), inf  # as in its summary
         self.reachable = tree.may_signal(info.process.pid)

@@ -28,14 +28,14 @@ from tfinit.system.threads import off_loop
 # An engine prints nothing when its stop takes effect, which is only after its first save. It does
 # put this line of its debug log together, even if that log is off.
 STOP_IN_EFFECT = b"waiting for graceful stop to complete"
-MOST_HOLDS = 10  # of one engine, each of which may let the operations begin that were planned
+MOST_HOLDS = 10  # of one engine, each of which may let the operations begin that were prepared
 
 
 def obstacle(engine: Engine, command_group: int | None) -> str | None:
     """Why it cannot be held."""
     backend, providers = engine.run.backend, providers_of(engine)
-    if not engine.in_flight:
-        return "it has no journal"
+    if not engine.in_flight or engine.asked.concise:
+        return "it has no journal of its operations"
     if backend and backend.lapses:
         return "its lock would lapse"
     if engine.run.executes == "server":
@@ -94,15 +94,15 @@ class Hold:
         self._paused.resume(providers)
         kinds = {address: split(address).type for address in in_flight}
         while True:
-            await tasks.until(lambda: answers.has_plan, limits.POLL)
+            await tasks.until(lambda: answers.has_prepared, limits.POLL)
             # The log has only an answer's type, so all of a type are awaited until its last.
             left = Counter(kinds[address] for address in in_flight) - answers.applied
             self._set_awaited(tuple(address for address in in_flight if left[kinds[address]]))
             if not self._may_go_on() or _have_trouble(providers):
                 return False
-            # An operation whose plan has been answered begins when the engine is resumed, even by
-            # an interrupt. So it has to begin now, and be waited for.
-            if answers.has_plan or not host.is_stopped(engine.run.pid):
+            # An operation that has been prepared begins when the engine is resumed, even by an
+            # interrupt. So it has to begin now, and be waited for.
+            if answers.has_prepared or not host.is_stopped(engine.run.pid):
                 with tasks.within(limits.MOMENT):  # an answer is logged before it is sent
                     await _twice(lambda: all(host.is_idle(one.pid) for one in providers))
                 return True
@@ -111,13 +111,15 @@ class Hold:
 
     async def _wait_until_stopping(self) -> None:
         engine = self._engine
-        if not process_memory.may_read(engine.run.pid):
-            await tasks.until(lambda: engine.run.ended, limits.FIRST_SAVE)
-            return
         while tree.alive(engine.process) and tasks.time_left() > 0:
             self._pause_providers()  # it may have started another
             with tasks.within(limits.ANSWER):  # a search would take CPU from its save
                 await _twice(lambda: host.is_idle(engine.run.pid))
+            if not engine.in_flight or engine.in_flight() is None:  # it only plans, or is done
+                return
+            if not process_memory.may_read(engine.run.pid):
+                await tasks.until(lambda: engine.run.ended, limits.FIRST_SAVE)
+                return
             began = time.monotonic()
             if await off_loop(process_memory.has, engine.run.pid, STOP_IN_EFFECT):
                 return

@@ -16,6 +16,8 @@ from tfinit.system.posix import if_spare
 _SERVED = re.compile(
     rb'"@message":"Served request".*?"tf_resource_type":"([^"]+)","tf_rpc":"(\w+)"'
 )
+# A create or an update begins after the first of these, and a delete after one of the others.
+_LAST_QUESTIONS = b"PlanResourceChange", b"UpgradeResourceState", b"UpgradeResourceIdentity"
 _LONGEST_LINE = 4096  # that one was measured at 450 bytes
 
 
@@ -24,7 +26,7 @@ class Answers:
 
     def __init__(self) -> None:
         self.applied = Counter[str]()  # creates, updates and deletes, by their resource's type
-        self.has_plan = False  # an operation's last step before it begins
+        self.has_prepared = False  # they have answered an operation's last question
 
     async def read(self, provider: Process) -> None:
         """Until the provider has ended. Unless somebody reads, it hangs once the pipe is full."""
@@ -45,7 +47,7 @@ class Answers:
     def count(self, lines: bytes) -> None:
         for kind, call in _SERVED.findall(lines):
             self.applied[kind.decode(errors="replace")] += call == b"ApplyResourceChange"
-            self.has_plan |= call == b"PlanResourceChange"
+            self.has_prepared |= call in _LAST_QUESTIONS
 
 
 def may_read(provider: Process) -> bool:

@@ -118,31 +118,31 @@ class Steps:
         if engine.held_until < inf:  # our own stop and that of a tfinit above both ask for it
             return True
         seconds = limits.FINISH if given is None else given
-        if (
-            not seconds
-            or engine.run.interrupts
-            or (engine.in_flight and engine.in_flight() is None)
-        ):
+        if not seconds or engine.run.interrupts:
             return False
         with log.contained("hold the engine"):
             if why := finishing.obstacle(engine, self._command_group()):
-                line = f"--finish has no effect on this run, since {why}"
-                say = partial(log.warning if given else log.debug, "setting_ignored", line)
-                self.take([], before_log=partial(say, **engine.run.label))
+                self._say_not_held(engine, why)
             elif finishing.providers_of(engine):
                 hold = finishing.Hold(engine, seconds, partial(self.on_hold, engine))
-                tasks.start(self._see_through(hold, engine, seconds), "service")
+                tasks.start(self._see_through(hold, engine), "service")
         return engine.held_until < inf
 
-    async def _see_through(self, hold: finishing.Hold, engine: Engine, seconds: float) -> None:
+    def _say_not_held(self, engine: Engine, why: str) -> None:
+        line = f"--finish has no effect on this run, since {why}"
+        say = log.warning if self._stop.settings.finish else log.debug
+        self.take([], before_log=partial(say, "setting_ignored", line, **engine.run.label))
+
+    async def _see_through(self, hold: finishing.Hold, engine: Engine) -> None:
         async def interrupt() -> None:
             step = self.take([Action(Do.INTERRUPT, engine.run.key)])
             await tasks.until(lambda: step.done)
 
         times = self._stop.times
         left = min(times.force, times.finish) - min(engine.held_until, times.last_interrupt)
-        # Whoever asks for a short hold may be about to be killed.
-        patience = max(limits.FIRST_SAVE, min(limits.SLOW_FIRST_SAVE, seconds, left / 2))
+        # All of it is used if we miss the sign, and by default a SIGKILL may be 2 s away.
+        patience = min(limits.SLOW_FIRST_SAVE, left / 2) if self._stop.settings.finish else 0
+        patience = max(limits.FIRST_SAVE, patience)
         with log.contained("hold the engine"):
             return await hold.carry_out(interrupt, patience)
         await interrupt()
@@ -153,6 +153,9 @@ class Steps:
         if step is Do.INTERRUPT and self._interrupt(engine, 1):
             cut_off = f", though {listed(engine.awaited)} had not finished" * bool(engine.awaited)
             return f"interrupted the engine{cut_off}"
+        was_to_be_held = self._stop.settings.finish and engine.held_until == inf
+        if step is Do.INTERRUPT and was_to_be_held and engine.in_flight and engine.in_flight():
+            self._say_not_held(engine, "a signal has reached the engine itself")
         if step is Do.UNBLOCK and self._following.pipes.unblock(engine.pipes):
             return "nobody reads the engine's output, so it is discarded"
         if step is Do.KILL_PROVIDERS and any(map(tree.alive, engine.run.providers)):

@@ -63,6 +63,12 @@ class Command:
     def has_terminal(self) -> bool:
         return self.own_group and terminal_group() == self.group
 
+    def take_terminal_back(self) -> None:
+        if self.has_terminal:
+            give_terminal(os.getpgrp())
+            if self.borrows_terminal:  # a pager beside us has stopped if it wanted a key meanwhile
+                os.killpg(0, signal.SIGCONT)
+
     def start(self) -> None:
         # An image blocks TERM for us with `env --block-signal`; that is not for the command.
         argv, blocked = self.argv, self.blocked - {signal.SIGTERM}
@@ -132,8 +138,7 @@ class Command:
     def on_status(self, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self.code = REFUSED if self.is_refused else exit_code(status)
-            if self.has_terminal:
-                give_terminal(os.getpgrp())
+            self.take_terminal_back()
         elif (number := os.WSTOPSIG(status)) in JOB_STOPS and terminal_group() is not None:
             wants_terminal = self.borrows_terminal and number != signal.SIGTSTP
             if wants_terminal and terminal_group() in (os.getpgrp(), self.group):

@@ -1,6 +1,5 @@
 """Copying an engine's output through the taps in front of it, and keeping its journal."""
 
-import os
 import re
 import signal
 import time
@@ -14,7 +13,6 @@ from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
 from tfinit.journal.writer import JournalWriter
 from tfinit.system import log, tasks
-from tfinit.system.posix import give_terminal
 from tfinit.system.taps import Tap
 from tfinit.system.threads import prepare_alarm, wake_loop
 
@@ -101,5 +99,5 @@ async def _take_terminal_back(command: Command, journal: JournalWriter) -> None:
     while command.borrows_terminal and command.state != "ended":
         length = journal.length
         await tasks.until(lambda: journal.length > length, limits.ALERT_POLL)  # noqa: B023
-        if journal.length > length and journal.in_flight() is not None and command.has_terminal:
-            give_terminal(os.getpgrp())
+        if journal.length > length and journal.in_flight() is not None:
+            command.take_terminal_back()

@@ -23,6 +23,9 @@ _CUES = re.compile(
 )
 _ENDINGS = (b" complete! ", b"Error: ")
 _STREAMS = b". Output will stream here."
+_STOPPING = (
+    b"Stopping operation..."  # an apply has heard of its interrupt; its plan does not say so
+)
 _SERVERS_RUN = re.compile(rf"Running apply in .{{1,80}}{re.escape(_STREAMS.decode())}")
 _REPLACES_TAINT = (b" is tainted, so ", b'"reason":"tainted"')
 _TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelled", b"Two interr")
@@ -62,6 +65,7 @@ class Progress:
         self._partial = b""
         self._in_long_line = False
         self._over = False  # what follows is errors and outputs, which can hold any text
+        self._is_stopping = False
         self._ids_count = True
         self._steps = {(step.address, step.action): step for step in earlier}
         self._old_ids: dict[str, str] = {}
@@ -69,11 +73,11 @@ class Progress:
         self._calls: dict[tuple[str, Action], float] = {}  # when each was last said to be at work
 
     def in_flight(self) -> list[str] | None:
-        """The addresses whose operations await a provider; None if none has begun or all are over.
+        """The addresses whose operations await a provider; None unless it is seen to be applying.
 
         Only ``-json`` says when an operation fails. Otherwise it is just no longer mentioned.
         """
-        if self._over or not self._steps:
+        if self._over or not (self._steps or self._is_stopping):
             return None
         since = self._clock() - limits.STILL_AT_WORK
         return [at for (at, _), mentioned in self._calls.copy().items() if mentioned > since]
@@ -98,6 +102,7 @@ class Progress:
         return news
 
     def _read(self, text: bytes) -> Iterator[Step | Mark]:
+        self._is_stopping |= _STOPPING in text
         if any(words in text for words in _TROUBLE):
             for words in _OWN_WORDS.finditer(text):
                 yield "cancelled" if words["cancelled"] else "disturbed"
@@ -169,11 +174,11 @@ class Progress:
                 yield Step(at, action)
 
     def _follow_call(self, kind: str, at: str, action: Action) -> None:
-        if kind in ("still", "provision"):  # these lines are read without their action
+        if kind == "still":  # this line is read without its action
             for call in self._calls.keys() & {(at, one) for one in _ACTIONS.values()}:
                 self._calls[call] = self._clock()
-                if kind == "provision":
-                    del self._calls[call]
+        elif kind == "provision":  # it follows a create's call, and comes before a delete's
+            self._calls.pop((at, "create"), None)
         elif kind in ("complete", "failed"):
             self._calls.pop((at, action), None)
         elif kind == "start" and len(self._calls) < MOST_STEPS and _needs_provider(at):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from math import inf
+from math import ceil, inf
 
 from tfinit.core.address import listed
 from tfinit.core.events import Signal, Trigger
@@ -67,7 +67,7 @@ def show_progress(stop: Stop, world: World) -> None:
         then, at = "giving up", stop.keepers_until
     else:
         what, then, at = "the command to exit", "killing it", times.finish
-    left = f"{then} in {max(0, at - time.monotonic()):.0f}s" if at < inf else "no deadline"
+    left = f"{then} in {ceil(max(0, at - time.monotonic()))}s" if at < inf else "no deadline"
     log.info("waiting", f"waiting for {what}; {left}")
 
 
