@@ -134,8 +134,9 @@ def test_the_right_to_read_pods_adds_proof(site, make_namespace, records):
     assert (new.plan(option, **how).wait(), recovered(site)["lock"]) == (0, "released")
 
 
-def test_without_the_shield_a_lock_is_settled_beside_the_first_engine_on_its_state(site, namespace):
-    pod = killed(Pod(namespace, site))
+def test_without_the_shield_a_lock_is_settled_beside_the_first_engine_on_it(make_site, namespace):
+    """Not on S3, where an engine gives up if a lock goes before it has asked whose that is."""
+    pod = killed(Pod(namespace, make_site(backend="http-strict").init()))
     assert pod.tfinit("sh", "-c", "$ENGINE plan -lock-timeout=60s; exit $?").wait() == 0
 
 

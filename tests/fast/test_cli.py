@@ -68,7 +68,7 @@ def test_prestop_needs_a_pid_only_outside_a_container(start, namespace, code):
 
 def test_an_empty_variable_is_unset(tfinit):
     env = {option.variable: "" for option in options.ALL if option.variable}
-    assert len(env) == 19
+    assert len(env) == 20
     done = tfinit("true", env=env)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -94,7 +94,7 @@ def test_help_fits_a_screen(tfinit):
     lines = tfinit("--help").stdout.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 80
-    assert "Example:" in lines
+    assert lines[-1].startswith("Example: tfinit ")
 
 
 @pytest.mark.parametrize(

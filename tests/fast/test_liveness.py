@@ -1,6 +1,7 @@
 """What proves that a recorded run is dead, and what only looks like it."""
 
 import signal
+import time
 
 import pytest
 
@@ -8,6 +9,7 @@ from tfinit.core import limits
 from tfinit.core.liveness import LifeFile, Signs, judge, source
 from tfinit.core.process import HOST_PIDS, Place, Process
 from tfinit.core.run import Record, Run
+from tfinit.system import host
 
 STILL = 3.0  # a heartbeat has stopped after so many seconds
 
@@ -177,3 +179,9 @@ def test_a_start_waits_only_for_proof_that_is_about_to_come(changes, due):
 def test_a_record_is_the_original_only_beside_the_very_same_file(changes, expected):
     record, signs, _ = scene(**changes)
     assert source(record, signs) == expected
+
+
+def test_a_start_is_dated_right_if_we_lose_the_cpu_between_two_clocks(monkeypatch):
+    booted, read, delays = host.booted(), time.clock_gettime, iter([5])
+    monkeypatch.setattr(time, "clock_gettime", lambda clock: read(clock) + next(delays, 0))
+    assert host.booted() == pytest.approx(booted, abs=1)

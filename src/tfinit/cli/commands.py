@@ -20,7 +20,7 @@ SHARED = [*options.STOPPING, *options.RESULTS]
 # An ENTRYPOINT or an alias may put these before any subcommand, so they are no cause for a warning.
 EVERYWHERE = ("log_format", "verbose", "quiet", "engine", "grace", "reserve", "report")
 
-EXAMPLE = "tfinit --grace 30s -- ./deploy.sh    # or set its variable, TFINIT_GRACE"
+EXAMPLE = "tfinit --grace 30s -- ./deploy.sh  # or set the variable TFINIT_GRACE"
 
 
 class Spelled(click.ParamType):  # type: ignore[type-arg]  # older clicks take no argument
@@ -84,7 +84,7 @@ class Main(click.Group):
                 value = option.kind.name if isinstance(option.kind, options.Value) else ""
                 spelled = " ".join([", ".join(sorted(option.spellings, key=len)), value])
                 formatter.write(f"  {spelled:<23} {option.help}\n")
-        formatter.write(f"\nExample:\n  {EXAMPLE}\n")
+        formatter.write(f"\nExample: {EXAMPLE}\n")
 
 
 @click.group(

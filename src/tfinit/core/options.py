@@ -75,7 +75,7 @@ STOPPING = _section(
     ("--grace", _LIMIT, "The platform's grace period; everything fits inside."),
     ("--reserve", _LIMIT, "Keep this much of it for forcing and the release."),
     ("--drain", _DURATION, "Let engines run on this long before the interrupt."),
-    ("--finish", _DURATION, "Then give operations in flight this long to end (0.5s)."),
+    ("--finish", _DURATION, "Then give calls in flight this long to end (0.5s)."),
     ("--forward-first", "flag", "Signal the command at once: it drains by itself."),
     ("--engine", _GLOBS, "Another executable name that is an engine; repeatable."),
 )

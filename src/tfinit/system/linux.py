@@ -178,7 +178,8 @@ class Linux(Host):
         return Place(name, boot, _link("/proc/self/ns/pid"))
 
     def booted(self) -> float:
-        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        # If we lose the CPU between the two clocks, the result is too early by that much.
+        return max(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) for _ in range(2))
 
     def spare_memory(self) -> float:
         available = _read("/proc/meminfo").partition(b"MemAvailable:")[2].split()[:1]
