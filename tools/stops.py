@@ -99,6 +99,7 @@ class Play:
     def stop(self, finish, kill_after):
         self.cloud.be_slow(self.trial.seed)
         running = self._apply(f"--finish={finish}")
+        tfinit = running.main
 
         def is_time():
             assert running.popen.poll() is None, running.output()
@@ -107,14 +108,16 @@ class Play:
 
         until(is_time, running.output, PATIENCE)
         time.sleep(self.trial.delay)
-        before = running.signal().output()
+        running.signalled_at = time.monotonic()
+        attempt(tfinit.terminate)  # the apply may just have ended
+        before = running.output()
         begun, ended = len(BEGUN.findall(before)), time.monotonic() + (kill_after or PATIENCE)
         while running.popen.poll() is None and time.monotonic() < ended:
             if (now := len(BEGUN.findall(running.output().partition(NOTICE)[0]))) > begun:
                 begun, self.last_start = now, time.monotonic() - running.signalled_at
             time.sleep(0.02)
         if running.popen.poll() is None:
-            attempt(running.main.kill)
+            attempt(tfinit.kill)
             self.counts[KILLED] += 1
         running.wait()
         self.took = running.took
