@@ -248,7 +248,6 @@ def test_an_answer_that_came_during_a_save_is_not_waited_for(new_site, minio, pr
     assert "had not finished" not in running.output()
 
 
-@pytest.mark.only_from("pairs")
 @pytest.mark.parametrize("operation", ["apply", "destroy"])
 def test_a_chain_of_quick_operations_is_never_cut_off(make_site, engine, operation):
     """At any instant, one of them is likely to be between its plan and its start."""
@@ -264,13 +263,14 @@ def test_a_chain_of_quick_operations_is_never_cut_off(make_site, engine, operati
         site.run(*APPLY)
     running = site.supervise(engine, operation, *APPLY[1:], options=FINISH)
     running.wait_for(" complete after", 10).signal().wait()
-    # An engine also announces the deletes that its stop then keeps from beginning.
-    before = running.output().partition("Stopping operation")[0]
-    begun = set(re.findall(r"time_sleep\.(\w+): (?:Creating|Destroying)", before))
     assert "context canceled" not in running.output()
-    assert saved(site) == (
-        begun if operation == "apply" else {*site.resources["time_sleep"]} - begun
-    )
+    if operation == "apply":
+        begun = set(re.findall(r"time_sleep\.(\w+): Creating", running.output()))
+        assert saved(site) == begun
+    else:  # an engine also announces the deletes that its stop then keeps from beginning
+        before = running.output().partition("Stopping operation")[0]
+        begun = set(re.findall(r"time_sleep\.(\w+): Destroying", before))
+        assert saved(site) == {*site.resources["time_sleep"]} - begun
     assert len(begun) < 200
     assert not site.verdict()["blocks_retry"]
 
@@ -367,6 +367,7 @@ def test_where_it_cannot_work_the_stop_is_the_usual_one(new_site, obstacle):
     running = site.supervise(options=options, patch=patch).holding()
     running.signal().wait()
     assert re.search(f"--finish has no effect on this run, since .*{obstacle}", running.output())
+    assert running.output().count("--finish has no effect") == 1
     assert "time_static" in site.saved()
     assert running.interrupts() == 1
 
@@ -456,14 +457,14 @@ def test_nothing_stays_paused_if_tfinit_is_killed(new_site, kernel, victims):
 
 
 def test_providers_do_not_stay_paused_if_tfinit_is_killed_during_the_save(new_site, minio, proxy):
-    site, may_save = new_site(backend=backends.S3(minio, via=proxy.url)), threading.Event()
+    site = new_site(backend=backends.S3(minio, via=proxy.url))
     running = held(site, patch=NO_TIME_LIMIT, namespace=False)
-    proxy.fault = lambda request: may_save.wait() and None
+    proxy.fault = save = SlowSave()
     providers = running.wait_for("Interrupt received").providers()
     assert providers and all(map(is_paused, providers))
     running.main.kill()
     until(lambda: not any(map(is_paused, providers)), running.output)
-    may_save.set()
+    save.may_end.set()
     until(lambda: not running.survivors(), running.output)
     assert "slow" in saved(site)
 

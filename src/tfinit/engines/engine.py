@@ -86,6 +86,10 @@ class Engine(Observed):
         return invocation.has_journal(self.run.operation) and not self.run.interrupts
 
     @property
+    def has_our_interrupt(self) -> bool:
+        return self._sent > 0
+
+    @property
     def has_signal_pending(self) -> bool:
         return any(host.has_pending(self.run.pid, one) for one in (signal.SIGINT, signal.SIGTERM))
 

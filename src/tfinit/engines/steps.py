@@ -154,7 +154,8 @@ class Steps:
             cut_off = f", though {listed(engine.awaited)} had not finished" * bool(engine.awaited)
             return f"interrupted the engine{cut_off}"
         was_to_be_held = self._stop.settings.finish and engine.held_until == inf
-        if step is Do.INTERRUPT and was_to_be_held and engine.in_flight and engine.in_flight():
+        is_forestalled = step is Do.INTERRUPT and not engine.has_our_interrupt
+        if is_forestalled and was_to_be_held and engine.in_flight and engine.in_flight():
             self._say_not_held(engine, "a signal has reached the engine itself")
         if step is Do.UNBLOCK and self._following.pipes.unblock(engine.pipes):
             return "nobody reads the engine's output, so it is discarded"

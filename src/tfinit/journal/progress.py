@@ -23,9 +23,8 @@ _CUES = re.compile(
 )
 _ENDINGS = (b" complete! ", b"Error: ")
 _STREAMS = b". Output will stream here."
-_STOPPING = (
-    b"Stopping operation..."  # an apply has heard of its interrupt; its plan does not say so
-)
+# An apply prints this when it hears of its interrupt, but not while it is still planning.
+_STOPPING = b"Stopping operation..."
 _SERVERS_RUN = re.compile(rf"Running apply in .{{1,80}}{re.escape(_STREAMS.decode())}")
 _REPLACES_TAINT = (b" is tainted, so ", b'"reason":"tainted"')
 _TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelled", b"Two interr")
