@@ -48,7 +48,9 @@ def test_bad_input_exits_125_with_its_name_and_an_example(tfinit, tmp_path, argu
     assert not (tmp_path / "started").exists()
 
 
-@pytest.mark.parametrize("arguments", [[], ["--"], ["-v"], ["--grace"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["--"], ["-v"], ["--grace"], ["check"], ["check", "--here", "pod.yaml"]]
+)
 def test_what_is_missing_is_named(tfinit, arguments):
     done = tfinit(*arguments)
     assert (done.returncode, "like" in done.stderr) == (125, True)
@@ -95,6 +97,11 @@ def test_help_fits_a_screen(tfinit):
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 80
     assert lines[-1].startswith("Example: tfinit ")
+
+
+def test_help_leads_with_the_options_that_most_runners_need(tfinit):
+    first = tfinit("--help").stdout.split("\n\n")[1]
+    assert re.findall(r"(?m)^  (--\S+)", first) == ["--grace", "--records", "--state-dir"]
 
 
 @pytest.mark.parametrize(

@@ -79,18 +79,44 @@ def as_json(findings: list[Finding], checked: int) -> str:
     return json.dumps({"version": 1, "containers": checked, "findings": findings}, indent=2)
 
 
-def _budget(container: Container) -> Iterator[Problem]:
+def _period(container: Container) -> tuple[int, str]:
+    """The pod's grace period, and how to name it."""
     given = container.pod.spec.get("terminationGracePeriodSeconds")
     try:
         period = DEFAULT_GRACE if given is None else int(float(text(given)[:64]))
     except (ValueError, OverflowError):
         problem = f"{container.pod.owner}: terminationGracePeriodSeconds is not a number"
         raise ValueError(problem) from None
-    sleep, grace = container.pre_stop_sleep(), container.setting("--grace")
-    fits = f"set TFINIT_GRACE to {period - sleep:g}s"
-    if period <= sleep:
-        fits = "raise terminationGracePeriodSeconds, and set TFINIT_GRACE to what it leaves"
+    return period, f"terminationGracePeriodSeconds ({period}{', the default' * (given is None)})"
+
+
+def _fitting(container: Container) -> str:
+    if (left := _period(container)[0] - container.pre_stop_sleep()) > 0:
+        return f"set TFINIT_GRACE to {left:g}s"
+    return "raise terminationGracePeriodSeconds, and set TFINIT_GRACE to what it leaves"
+
+
+def misfit(container: Container, budget: float | None) -> Problem | None:
+    """Between tfinit's grace period and the pod's."""
+    (period, limit), sleep, fits = (
+        _period(container),
+        container.pre_stop_sleep(),
+        _fitting(container),
+    )
     killed = "the kubelet's SIGKILL comes before tfinit forces the stop, and the lock stays"
+    if budget is None:
+        return Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
+    if budget > period:
+        problem = f"--grace of {budget:g}s is longer than {limit}"
+        return Problem("budget-too-long", problem, killed, fits)
+    if budget + sleep > period:
+        problem = f"a preStop sleep of {sleep:g}s and --grace of {budget:g}s exceed {limit}"
+        return Problem("prestop-sleep", problem, killed, f"drop the sleep, or {fits}")
+    return None
+
+
+def _budget(container: Container) -> Iterator[Problem]:
+    grace, fits = container.setting("--grace"), _fitting(container)
     if not container.has_tfinit:
         problem = "nothing shows that tfinit supervises the engine, or with what --grace"
         then = (
@@ -98,21 +124,13 @@ def _budget(container: Container) -> Iterator[Problem]:
         )
         fix = f"put tfinit first in the command or the image's ENTRYPOINT, and {fits}"
         yield Problem("no-tfinit", problem, then, fix)
-    elif grace == "":
-        yield Problem("no-budget", "tfinit has no --grace or TFINIT_GRACE", killed, fits)
-    elif grace:
+    elif grace is not None:
         try:
-            budget = parse_limit(bare(grace))
+            budget = parse_limit(bare(grace)) if grace else None
         except ValueError as error:
             yield Problem("bad-budget", f"--grace {error}", "tfinit exits 125 at once", fits)
-            return
-        limit = f"terminationGracePeriodSeconds ({period}{', the default' * (given is None)})"
-        if budget > period:
-            problem = f"--grace of {budget:g}s is longer than {limit}"
-            yield Problem("budget-too-long", problem, killed, fits)
-        elif budget + sleep > period:
-            problem = f"a preStop sleep of {sleep:g}s and --grace of {budget:g}s exceed {limit}"
-            yield Problem("prestop-sleep", problem, killed, f"drop the sleep, or {fits}")
+        else:
+            yield from filter(None, [misfit(container, budget)])
 
 
 def _settings(container: Container) -> Iterator[Problem]:

@@ -3,7 +3,6 @@
 import os
 import signal
 from collections.abc import Iterable
-from itertools import groupby
 from typing import Any
 
 import click
@@ -20,6 +19,7 @@ SHARED = [*options.STOPPING, *options.RESULTS]
 # An ENTRYPOINT or an alias may put these before any subcommand, so they are no cause for a warning.
 EVERYWHERE = ("log_format", "verbose", "quiet", "engine", "grace", "reserve", "report")
 
+COMMON = ("grace", "records", "state_dir")
 EXAMPLE = "tfinit --grace 30s -- ./deploy.sh  # or set the variable TFINIT_GRACE"
 
 
@@ -74,11 +74,15 @@ class Main(click.Group):
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write(
             "Usage: tfinit [OPTIONS] [--] COMMAND [ARG...]\n"
-            "       tfinit prestop | recover | status | check | --install DIR\n"
-            "Run COMMAND, and stop any Terraform or OpenTofu below it without losing state\n"
-            "or leaving its lock. There is --version, and each subcommand has --help.\n"
+            "       tfinit check | status | recover | prestop | --install DIR | --version\n"
+            "Run COMMAND, and stop any Terraform or OpenTofu below it so that a retry is safe\n"
+            "or is refused. `tfinit check --here` says whether this runner is set up well.\n"
         )
-        for section, members in groupby(options.ALL, lambda option: option.section):
+        sections: dict[str, list[options.Option]] = {"Most runners need only": []}
+        for option in options.ALL:
+            title = "Most runners need only" if option.name in COMMON else option.section
+            sections.setdefault(title, []).append(option)
+        for section, members in sections.items():
             formatter.write(f"\n{section}:\n")
             for option in members:
                 value = option.kind.name if isinstance(option.kind, options.Value) else ""
@@ -204,10 +208,18 @@ def status(lock: bool, as_json: bool, **_: Any) -> int:
 
 
 @cli.command()
-@click.argument("manifests", metavar="MANIFEST...", nargs=-1, required=True, type=click.Path())
+@click.argument("manifests", metavar="[MANIFEST]...", nargs=-1, type=click.Path())
+@click.option("--here", is_flag=True, help="Examine the pod or CI job that this runs in.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def check(manifests: tuple[str, ...], as_json: bool) -> int:
-    """Find pod settings that defeat a graceful stop. - reads stdin."""
+def check(manifests: tuple[str, ...], here: bool, as_json: bool) -> int:
+    """Find what would defeat a stop or a retry: in manifests (- is stdin), or --here."""
+    if here == bool(manifests):
+        problem = "check needs either manifests or --here"
+        raise BadInput(f"{problem}; write it like: tfinit check pod.yaml, or tfinit check --here")
+    if here:
+        from tfinit.cli import check_here
+
+        return check_here.examine(_typed(click.get_current_context()), as_json)
     from tfinit.check import rules as check
 
     no_effect.of_flags(_typed(click.get_current_context()), (), "check")

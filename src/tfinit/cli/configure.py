@@ -21,9 +21,11 @@ TAKEN["init"] += ["finish"]
 MAY_HAVE_NO_EFFECT = {"reserve", "hook_timeout", "no_shield", "records"}
 
 
-def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -> Settings:
+def configure(
+    typed: Mapping[str, Any], environ: Mapping[str, str], role: str, above: Above | None = None
+) -> Settings:
     """It also sets up the log. ``role`` is a key of ``TAKEN``."""
-    above = Above(environ)
+    above = above or Above(environ)
     taken = {name: one for name, one in above.options.items() if name in TAKEN[role]}
     given = options.from_variables(environ, taken | dict(typed))
     log.configure(*options.log_style(given, environ))
@@ -60,8 +62,10 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
         not environ.get("TFINIT_GRACE") or above.had("TFINIT_GRACE")
     )
     strictest = stricter(settings.unlock, above.strictest)
+    shield = False if given.get("no_shield") else settings.shield
+    watches = {"watches": ""} if shield is False else {}
     return settings._replace(
-        shield=False if given.get("no_shield") else settings.shield,
+        shield=shield,
         engines=given["engine"],
         rewrites=dict(given.get("rewrite") or ()),
         group=group and not given.get("single_child"),
@@ -70,7 +74,7 @@ def configure(typed: Mapping[str, Any], environ: Mapping[str, str], role: str) -
         grace_is_from_above=above.is_known and is_same and role != "subcommand",
         unlock_above=above.strictest,
         home=above.home,
-        passed_down=above.extended(above.options | is_set, suspects, strictest),
+        passed_down=watches | above.extended(above.options | is_set, suspects, strictest),
     )
 
 

@@ -61,7 +61,8 @@ def _section(title: str, *rows: tuple[str, Kind, str]) -> list[Option]:
     return options
 
 
-_AS_TINI, POLICY = "As in tini and dumb-init", _one_of(*settings.POLICIES)
+_OTHERS, _AS_TINI = "Other options", "As in tini and dumb-init"
+POLICY = _one_of(*settings.POLICIES)
 _LIMIT = Value("DURATION", settings.parse_limit)
 _DURATION = Value("DURATION", settings.parse_duration)
 _FILE, _DIR, _CMD = (Value(name, str, is_verbatim=True) for name in ("FILE", "DIR", "CMD"))
@@ -71,21 +72,21 @@ _CODES = Value("CODE", settings.parse_exit_code, multiple=True)
 _REWRITES = Value("FROM:TO", settings.parse_rewrite, multiple=True)
 
 STOPPING = _section(
-    "Stopping",
+    _OTHERS,
     ("--grace", _LIMIT, "The platform's grace period; everything fits inside."),
-    ("--reserve", _LIMIT, "Keep this much of it for forcing and the release."),
+    ("--reserve", _LIMIT, "The part of --grace for forcing and the release."),
     ("--drain", _DURATION, "Let engines run on this long before the interrupt."),
     ("--finish", _DURATION, "Then give calls in flight this long to end (0.5s)."),
     ("--forward-first", "flag", "Signal the command at once: it drains by itself."),
     ("--engine", _GLOBS, "Another executable name that is an engine; repeatable."),
 )
 RESULTS = _section(
-    "Locks and results",
+    _OTHERS,
     ("--unlock", POLICY, "When to release a lock that our own run left (safe)."),
     ("--no-early-probe", "flag", "Do not read a lock's ID while its run works."),
     ("--assume-dead-after", _LIMIT, "Call a run dead after this silence."),
-    ("--records", _one_of("directory", "kubernetes"), "Where run records live."),
-    ("--state-dir", _DIR, "Keep records here (~/.local/state/tfinit)."),
+    ("--records", _one_of("directory", "kubernetes"), "With no volume, keep records in Leases."),
+    ("--state-dir", _DIR, "Keep records of runs here, for the retry to find."),
     ("--hook", _CMD, "Run this with sh -c before exiting."),
     ("--on-run", _CMD, "Run this for each run released or needing attention."),
     ("--hook-timeout", _LIMIT, "Kill either after this long (10s)."),
@@ -95,7 +96,7 @@ RESULTS = _section(
     ("--quiet -q", "flag", "Log only errors."),
 )
 COMMAND = _section(
-    "Locks and results",
+    _OTHERS,
     ("--plugin-cache", _DIR, "Share providers between inits safely."),
     ("--shield", "flag", "Also give each shielded run a session of its own."),
     ("--no-shield", "flag", "Only watch: no journal. As TFINIT_SHIELD=false."),

@@ -42,7 +42,7 @@ class PrivateDirectory(Directory):
         return super().load(name)
 
     def has_room(self) -> bool:
-        disk = os.statvfs(_nearest(self.path))
+        disk = os.statvfs(nearest(self.path))
         blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
         # A file system with no limit gives its size as 0.
         is_full = disk.f_blocks and blocks * disk.f_frsize < ROOM
@@ -122,13 +122,13 @@ def _paths(environ: Mapping[str, str]) -> list[str]:
 def _may_use(path: str) -> bool:
     """Whether it is ours, or we could make it."""
     if os.path.lexists(path):
-        return _is_ours(path) and _is_writable(path)
-    path = _nearest(path)
+        return _is_ours(path) and is_writable(path)
+    path = nearest(path)
     # With `sudo -E`, HOME is another user's, who could no longer use the folders that we made.
-    return _is_writable(path) and os.stat(path).st_uid in (0, os.geteuid())
+    return is_writable(path) and os.stat(path).st_uid in (0, os.geteuid())
 
 
-def _nearest(path: str) -> str:
+def nearest(path: str) -> str:
     """Itself, or the closest folder above it that exists."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)
@@ -143,5 +143,5 @@ def _is_ours(path: str) -> bool:
     return link.st_uid == folder.st_uid == os.geteuid()
 
 
-def _is_writable(folder: str) -> bool:
+def is_writable(folder: str) -> bool:
     return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)

@@ -8,6 +8,7 @@ its nearest ancestor that has one, before it starts anything. The file holds no 
     was TFINIT_NAME  a checksum of that variable, by which we see whether a script has changed it
     saw NAME         a variable that is no option's, of which it has warned if there was cause
     strictest        the strictest --unlock of that tfinit and those above it
+    watches          it has no shield, and keeps no journal
     user, mounts     where it runs, since its paths may mean nothing elsewhere
     HOME and others  the variables that say where the default state directory is
 """
@@ -32,12 +33,13 @@ _CAUTIOUSLY = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # anybody may write t
 class Above:
     """What the nearest tfinit above us has left. It is all empty if there is none."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], pid: int | None = None) -> None:
+        """With ``pid``, it is as if that process were our parent."""
         self._environ, self._left = environ, dict[str, str]()
         with log.contained("read the settings of the tfinit above"):
-            self._left = _read()
+            self._left = _read(pid or os.getppid())
         has_our_mounts = self._left.get("mounts") == host.mounts_of(os.getpid())
-        self.is_known = "user" in self._left
+        self.is_known, self.only_watches = "user" in self._left, "watches" in self._left
         self.strictest: Policy = options.POLICY.parse(self._left.get("strictest", "own"))
         # A script may give each run a new HOME, and they must still find each other's records.
         is_at_home = has_our_mounts and self._left.get("user") == str(os.getuid())
@@ -87,9 +89,9 @@ def _write(entries: Mapping[str, str], cleanup: ExitStack) -> None:
                 return
 
 
-def _read() -> dict[str, str]:
+def _read(parent: int) -> dict[str, str]:
     ours, unread = host.mounts_of(os.getpid()), None
-    for info in tree.ancestors(os.getppid()):
+    for info in tree.ancestors(parent):
         pid = info.process.pid
         root = "" if host.mounts_of(pid) in ("", ours) else f"/proc/{pid}/root"
         for path in _paths(info.process, is_likely=info.name == "tfinit"):

@@ -29,7 +29,7 @@ def in_front_of(call: Call, needs_own_link: bool, settings: Settings, cleanup: E
 
 def _shielded(call: Call, needs_own_link: bool, settings: Settings, cleanup: ExitStack) -> Call:
     (command, *arguments), env = call[0], dict(call[1])
-    found = _engines_in(lookup.folders_on_path(env), settings.engines)
+    found = engines_in(lookup.folders_on_path(env), settings.engines)
     engines = [name for name, path in found.items() if not lookup.is_tfinit(path)]
     if settings.shield and not (found or needs_own_link):
         line = "--shield finds no engine on PATH. One that is installed later, or called by its "
@@ -90,7 +90,7 @@ def _write_program(path: str, text: bytes) -> None:
         raise PermissionError(path)
 
 
-def _engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
+def engines_in(folders: list[str], globs: Sequence[str]) -> dict[str, str]:
     """The first of each name."""
     found: dict[str, str] = {}
     # /bin is often a link to /usr/bin, and takes a millisecond to list.
