@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,22 +12,41 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab.sites import MID_APPLY
+from lab.sites import APPLY, MID_APPLY
 from lab.terminal import Terminal
+from lab.waiting import until
 
 pytestmark = pytest.mark.only_from("pairs")
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_action_installs_and_the_shell_line_survives_a_cancel(site):
-    files = {name: site.root / name for name in ("GITHUB_PATH", "GITHUB_ENV")}
-    env = os.environ | files | {"RUNNER_TEMP": site.root, "GITHUB_ACTION_PATH": ROOT}
+def install_action(site):
+    """As at the start of a job, whose RUNNER_TEMP is new."""
+    shutil.rmtree(temp := site.root / "temp", ignore_errors=True)
+    temp.mkdir()
+    files = {name: temp / name for name in ("GITHUB_PATH", "GITHUB_ENV")}
+    env = os.environ | files | {"RUNNER_TEMP": temp, "GITHUB_ACTION_PATH": ROOT}
+    env |= {"XDG_STATE_HOME": site.root / "kept", "GITHUB_REPOSITORY": "team/infra"}
     (install,) = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
     subprocess.run(["bash", "-eo", "pipefail", "-c", install["run"]], env=env, check=True)
     site.env["PATH"] = f"{files['GITHUB_PATH'].read_text().strip()}:/usr/bin:/bin"
     site.env |= dict([files["GITHUB_ENV"].read_text().strip().split("=")])
+    assert (temp / "tfinit/state").samefile(site.env["TFINIT_STATE_DIR"])  # the example uploads it
     site.put_on_path()
+
+
+def test_the_next_job_on_that_runner_is_refused_after_a_cancel_in_a_create(site):
+    install_action(site.with_defaults())
+    site.start("tfinit", "-v", "terraform", *APPLY).holding().signal().wait()
+    install_action(site)
+    retry = site.start("tfinit", "terraform", *APPLY)
+    until(lambda: retry.popen.poll() is not None or MID_APPLY in retry.output())
+    assert retry.popen.poll() == 125
+
+
+def test_the_action_installs_and_the_shell_line_survives_a_cancel(site):
+    install_action(site)
     job = yaml.safe_load((ROOT / "examples/github-actions.yml").read_text())["jobs"]["apply"]
 
     def run(step):
