@@ -1,5 +1,6 @@
 """``make bench [ARGS="PART..."]``: medians of interleaved runs beside tini and dumb-init."""
 
+import collections
 import contextlib
 import fcntl
 import itertools
@@ -71,12 +72,21 @@ def sites(backend, count=1, **how):
 
 @part
 def table(minio):
-    """Every kind of stop"""
-    print(f"| Stop | {' | '.join(INITS)} |\n|---|{'---|' * len(INITS)}")
+    """Every kind of stop, and its retry"""
+    columns = list(itertools.product(stop_kinds.PACES, INITS))
+    counts = {column: collections.Counter() for column in columns}
+    print(f"| Stop | {' | '.join(map(': '.join, columns))} |\n|---|{'---|' * len(columns)}")
     with ThreadPoolExecutor(len(INITS)) as pool:
         for name in stop_kinds.KINDS:
-            row = pool.map(stop_kinds.outcome, itertools.repeat(name), INITS.values(), [minio] * 3)
-            print(f"| {name} | {' | '.join(row)} |", flush=True)
+            play, cells = partial(stop_kinds.outcome, name, minio=minio), []
+            results = [pool.submit(play, pace, INITS[init]) for pace, init in columns]
+            for column, result in zip(columns, results, strict=True):
+                faults, retries = result.result()
+                counts[column].update([*faults, ", then ".join(retries)])
+                cells.append(retries[0] + f" ({', '.join(faults)})" * bool(faults))
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    for column, counted in counts.items():
+        print(f"{': '.join(column)}: {dict(sorted(counted.items()))}")
 
 
 @part

@@ -1,7 +1,8 @@
-"""``make chaos``: real applies, a competing twin, and one fault at a random instant.
+"""``make chaos``: real applies, a competing twin, one fault at a random instant, and a retry.
 
 A seed fixes each trial's engine, wrapper, fault and instants; the scheduler does the rest. What
-is true of the lock is read off a proxy that sees every request, with who sent it.
+is true of the lock is read off a proxy that sees every request, with who sent it. What is true
+of the objects is read in the cloud that holds them.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 from lab import janitor, servers
-from tools.campaign.faults import FAULTS, IN_A_HOLD, NEED_SHIELD
+from tools.campaign.faults import FAULTS
 from tools.campaign.trial import Result, Trial
 from tools.campaign.witnesses import LockProxy
 
@@ -47,16 +48,22 @@ def trial(seed, url, **how):
 
 def summary(everything):
     results = [result for result in everything if result.hit]
-    lines = ["| Fault | Trials | Violations | Released by tfinit | Our lock remains |"]
-    lines.append("|---|--:|--:|--:|--:|")
+    lines = ["| Fault | Trials | Violations | Released | Kept | Only reported |"]
+    lines.append("|---|--:|--:|--:|--:|--:|")
     groups = {name: [result for result in results if result.fault == name] for name in FAULTS}
     for name, group in (groups | {"all": results}).items():
         counts = [sum(bool(getattr(result, field)) for result in group) for field in COUNTED]
         lines.append(f"| {name} | {len(group)} | " + " | ".join(map(str, counts)) + " |")
     lines.append(f"\n{len(everything) - len(results)} more missed a run that held its lock.")
     lines.append(f"The twin met our run at the lock in {sum(one.contested for one in results)}.")
+    for has_journal, which in (True, "With a journal"), (False, "With --no-shield"):
+        retries = collections.Counter(
+            one.retry for one in results if one.has_journal == has_journal
+        )
+        lines.append(f"{which}, the retry: {dict(retries.most_common())}")
     for after in (0, LATE):
-        left = [one for one in results if (one.released or one.remains) and one.held_for >= after]
+        left = [one for one in results if one.released or one.kept or one.remains]
+        left = [one for one in left if one.held_for >= after]
         remain = sum(bool(one.remains) for one in left)
         lines.append(f"From {after:g}s after locking, {remain} of {len(left)} locks left remained.")
     reasons = collections.Counter(
@@ -72,22 +79,21 @@ def summary(everything):
     return "\n".join(lines)
 
 
-COUNTED = ("violations", "released", "remains")
+COUNTED = ("violations", "released", "kept", "remains")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000, help="that hit a run with its lock")
+    parser.add_argument("--trials", type=int, default=1000, help="that hit a run with its lock")
     parser.add_argument("--seed", type=int, default=0, help="of the first trial")
     parser.add_argument("--jobs", type=int, default=3)
     parser.add_argument("--fault", choices=FAULTS, action="append", help="only seeds with this")
-    parser.add_argument("--no-shield", action="store_true", help="for a release that has none")
     given = parser.parse_args()
-    wanted = set(given.fault or FAULTS) - set(NEED_SHIELD + IN_A_HOLD if given.no_shield else ())
+    wanted = set(given.fault or FAULTS)
     seeds = (seed for seed in itertools.count(given.seed) if fault_of(seed) in wanted)
     afresh, results = multiprocessing.get_context("spawn"), []  # a fork would hold the janitor
     with servers.Minio() as minio, ProcessPoolExecutor(given.jobs, afresh) as pool:
-        play = functools.partial(trial, url=minio.url, may_shield=not given.no_shield)
+        play = functools.partial(trial, url=minio.url)
         while missing := given.trials - sum(result.hit for result in results):
             results += pool.map(play, list(itertools.islice(seeds, min(missing, 100))))
             print(

@@ -1,22 +1,26 @@
-"""Every kind of stop, for any init. Each starts a real apply and stops it as a platform would."""
+"""Every kind of stop, for any init. Each stops a real apply as a platform would, and retries it."""
 
 import contextlib
+import os
 import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-from lab import backends, wrappers
+from lab import backends, objects, wrappers
 from lab.pod import prestop
 from lab.running import attempt, freeze
-from lab.sites import APPLY, MID_APPLY, TFINIT, Site
+from lab.sites import APPLY, TFINIT, Site
 from lab.terminal import Terminal
 from lab.waiting import until
 
-UNDER_WAY = 1.5  # seconds from the slow resource's beginning to the stop
+UNDER_WAY = 1.5  # seconds from the second object's beginning to the stop
 BUDGET = 10
+# How many calls the apply has left, and the seconds that each takes. Both outlast the budget.
+PACES = {"quick calls": (45, 0.3), "a slow call": (1, 300)}
 KINDS = {}
 
 
@@ -25,22 +29,29 @@ def kind(name, state_survives=True):
 
 
 class Scene:
-    def __init__(self, site, init):
-        self.site, self.init, self.ours = site, init, init == TFINIT
-        site.env |= {"TFINIT_GRACE": str(BUDGET), "TFINIT_STATE_DIR": str(site.state_dir)}
+    def __init__(self, cloud, init, pace):
+        self.cloud, self.site, self.init, self.ours = cloud, cloud.site, init, init == TFINIT
+        self.site.with_defaults().env |= {"TFINIT_GRACE": str(BUDGET), "ENGINE": self.site.name}
         self.terminal, self.steps = None, []  # what its script has to write to `steps`
+        self._pace = PACES[pace]
+        cloud.declare(*self._pace)
+        self.site.init()
 
-    def start(self, *command, before=(), ours=(), namespace=True):
-        command = command or (self.site.engine, *APPLY)
-        argv = [*before, self.init, *(ours if self.ours else ()), "--", *command]
-        self.running = self.site.start(*argv, namespace=namespace).wait_for(MID_APPLY)
+    def let_it_take(self, seconds):
+        """For a stop that the apply may have to outlast."""
+        each = min(seconds, self._pace[1])
+        self.cloud.declare(round(seconds / each), each)
+
+    def start(self, *command, before=(), namespace=True):
+        argv = [*before, self.init, "--", *(command or (self.site.name, *APPLY))]
+        self.running = self.site.start(*argv, namespace=namespace).wait_for(objects.UNDER_WAY)
         time.sleep(UNDER_WAY)
         return self.running
 
     def type(self, line):
         self.terminal = Terminal(self.site)
         self.running = self.terminal.enter(f"{shlex.quote(str(self.init))} -- {line}; exit")
-        self.running.wait_for(MID_APPLY)
+        self.running.wait_for(objects.UNDER_WAY)
         time.sleep(UNDER_WAY)
         return self.terminal
 
@@ -54,12 +65,15 @@ class Scene:
             attempt(provider.resume)
 
 
-def outcome(name, init, minio):
-    """``clean``, or what went wrong by the time that the platform would send SIGKILL."""
+def outcome(name, pace, init, minio):
+    """What was wrong by the time of the platform's SIGKILL, and what became of the retry."""
     play, state_survives = KINDS[name]
-    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        site = Site(folder, "terraform", backends.S3(minio)).init()
-        scene = Scene(site, init)
+    with (
+        tempfile.TemporaryDirectory(prefix="bench-") as folder,
+        contextlib.closing(Site(folder, "terraform", backends.S3(minio))) as site,
+        objects.Objects(site) as cloud,
+    ):
+        scene = Scene(cloud, init, pace)
         try:
             play(scene)
             running = scene.running
@@ -69,16 +83,15 @@ def outcome(name, init, minio):
             steps = attempt((site.folder / "steps").read_text, "").split()
             faults = {
                 "overran": running.survivors(),
-                "lock held": site.backend.lock(),
-                "state lost": state_survives and "time_static" not in site.saved(),
+                "state lost": state_survives and objects.DONE not in cloud.saved(),
                 "2 interrupts": state_survives and running.interrupts() > 1,
                 "wrong steps": steps != scene.steps,
             }
-            return ", ".join(text for text, found in faults.items() if found) or "clean"
+            site.close()
         finally:
             if scene.terminal:
                 scene.terminal.close()
-            site.close()
+        return [text for text, found in faults.items() if found], cloud.retry(init, namespace=True)
 
 
 @kind("TERM, engine is the command")
@@ -93,21 +106,26 @@ def _(scene):
     scene.start(*wrappers.shell()).signal()
 
 
+def controller(scene, manner):
+    return scene.start(*wrappers.controller(scene.site, manner, scene.site.name))
+
+
 for _manner, _words in (("kill", "kills"), ("interrupt", "interrupts"), ("ignore", "never exits")):
     kind(f"TERM, controller that {_words}")(
-        lambda scene, manner=_manner: scene.start(*wrappers.controller(scene.site, manner)).signal()
+        lambda scene, manner=_manner: controller(scene, manner).signal()
     )
 
 
 @kind("TERM, behind Terragrunt")
 def _(scene):
-    scene.start(*wrappers.terragrunt(scene.site)).signal()
+    command = wrappers.terragrunt(scene.site)
+    scene.site.env["TG_TF_PATH"] = scene.site.name
+    scene.start(*command).signal()
 
 
 @kind("TERM, server that drains")
 def _(scene):
-    server = wrappers.controller(scene.site, "drain", scene.site.link_engine("terraform1.5.7"))
-    scene.start(*server, ours=["--forward-first"]).signal()
+    controller(scene, "drain").signal()
 
 
 @kind("TERM three times")
@@ -177,7 +195,7 @@ def _(scene):
     scene.type(wrappers.SCRIPT).press("\x03")
 
 
-@kind("Ctrl-C twice, provider stuck (lock only)", state_survives=False)
+@kind("Ctrl-C twice, provider stuck", state_survives=False)
 def _(scene):
     terminal = scene.type(wrappers.SCRIPT)
     scene.running.freeze_providers()
@@ -185,7 +203,7 @@ def _(scene):
     terminal.press("\x03")
 
 
-@kind("Ctrl-C three times, engine stuck (lock only)", state_survives=False)
+@kind("Ctrl-C three times, engine stuck", state_survives=False)
 def _(scene):
     terminal = scene.type(wrappers.SCRIPT)
     freeze(scene.running.engine)
@@ -206,20 +224,23 @@ def _(scene):
 
 @kind("output's reader quits")
 def _(scene):
-    site = scene.site
-    site.resources["time_sleep"]["chatter"] = {"create_duration": "1s"}
-    site.write()
-    scene.start(*wrappers.shell(f"{wrappers.SCRIPT} | sed -u '/{MID_APPLY}/q'"))
+    chatter = {"provisioner": {"local-exec": {"command": "sleep 1; echo more"}}}
+    scene.site.resources["terraform_data"] = {"chatter": chatter}
+    scene.site.write()
+    scene.start(*wrappers.shell(f"{wrappers.SCRIPT} | sed -u '/{objects.UNDER_WAY}/q'"))
 
 
 @kind("TERM, output's reader is stuck")
 def _(scene):
-    argv = scene.init, "--", scene.site.engine, *APPLY
+    argv = scene.init, "--", scene.site.name, *APPLY
     scene.running = running = scene.site.start(*argv, namespace=True, stdout=subprocess.PIPE)
-    while MID_APPLY.encode() not in running.popen.stdout.readline():
+    while objects.UNDER_WAY.encode() not in running.popen.stdout.readline():
         pass
-    with open(f"/proc/{running.engine.pid}/fd/1", "wb", buffering=0) as pipe:
-        pipe.write(b"x" * 65536)
+    time.sleep(UNDER_WAY)
+    pipe = os.open(f"/proc/self/fd/{running.popen.stdout.fileno()}", os.O_WRONLY | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError), open(pipe, "wb", buffering=0) as output:
+        while os.write(output.fileno(), b"x"):
+            pass
     running.signal()
 
 
@@ -228,16 +249,14 @@ def _(scene):
     scene.start(namespace=False).signal(signal.SIGKILL)
 
 
-@kind("engine is SIGKILLed (lock only)", state_survives=False)
+@kind("engine is SIGKILLed", state_survives=False)
 def _(scene):
     scene.start().engine.kill()
 
 
-@kind("all is SIGKILLed, then restarted (lock only)", state_survives=False)
+@kind("all is SIGKILLed", state_survives=False)
 def _(scene):
     scene.start().signal(signal.SIGKILL).wait()
-    scene.running = scene.site.start(scene.init, "--", "true", namespace=True)
-    scene.running.wait()
 
 
 # Where an init that does more than tini could do worse.
@@ -248,15 +267,15 @@ def _(scene):
     scene.start("sh", "-ec", f"{wrappers.SCRIPT} | tee log; echo next > steps").signal()
 
 
-@kind("TERM, a trap runs `destroy` (lock only)", state_survives=False)
+@kind("TERM, a trap runs `destroy`", state_survives=False)
 def _(scene):
     destroy = '"$ENGINE" destroy -auto-approve && echo destroyed > steps; exit'
-    scene.steps, scene.site.resources["time_sleep"]["slow"]["create_duration"] = ["destroyed"], "4s"
-    scene.site.write()
+    scene.steps = ["destroyed"]
+    scene.let_it_take(4)
     scene.start("sh", "-c", f"trap '{destroy}' TERM; {wrappers.SCRIPT}").signal()
 
 
-@kind("`plan \\| grep -q; next` must go on (lock only)", state_survives=False)
+@kind("`plan \\| grep -q; next` must go on", state_survives=False)
 def _(scene):
     scene.steps, script = ["next"], '"$ENGINE" plan | grep -q Plan:; echo next > steps'
     scene.running = scene.site.start(scene.init, "--", "sh", "-c", script, namespace=True)
@@ -265,8 +284,9 @@ def _(scene):
 CANCELS_A_RUN = f"""
 import signal, subprocess, sys, time
 engine = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
-while b"{MID_APPLY}" not in engine.stdout.readline():
+while b"{objects.UNDER_WAY}" not in engine.stdout.readline():
     pass
+time.sleep({UNDER_WAY})
 engine.stdout.close(), engine.send_signal(signal.SIGINT), engine.wait(), time.sleep(1)
 print("alive", file=open("steps", "w"))
 """
@@ -274,14 +294,14 @@ print("alive", file=open("steps", "w"))
 
 @kind("server closes a run's pipe and interrupts it")
 def _(scene):
-    argv = scene.init, "--", sys.executable, "-c", CANCELS_A_RUN, scene.site.engine, *APPLY
+    argv = scene.init, "--", sys.executable, "-c", CANCELS_A_RUN, scene.site.name, *APPLY
     scene.steps, scene.running = ["alive"], scene.site.start(*argv, namespace=True)
 
 
 @kind("one of two readers quits; the apply must finish")
 def _(scene):
-    scene.steps, scene.site.resources["time_sleep"]["slow"]["create_duration"] = ["done"], "4s"
-    scene.site.write()
+    scene.steps = ["done"]
+    scene.let_it_take(4)
     script = f"{{ {wrappers.SCRIPT} && echo done > steps; }} | cat"
     open(f"/proc/{scene.start('sh', '-c', script).engine.pid}/fd/1", "rb").close()
 
@@ -291,3 +311,19 @@ def _(scene):
     running = scene.start()
     with scene.slow(7):
         running.signal()
+
+
+# Where tfinit lacks what it needs to refuse a retry.
+
+
+@kind("TERM, a script calls the engine by its full path")
+def _(scene):
+    scene.site.env["ENGINE"] = scene.site.engine
+    scene.start(*wrappers.shell()).signal()
+
+
+@kind("TERM, and the retry has a new home directory")
+def _(scene):
+    scene.start(*wrappers.shell()).signal()
+    (home := Path(scene.site.root, "new home")).mkdir()
+    scene.site.env["HOME"] = str(home)

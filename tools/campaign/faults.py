@@ -184,11 +184,10 @@ def stop_or_crash(trial):
 
 @fault("full state directory")
 def _(trial):
-    as_it_sees_it = f"/proc/{trial.main.pid}/root{trial.site.state_dir}"
-    with contextlib.suppress(OSError), open(f"{as_it_sees_it}/full", "wb", buffering=0) as file:
+    with contextlib.suppress(OSError), open(f"{trial.records}/full", "wb", buffering=0) as file:
         while True:
             file.write(bytes(4096))
-    full = attempt(lambda: os.statvfs(as_it_sees_it).f_bavail) == 0
+    full = attempt(lambda: os.statvfs(trial.records).f_bavail) == 0
     stop_or_crash(trial)
     return [trial.site.state_dir] if full else []
 

@@ -1,4 +1,4 @@
-"""One trial: a real apply, a competing twin, one fault, and the judgement of what followed."""
+"""One trial: a real apply, a competing twin, one fault, a retry, and the judgement of it all."""
 
 import contextlib
 import json
@@ -12,16 +12,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from lab import backends, wrappers
+from lab import backends, objects, wrappers
 from lab.kernels import KERNELS
 from lab.running import attempt
-from lab.sites import APPLY, ENGINES, MID_APPLY, TFINIT, Site
+from lab.sites import APPLY, ENGINES, TFINIT, Site
 from lab.waiting import until
 from tools.campaign.faults import FAULTS, IN_A_HOLD, NEED_MOUNTS, NEED_SHIELD, send
 from tools.campaign.witnesses import Reader
 
 GRACE = 6
-WORK = 3  # seconds that the slow resource takes
+WORK = 3  # seconds that the slow calls take together
 EARLY = 0.1  # the share of faults that are aimed at the run's start, before it has its lock
 SHIELDS = {None: ["--no-shield"], "default": [], "sessions": ["--shield"]}
 WRAPPERS = ["none", "shell", "controller", "pipe", "nested"]
@@ -32,17 +32,20 @@ class Result(NamedTuple):
     plan: str
     fault: str
     violations: list
-    remains: str | None  # the reported reason, if our lock is still there
+    remains: str | None  # the reported reason, if our lock is still there and was not kept
     released: bool
     contested: bool  # the twin and our run met at the lock
     hit: bool  # our run held the lock when the fault came, and the fault found its target
     held_for: float = 0.0  # by then
+    kept: bool = False  # our lock was shown to be ours, and left to stop an unsafe retry
+    retry: str = ""  # what became of the next apply
+    has_journal: bool = True
 
 
 class Trial:
     """An ``aimed`` fault comes while the twin queues, at a run too long to end by itself."""
 
-    def __init__(self, seed, minio, folder, proxy, aimed=False, may_shield=True):
+    def __init__(self, seed, minio, folder, proxy, aimed=False):
         self.seed, self.proxy, self.aimed = seed, proxy, aimed
         self.chance = chance = random.Random(seed)
         self.fault = chance.choice(sorted(FAULTS))
@@ -50,9 +53,8 @@ class Trial:
         if self.aimed and self.fault in ("kill the parent", "closed output"):
             self.wrapper = "shell"  # a parent to kill, and the engine's own output to close
         self.pid_1 = chance.random() < 0.7 or self.fault in NEED_MOUNTS
-        self.may_shield = may_shield
-        self.shield = chance.choice(list(SHIELDS)) if may_shield else None
-        if self.fault in NEED_SHIELD and may_shield:
+        self.shield = chance.choice(list(SHIELDS))
+        if self.fault in NEED_SHIELD:
             self.shield = "sessions"
         if self.fault in IN_A_HOLD:
             self.shield = self.shield or "default"  # or there would be no journal
@@ -64,12 +66,16 @@ class Trial:
         self.twin_delay = chance.uniform(-0.3, WORK) * (not aimed)
         proxy.twin_is_eager = chance.random() < 0.5
         backend = backends.S3(minio, via=proxy.url)
-        self.site = site = Site(folder, chance.choice(ENGINES), backend, 300 if aimed else WORK)
+        self.site = site = Site(folder, chance.choice(ENGINES), backend).with_defaults()
         site.kernel, site.config["max_retries"] = chance.choice(KERNELS), 2
-        site.put_on_path()
+        site.env |= {"TF_DISABLE_PLUGIN_TLS": "1", "GOGC": "400"}  # these save CPU time
+        self.cloud, self.records = objects.Objects(site), site.state_dir
         self.recoveries, self.copy = 0, None
         self.arguments = [*APPLY, *(["-lock-timeout=20s"] if chance.random() < 0.5 else [])]
-        self.stopped_at = None
+        # The default keeps the lock of a half-done apply, so it alone would test few releases.
+        self.unlock = ["--unlock=own"] * (aimed or chance.random() < 0.5)
+        self.calls = 1 if aimed or self.fault in IN_A_HOLD else chance.choice([1, 8])
+        self.twin = self.stopped_at = None
         self.graceful = True  # nothing but a request to stop was done to the run
 
     def command(self):
@@ -83,6 +89,11 @@ class Trial:
         }[self.wrapper]
 
     def run(self):
+        with self.cloud, contextlib.ExitStack() as self.cleanup:
+            self.cloud.declare(self.calls, 300 if self.aimed else WORK / self.calls)
+            return self._play()
+
+    def _play(self):
         site = self.site.init()
         site.state_dir.mkdir()
         twin = threading.Timer(max(self.twin_delay, 0), self.start_twin)
@@ -92,8 +103,7 @@ class Trial:
         self.log = site.root / "ours"
         self.stdout, self.stderr = Reader(self.log), Reader(self.log)
         options = [f"--grace={GRACE}", "--state-dir", site.state_dir, "--report", site.report_file]
-        # The campaign is about releases, which the default withholds from a half-done apply.
-        options += ["--unlock=own", *SHIELDS[self.shield]] if self.may_shield else []
+        options += [*self.unlock, *SHIELDS[self.shield]]
         options += [f"--finish={WORK}"] * (self.fault in IN_A_HOLD)
         # The window before Python runs is closed as in the image.
         argv = ["env", "--block-signal=TERM", TFINIT, *options, "--", *self.command()]
@@ -109,12 +119,14 @@ class Trial:
             os.close(fd)
         try:
             until(lambda: TFINIT in attempt(self.main.cmdline, [TFINIT])[:3])
+            if self.fault == "full state directory":
+                self.keep_small_volume()
             if not self.is_early:
                 until(lambda: self.proxy.locked_at or self.ours.popen.poll() is not None)
                 began = self.proxy.locked_at or began
             time.sleep(max(0, began + self.instant - time.monotonic()))
             if self.aimed:
-                until(lambda: MID_APPLY in self.log.read_text(), "our run to be half done")
+                until(lambda: objects.UNDER_WAY in self.log.read_text(), "our run to be half done")
                 twin.start()
                 until(lambda: self.proxy.contested, "the twin to ask for the lock")
             self.was_holding = self.proxy.owner == "ours"
@@ -130,12 +142,19 @@ class Trial:
                 twin.join()
             self.stdout.mode = self.stderr.mode = "close"
 
+    def keep_small_volume(self):
+        """It is mounted in the container alone, and the retry has to find it too."""
+        inside = f"/proc/{self.main.pid}/root{self.site.state_dir}"
+        until(lambda: os.stat(inside).st_dev != os.stat(self.site.state_dir).st_dev)
+        self.cleanup.callback(os.close, folder := os.open(inside, os.O_RDONLY))
+        self.records = f"/proc/{os.getpid()}/fd/{folder}"
+
     def start_twin(self):
         """It queues for the lock, holds it at the approval prompt, and changes nothing."""
         script = '"$ENGINE" apply -no-color -lock-timeout=30s'
         answer = "(sleep 0.5; echo no)" if self.seed % 2 else "sleep 4"
         env = {"TF_APPEND_USER_AGENT": "lab-twin"}
-        self.site.start("sh", "-c", f"{answer} | {script}", env=env, namespace=True)
+        self.twin = self.site.start("sh", "-c", f"{answer} | {script}", env=env, namespace=True)
 
     def stop(self, number=signal.SIGTERM):
         # Only TERM is blocked from the first instant; as PID 1 an earlier INT or HUP is dropped.
@@ -153,7 +172,7 @@ class Trial:
 
     def recover(self, folder, *options):
         env = {"TF_APPEND_USER_AGENT": "lab-recovery"}
-        argv = TFINIT, "recover", "--state-dir", folder, *options
+        argv = TFINIT, "recover", "--state-dir", folder, *self.unlock, *options
         return self.site.start(*argv, env=env, namespace=self.pid_1)
 
     def reported_runs(self):
@@ -170,16 +189,36 @@ class Trial:
 
     def mistakes_in_journal(self, runs):
         """The engine's output and the real state are the truth."""
-        saved = self.site.saved()
+        saved = self.cloud.saved()
         made = re.findall(r"(?m)^(\S+): Creation complete", self.log.read_text())
-        lost = {address for address in made if address.partition(".")[0] not in saved}
+        lost = set(made) - saved
         for known in filter(None, (run.get("untracked") for run in runs)):
             named = {one["address"] for one in known["created"] + known["in_flight"]}
             if known["complete"] and lost - named:
                 yield f"the journal does not name {lost - named}"
             for one in known["created"] if known["compared"] else ():
-                if one["address"].partition(".")[0] in saved:
+                if one["address"] in saved:
                     yield f"the journal says that the state lacks {one['address']}"
+
+    def retry(self, runs, wrong):
+        """With no option but the place of the records, once the twin is out of the way."""
+        self.proxy.turn_twin_away()
+        if self.twin:
+            self.twin.close()
+        if self.proxy.owner == "twin":
+            self.site.run("force-unlock", "-force", self.site.backend.lock())
+        is_in_sight = self.records == self.site.state_dir
+        argv = TFINIT, "--state-dir", self.records
+        outcomes = self.cloud.retry(*argv, namespace=self.pid_1 and is_in_sight)
+        journals = filter(None, (run.get("untracked") for run in runs))
+        announced = {one["address"] for known in journals for one in known["tainted"]}
+        if destroyed := set(self.cloud.destroyed) - announced:
+            wrong.append(f"the retry destroyed {destroyed} with no warning")
+        # --no-shield gives up the journal, and with it the refusal. The summary counts those apart.
+        given_up = () if self.shield else (objects.DUPLICATED,)
+        if outcomes[-1] not in (objects.CONVERGED, objects.REFUSED, *given_up):
+            wrong.append(f"the retry {outcomes[-1]}")
+        return objects.DUPLICATED if objects.DUPLICATED in outcomes else outcomes[0]
 
     def kill(self, processes):
         self.graceful = False
@@ -200,7 +239,7 @@ class Trial:
 
         if proxy.stolen:
             wrong.append("released the twin's lock")
-        finished = re.search(r"time_static.done: Creation complete", self.log.read_text())
+        finished = set(re.findall(r"(?m)^(\S+): Creation complete", self.log.read_text()))
         if proxy.took_from_live_run:
             wrong.append("released the lock of a live run")
         was_forced = any(run["times"]["forced"] for run in runs)
@@ -208,9 +247,10 @@ class Trial:
             wrong.append("the engine counted two interrupts")
         wrong += self.mistakes_in_journal(runs)
         saved = all(run["state"] == "saved" for run in runs)
-        if finished and self.graceful and "time_static" not in site.saved():
+        lost = finished - self.cloud.saved()
+        if lost and self.graceful:
             wrong.append("lost a finished resource after a graceful stop")
-        elif finished and runs and saved and "time_static" not in site.saved():
+        elif lost and runs and saved:
             wrong.append("said saved, but a finished resource is missing")
         reasons = [run["why"] for run in runs if run["lock"] in ("kept", "unknown")]
         if held and not reasons:
@@ -218,15 +258,22 @@ class Trial:
         if not held and any(run["lock"] == "kept" for run in runs):
             wrong.append("said kept, but our lock is gone")
         plan = f"{site.name}, {self.wrapper}, {'PID 1' if self.pid_1 else 'wrapper'}, {site.kernel}"
-        plan += f", shield: {self.shield}"
+        plan += f", shield: {self.shield}, {self.calls} calls, {self.unlock or 'safe'}"
+        is_kept = any(run["lock"] == "kept" and run["blocks_retry"] for run in runs)
+        hit = self.was_holding and bool(self.targets)
+        retry = self.retry(runs, wrong) if self.cloud.made or hit else ""
         if wrong:
             text = re.sub(r"\n+", "\n", self.log.read_text())[-2500:]
+            text += f"\nThe retry:\n{site.started[-1].output()[-1500:]}"
             print(f"seed {self.seed}: {wrong}\n{text}\n{json.dumps(runs)}", file=sys.stderr)
         return Result(
             *(self.seed, f"{plan}, at {self.instant:.2f}s", self.fault, wrong),
-            remains=(reasons or ["not reported"])[0] if held else None,
+            remains=(reasons or ["not reported"])[0] if held and not is_kept else None,
             released=any(run["lock"] == "released" for run in runs),
             contested=proxy.contested,
-            hit=self.was_holding and bool(self.targets),
+            hit=hit,
+            kept=is_kept,
             held_for=self.held_for,
+            retry=retry,
+            has_journal=bool(self.shield),
         )

@@ -22,6 +22,11 @@ class LockProxy(Proxy):
         self.twin_is_eager = False  # its request waits here, and wins the moment that we unlock
         self.delays_unlock = False  # the reply to it
         self.busy = 0
+        self._has_twin = True
+
+    def turn_twin_away(self):
+        with self.mutex:
+            self._has_twin = False
 
     def answer(self, request):
         if is_twin(request):  # it may be kept waiting
@@ -42,6 +47,8 @@ class LockProxy(Proxy):
             self.contested |= self.owner == "ours"
             self._wait(lambda: self.owner != "ours", 10)
         with self.mutex:
+            if sender == "twin" and not self._has_twin:
+                return 503, b""
             reply = super()._pass_on(request)
             self.contested |= reply[0] == 412
             if reply[0] < 300:
