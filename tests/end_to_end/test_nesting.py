@@ -127,6 +127,17 @@ def test_the_outer_takes_over_a_release_whose_tfinit_is_killed(proxied, proxy):
     assert (proxied.backend.lock(), proxied.records()) == (None, [])
 
 
+def test_a_run_is_reported_as_forced_if_the_outer_had_to_do_that_for_a_slow_inner_one(site):
+    running, inner = nested(site, options=["--grace=12s", "--reserve=10s"])
+    running.freeze_providers()
+    freeze(inner)
+    running.signal().wait_for("killed the engine's providers")
+    until(lambda: not running.engines())
+    inner.resume()
+    running.wait()
+    assert site.report()["reason"] == "forced" and site.verdict()["times"]["forced"]
+
+
 def test_an_inner_tfinit_that_is_stuck_does_not_keep_the_interrupt_from_the_engine(site):
     site.env["TFINIT_SHIELD"] = "false"  # or the engine's notice would be stuck in the inner one
     running, inner = nested(site, options=["--grace=4s"])

@@ -161,6 +161,9 @@ class TfinitsBelow:
         self.follow(engine)
         while owner := self._owner(engine):
             if verdict := owner.verdicts.get(key):
+                # It does not know of the steps that we took because it was too slow.
+                run = verdict.run._replace(forced=verdict.run.forced or engine.run.forced)
+                verdict = owner.verdicts[key] = verdict._replace(run=run)
                 return verdict, owner.shares_our_log
             reachable = owner.channel is not None and owner.channel.open
             if not reachable or self._stop.phase is not Phase.RUN:
