@@ -1,18 +1,21 @@
-"""A cloud of plain objects for the real restapi provider, and what a retry then does to it.
+"""A stand-in for a cloud, with a real provider, and what a retry then does to its objects.
 
-The cloud chooses each ID, so nothing but the state keeps an object from being made twice. It makes
-an object as soon as it is asked, and takes its time to answer.
+The objects are GitLab's system hooks. That provider is light, and abandons its calls at an
+interrupt, as AWS's does. The cloud chooses each ID, so only the state keeps an object from being
+made twice. It makes an object as soon as it is asked, and takes its time to answer.
 """
 
 import collections
+import itertools
 import json
 import threading
-import uuid
 
+from lab.servers import TOKEN
 from lab.sites import APPLY
 from lab.standins import Web
 
-DONE, SLOW = "restapi_object.done", "restapi_object.slow"
+KIND = "gitlab_system_hook"
+DONE, SLOW = f"{KIND}.done", f"{KIND}.slow"
 UNDER_WAY = f"{SLOW}: Creating..."
 CONVERGED, REFUSED, STALE_LOCK, DUPLICATED = "converges", "refused", "stale lock", "duplicates"
 
@@ -20,7 +23,7 @@ CONVERGED, REFUSED, STALE_LOCK, DUPLICATED = "converges", "refused", "stale lock
 class Objects(Web):
     def __init__(self, site):
         self.site, self.made, self.destroyed = site, {}, []
-        self._is_prompt = threading.Event()
+        self._is_prompt, self._keys = threading.Event(), itertools.count(1001)
 
     def __exit__(self, *_):
         self._is_prompt.set()
@@ -29,29 +32,30 @@ class Objects(Web):
     def declare(self, calls, seconds):
         """One object that is done at once, and then so many, each after the last."""
         site, self._seconds = self.site, seconds
-        site.mirror("rest-provider")
-        source = {"source": "registry.terraform.io/hashicorp/restapi"}
-        site.terraform["required_providers"] = {"restapi": source}
-        site.blocks["provider"] = {"restapi": {"uri": self.url, "write_returns_object": True}}
+        site.mirror("gitlab-provider")
+        source = {"source": "registry.terraform.io/hashicorp/gitlab"}
+        site.terraform["required_providers"] = {"gitlab": source}
+        login = {"token": TOKEN, "early_auth_check": False}
+        site.blocks["provider"] = {"gitlab": {"base_url": f"{self.url}/api/v4/"} | login}
         names, declared = ["done", "slow", *(f"next{n}" for n in range(1, calls))], {}
         for before, name in zip([None, *names], names, strict=False):
-            declared[name] = {"path": "/objects", "data": json.dumps({"at": name})}
-            declared[name] |= {"depends_on": [f"restapi_object.{before}"] if before else []}
-        site.resources = {"restapi_object": declared}
+            after = [f"{KIND}.{before}"] if before else []
+            declared[name] = {"url": f"http://lab.test/{name}", "depends_on": after}
+        site.resources = {KIND: declared}
         site.write()
 
     def answer(self, request):
-        key = request.path.removeprefix("/objects").strip("/")
+        key = request.path.rpartition("/")[2]
         if request.method == "POST":
-            name, key = json.loads(request.body)["at"], uuid.uuid4().hex[:12]
+            name, key = json.loads(request.body)["url"].rpartition("/")[2], str(next(self._keys))
             self.made[key] = name
             self._is_prompt.wait(0 if name == "done" else self._seconds)
-            return 201, {"id": key, "at": name}
         if not (name := self.made.get(key)):
             return 404, {}
         if request.method == "DELETE":
-            self.destroyed.append(f"restapi_object.{self.made.pop(key)}")
-        return 200, {"id": key, "at": name}
+            self.destroyed.append(f"{KIND}.{self.made.pop(key)}")
+        made = "2026-01-01T00:00:00Z"
+        return 200, {"id": int(key), "url": f"http://lab.test/{name}", "created_at": made}
 
     def saved(self):
         """The addresses that the state has."""
@@ -73,7 +77,7 @@ class Objects(Web):
         code, counts = running.wait(), collections.Counter(self.made.values())
         if max(counts.values(), default=0) > 1:
             return DUPLICATED
-        if code == 0 and counts.keys() == self.site.resources["restapi_object"].keys():
+        if code == 0 and counts.keys() == self.site.resources[KIND].keys():
             return CONVERGED
         if code == 125 and "apply refused" in running.output():
             return REFUSED
