@@ -116,7 +116,7 @@ def test_it_finds_an_engine_that_will_get_no_journal(runner, way):
     else:
         command = "sh", "-c", f'PATH={tool("tofu").parent}:$PATH "$@"', "-", *CHECK
     running = runner.start(*with_volume(), TFINIT, *WELL, "--", *command, namespace=True)
-    assert rules(running) == ["no-journal"]
+    assert rules(running) == ["journal-gaps" if way == "setup action" else "no-journal"]
 
 
 VOLUMES = {

@@ -55,6 +55,8 @@ CASES = {
     ),
     "killed, with the state unread": (KILLED, [MADE], UNREAD, "uncertain", True),
     "stopped with no journal": (STOPPED, NO_JOURNAL, UNREAD, "uncertain", False),
+    "stopped with a gap": (STOPPED, ["gap"], {}, "uncertain", True),
+    "failed by itself with a gap": (FAILED, ["gap"], {}, "unknown", False),
     "failed with no journal": (FAILED, NO_JOURNAL, UNREAD, "unknown", False),
     "only an exit status": (NOT_UNLOCKED, NO_JOURNAL, UNREAD, "uncertain", True),
     "an exit status, and nothing uploaded": (NOT_UNLOCKED, [MADE], {}, "uncertain", True),

@@ -44,7 +44,7 @@ def if_killed(rules: set[str], settings: Settings, leaves_lock: bool) -> str:
         return "Its lock stays until a person removes it, and nothing says what the state has lost."
     if "unsafe-retry" in rules:
         return "The next run releases its lock, and may make again what the state has lost."
-    named = "asks about" if "no-journal" in rules else "imports"
+    named = "asks about" if rules & {"no-journal", "journal-gaps"} else "imports"
     unsafe = f"An unsafe retry is refused, and a repair {named} what the state has lost."
     if not leaves_lock:
         return unsafe

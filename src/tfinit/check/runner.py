@@ -121,7 +121,9 @@ def engines(runner: Runner, settings: Settings) -> Iterator[Answer]:
             yield _no_journal(path, cause, f"call it as: tfinit {name}")
         elif lookup.is_program(inner := f"{path}-bin") and not lookup.is_tfinit(inner):
             fix = "switch the setup action's wrapper off, as with `terraform_wrapper: false`"
-            yield _no_journal(path, "that wrapper copies the engine's output", fix)
+            problem = f"{path} is a wrapper that copies the output, so the journal has gaps"
+            then = "any stop of an apply needs a repair, which has to ask about all that is left"
+            yield Answer("engine", Problem("journal-gaps", problem, then, fix))
         else:
             yield Answer("engine", f"{path} gets a journal, unless a script calls it by that path")
     for variable in _TERRAGRUNT_VARIABLES:

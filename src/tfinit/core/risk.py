@@ -26,7 +26,7 @@ class Cause(Enum):
     NEXT_PLAN_SHOWS = auto()  # it was cut short, but it creates nothing
     STOPPED_UNSEEN = auto()  # it was stopped and saved, and no journal shows what was cut off
     UNSEARCHED = auto()  # its upload may have failed, and we could not look for the file
-    NOT_KNOWN = auto()  # it did not save, and the journal or the state is missing
+    NOT_KNOWN = auto()  # the journal or the state is missing where it was needed
     RESOURCES = auto()  # the journal names them
     UPLOAD_FAILED = auto()
     HALF_REPAIRED = auto()  # no plan has yet shown that its repair is right
@@ -101,6 +101,8 @@ def _risk_of(run: Run) -> Risk:
     if is_abrupt or (may_not_have_saved and not was_idle):
         cause = Cause.NOT_KNOWN if creates else Cause.NEXT_PLAN_SHOWS
         return Risk(doubt, cause, creates and not was_idle)
+    if creates and is_stopped and known and not (known.complete or was_idle):
+        return Risk(doubt, Cause.NOT_KNOWN, True)  # the create that was cut off may be in the gap
     if known and known.tainted:
         return Risk("saved" if run.unlocked else doubt, Cause.TAINTED)
     if run.lost_providers and not creates:

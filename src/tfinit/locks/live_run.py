@@ -289,11 +289,17 @@ class WatchedRun(Case):
     async def _read_journal(self) -> entries.Journal | None:
         if self._journal:
             return await self._journal.close()
-        if self.writer and self.engine.inherited:
-            with suppress(OSError), tasks.within(limits.DISK_WRITE):
-                journal = await off_loop(entries.load, self.writer.store, self.writer.name)
-                return journal and journal.with_gap()
-        return None
+        if not (self.writer and self.engine.inherited):
+            return None
+        journal, run = None, self.run
+        with suppress(OSError), tasks.within(limits.DISK_WRITE):
+            journal = await off_loop(entries.load, self.writer.store, self.writer.name)
+        if not journal and (not run.creates or self._settings.shield is False):
+            return None
+        if not (run.succeeded or run.died or (journal and "closed" in journal.marks)):
+            # It outlived its tfinit, whose canary has interrupted it before we could count that.
+            self.engine.note(interrupts=max(1, self.run.interrupts))
+        return (journal or entries.Journal()).with_gap()
 
     async def _settle(self, store: Store | None, was_command: bool) -> tuple[Verdict, bool]:
         """The verdict, and whether anybody needs to hear it."""
