@@ -16,7 +16,7 @@ jobs:
       - uses: hashicorp/setup-terraform@v3
         with:
           terraform_wrapper: false
-      - uses: OWNER/tfinit@v0.1.0 # the repository that you take tfinit from
+      - uses: OWNER/tfinit@v0.2.0 # the repository that you take tfinit from
       - run: terraform init -input=false
       - run: terraform apply -input=false -auto-approve
       - if: always()

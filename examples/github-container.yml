@@ -7,7 +7,7 @@ jobs:
   apply:
     runs-on: ubuntu-latest
     container:
-      image: registry.example.com/tfinit-runner:0.1.0 # built from Dockerfile.runner
+      image: registry.example.com/tfinit-runner:0.2.0 # built from Dockerfile.runner
       options: --user root # the checkout needs that
     env:
       TFINIT_STATE_DIR: /tmp/tfinit

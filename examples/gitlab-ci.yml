@@ -1,6 +1,6 @@
 apply:
   image:
-    name: registry.example.com/tfinit-runner:0.1.0 # built from Dockerfile.runner
+    name: registry.example.com/tfinit-runner:0.2.0 # built from Dockerfile.runner
     entrypoint: [""] # the runner brings its own shell
   resource_group: apply
   timeout: 1h

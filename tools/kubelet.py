@@ -11,7 +11,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from lab import backends, cluster, janitor, servers
+from lab import backends, cluster, janitor, objects, servers
 from lab.sites import Site
 from lab.tools import tool
 from tools.node import guest, images
@@ -25,22 +25,29 @@ INSIDE = "LAB_HAS_OWN_NETWORK"
 class Api(servers.Kubernetes):
     admission = ()  # so that pods get their tokens
 
+    def start(self):
+        super().start()
+        options = "--controllers=job", "--leader-elect=false", "--secure-port=0"
+        self.launch(
+            tool("kube-controllers"), f"--kubeconfig={self.config}", *options, ready=lambda: True
+        )
 
-def play(case, node, minio, data, folder):
+
+def play(case, node, minio, data, cloud, folder):
     """Returns the table's row."""
     site = Site(folder, "terraform", backends.S3(minio), seconds=3000)
-    scene = Scene(node, data, cluster.Namespace(node.api), site)
+    scene = Scene(node, data, cloud, cluster.Namespace(node.api), site)
     try:
-        lock, state, pod, message = case(scene)
+        lock, state, retry, pod, message = case(scene)
         events = sorted({one["reason"] for one in pod.events()} - {"Pulled", "Created", "Started"})
         print(message, file=sys.stderr)
         headline = message.splitlines()[0].removeprefix("tfinit: ")
-        return f"| {case.__doc__} | {lock} | {state} | {', '.join(events)} | {headline} |"
+        return f"| {case.__doc__} | {lock} | {state} | {retry} | {', '.join(events)} | {headline} |"
     except (AssertionError, TimeoutError, KeyError):
         traceback.print_exc()
         for pod in scene.pods:
             print(pod.log(0), pod.log(1), sep="\n", file=sys.stderr)
-        return f"| {case.__doc__} | FAILED | | | |"
+        return f"| {case.__doc__} | FAILED | | | | |"
     finally:
         scene.close()
 
@@ -52,12 +59,15 @@ def main(names):
         servers.Minio() as minio,
         Api() as api,
         SlowData() as data,
-        guest.Guest(images.build(Path(folder)), api, minio, data) as node,
+        objects.Objects(None) as cloud,
+        guest.Guest(images.build(Path(folder)), api, minio, data, cloud) as node,
     ):
         print(node.sh("uname -r; nproc; kubelet --version; containerd --version"), flush=True)
-        print("| What happens | Example | Lock | State | Events | Termination message |")
+        print("| What happens | Example | Lock | State | Retry | Events | Termination message |")
         for name in names:
-            print(row := play(CASES[name], node, minio, data, Path(folder, name)), flush=True)
+            print(
+                row := play(CASES[name], node, minio, data, cloud, Path(folder, name)), flush=True
+            )
             failed |= "FAILED" in row
     return failed
 
@@ -68,7 +78,8 @@ def prepare(names):
         sys.exit(f"no such case: {', '.join(unknown)}; there are {', '.join(CASES)}")
     if os.geteuid() or not all(map(shutil.which, NEEDED)):
         sys.exit(__doc__.splitlines()[-1])
-    for name in ("terraform", "tofu", "providers", "glibc-2.17", "minio", "etcd", "kube-apiserver"):
+    programs = "terraform", "tofu", "minio", "etcd", "kube-apiserver"
+    for name in (*programs, "providers", "gitlab-provider", "glibc-2.17"):
         tool(name)
     guest.disk()
     again = sys.executable, "-m", "tools.kubelet", *names

@@ -19,7 +19,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       initContainers:
         - name: tfinit
-          image: registry.example.com/tfinit:0.1.0 # built from binary/Dockerfile
+          image: registry.example.com/tfinit:0.2.0 # built from binary/Dockerfile
           command: [/tfinit, --install, /tools]
           volumeMounts:
             - {name: tools, mountPath: /tools}

@@ -27,7 +27,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: terraform
-          image: registry.example.com/tfinit-runner:0.1.0 # built from Dockerfile.runner
+          image: registry.example.com/tfinit-runner:0.2.0 # built from Dockerfile.runner
           args:
             - sh
             - -ec

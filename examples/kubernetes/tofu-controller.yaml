@@ -15,7 +15,7 @@ spec:
   alwaysCleanupRunnerPod: false # or the controller deletes the pod with 1 s of grace after each run
   runnerPodTemplate:
     spec:
-      image: registry.example.com/tf-runner-tfinit:0.1.0 # see ../images/Dockerfile.tofu-controller
+      image: registry.example.com/tf-runner-tfinit:0.2.0 # see ../images/Dockerfile.tofu-controller
       env:
         - {name: TFINIT_GRACE, value: 120s}
         - {name: TFINIT_FINISH, value: 60s} # for operations in flight

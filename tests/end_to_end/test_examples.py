@@ -40,7 +40,13 @@ def test_a_real_api_server_accepts_the_built_in_kinds(server):
 
 
 @pytest.mark.parametrize(
-    "path", ["github-actions.yml", "github-container.yml", "../.github/workflows/release.yml"]
+    "path",
+    [
+        "github-actions.yml",
+        "github-container.yml",
+        "../.github/workflows/release.yml",
+        "../.github/workflows/ci.yml",
+    ],
 )
 def test_actionlint_accepts_the_workflow(path):
     done = subprocess.run([tool("actionlint"), EXAMPLES / path], stdout=-1)

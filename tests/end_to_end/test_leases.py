@@ -280,7 +280,7 @@ def test_a_crash_is_still_released_while_the_api_hangs(site, namespace):
 
 
 def test_the_shield_by_its_variable_waits_for_the_release_too(site, namespace):
-    """The very settings at the top of docs/leases.md."""
+    """With no flag at all, as a pod has it."""
     pod = killed(Pod(namespace, site))
     env = {"TFINIT_RECORDS": "kubernetes", "TFINIT_SHIELD": "true"}
     running = pod.start(TFINIT, "-v", "sh", "-c", "terraform plan -no-color; exit $?", env=env)

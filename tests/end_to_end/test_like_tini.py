@@ -12,7 +12,7 @@ from lab.sites import APPLY, TFINIT
 from lab.tools import tool
 from lab.waiting import until
 
-# The only differences, apart from the lock and the state. docs/ci-and-terminal.md lists them.
+# The only differences, apart from the lock and the state. docs/reference.md lists them.
 # Under tini the inner script never hears of the stop, and goes on.
 FEWER_STEPS = {"sh: script under a trap": "inner", "bash: script under a trap": "inner"}
 HEARS_TOO_LATE = pytest.mark.xfail(

@@ -5,7 +5,6 @@ interrupt, as AWS's does. The cloud chooses each ID, so only the state keeps an 
 made twice. It makes an object as soon as it is asked, and takes its time to answer.
 """
 
-import collections
 import itertools
 import json
 import threading
@@ -26,12 +25,13 @@ class Objects(Web):
         self._is_prompt, self._keys = threading.Event(), itertools.count(1001)
 
     def __exit__(self, *_):
-        self._is_prompt.set()
+        self.hurry()
         super().__exit__()
 
     def declare(self, calls, seconds):
         """One object that is done at once, and then so many, each after the last."""
         site, self._seconds = self.site, seconds
+        self._is_prompt.clear()
         site.mirror("gitlab-provider")
         source = {"source": "registry.terraform.io/hashicorp/gitlab"}
         site.terraform["required_providers"] = {"gitlab": source}
@@ -57,6 +57,13 @@ class Objects(Web):
         made = "2026-01-01T00:00:00Z"
         return 200, {"id": int(key), "url": f"http://lab.test/{name}", "created_at": made}
 
+    def hurry(self):
+        """Every call is answered at once from now on."""
+        self._is_prompt.set()
+
+    def has_duplicate(self):
+        return len(set(self.made.values())) < len(self.made)
+
     def saved(self):
         """The addresses that the state has."""
         listed = json.loads(self.site.backend.state() or "{}").get("resources", [])
@@ -64,7 +71,7 @@ class Objects(Web):
 
     def retry(self, *init, **how):
         """What became of the next apply; and after a stale lock, of one after a force-unlock."""
-        self._is_prompt.set()
+        self.hurry()
         self.destroyed.clear()
         outcomes = [self._apply(init, how)]
         if outcomes == [STALE_LOCK]:
@@ -74,10 +81,10 @@ class Objects(Web):
 
     def _apply(self, init, how):
         running = self.site.start(*init, "--", self.site.name, *APPLY, **how)
-        code, counts = running.wait(), collections.Counter(self.made.values())
-        if max(counts.values(), default=0) > 1:
+        code = running.wait()
+        if self.has_duplicate():
             return DUPLICATED
-        if code == 0 and counts.keys() == self.site.resources[KIND].keys():
+        if code == 0 and set(self.made.values()) == self.site.resources[KIND].keys():
             return CONVERGED
         if code == 125 and "apply refused" in running.output():
             return REFUSED

@@ -71,7 +71,7 @@ def test_the_action_installs_and_the_shell_line_survives_a_cancel(site):
 @pytest.mark.parametrize(("installer", "shell"), [("pipx", "bash"), ("uv", "zsh")])
 def test_a_laptop_gets_the_shield_and_keeps_its_completion(site, system_tool, installer, shell):
     system_tool(shell)
-    text = (ROOT / "docs/install.md").read_text().partition("## On a laptop")[2]
+    text = (ROOT / "docs/setup.md").read_text().partition("## On a laptop")[2]
     install, link = re.search(r"(?s)```sh\n(.*?)```", text)[1].splitlines()
     home, tools = site.root, Path(sys.executable).parent
     command = install.partition(" # or: ")[2 if installer == "uv" else 0]

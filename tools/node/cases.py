@@ -2,11 +2,12 @@
 
 import re
 
-from lab import cluster
+from lab import cluster, objects
 from tools.node.pods import example, wait
 
 CASES = {}
 ID_IS_READ = "lock_id="
+DECIDED = "apply refused|Plan: |Error: "
 
 
 def case(function):
@@ -33,16 +34,38 @@ def after_a_stop(scene, pod, message, expected=(), cut_short=False):
     assert pod.log().count("Interrupt received") == 1 and "Two interrupts" not in pod.log()
     assert "Killing" in {event["reason"] for event in pod.events()}
     assert warnings(pod) == set(expected), warnings(pod)
-    return "free", "saved", pod, message
+    return "free", "saved", "", pod, message
 
 
-def after_a_kill(scene, pod, message, successor_log, old_lock):
+def after_a_kill(scene, pod, message, successor_log):
     assert "not finished" in message and "lock unknown" in message, message
-    assert "lock released" in successor_log and scene.site.backend.lock() != old_lock
-    assert "Error: " not in successor_log
+    assert "lock kept" in successor_log and scene.site.backend.lock(), successor_log
+    assert "apply refused" in successor_log and "Plan: " not in successor_log
     assert re.search("tfinit: .*created.*: time_static.done", successor_log)
     assert not warnings(pod) - {"BackOff"}, warnings(pod)
-    return "released by the next start", "not saved; the lost resource is named", pod, message
+    return "kept", "not saved; the lost resource is named", "refused", pod, message
+
+
+def job_loses_its_pod(scene, **env):
+    """It is deleted while the cloud has made an object, and has not yet said so."""
+    scene.cloud.made.clear()
+    scene.cloud.declare(1, 3000)
+    pod = scene.start_job("job.yaml", **env).half_done(objects.UNDER_WAY)
+    wait(lambda: len(scene.cloud.made) == 2, "the second object")
+    scene.namespace.call("DELETE", "api/v1", f"pods/{pod.name}")
+    return pod
+
+
+def replacement_ends(scene, old, code):
+    new = scene.next_pod()
+    scene.cloud.hurry()
+    assert new.ended()["exitCode"] == code, new.log()
+    assert (scene.site.backend.lock(), sorted(scene.cloud.made.values())) == (
+        None,
+        ["done", "slow"],
+    )
+    assert old.log().count("Interrupt received") == 1
+    return new
 
 
 def run_out_of_memory(pod):
@@ -64,6 +87,24 @@ def with_state_in_cluster(scene):
 def with_memory_limit(spec):
     spec["containers"][0]["resources"] = {"limits": {"memory": "600Mi"}}
     return spec
+
+
+@case
+def job_refused(scene):
+    """A Job's pod is deleted in a slow call | `job.yaml`"""
+    old = job_loses_its_pod(scene)
+    log = replacement_ends(scene, old, 125).log()
+    assert objects.SLOW in log and "--repair" in log and objects.DONE in scene.cloud.saved()
+    return "free", "saved; the call is named", "refused", old, old.last_message()
+
+
+@case
+def job_converges(scene):
+    """The same, but the call ends within the example's `--finish` | `job.yaml`"""
+    old = job_loses_its_pod(scene, TFINIT_FINISH="150s").wait_for("waiting for .* to finish")
+    scene.cloud.hurry()
+    assert "Apply complete" in replacement_ends(scene, old, 0).log()
+    return "free", "saved", "converges", old, old.last_message()
 
 
 @case
@@ -109,8 +150,8 @@ def forced(scene):
 def oom(scene):
     """OOM kill and restart | `atlantis.yaml`"""
     pod = applying(scene, with_memory_limit(example("atlantis.yaml")))
-    lock, message = scene.site.backend.lock(), run_out_of_memory(pod)
-    return after_a_kill(scene, pod, message, pod.wait_for("Plan: |Error: ", 1).log(1), lock)
+    message = run_out_of_memory(pod)
+    return after_a_kill(scene, pod, message, pod.wait_for(DECIDED, 1).log(1))
 
 
 @case
@@ -119,8 +160,9 @@ def oom_with_leases(scene):
     with_state_in_cluster(scene)
     pod = applying(scene, with_memory_limit(example("tofu-controller.yaml")))
     wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
-    lock, message = scene.namespace.on_record("lock_id"), run_out_of_memory(pod)
-    return after_a_kill(scene, pod, message, pod.wait_for("Plan: |Error: ", 1).log(1), lock)
+    scene.namespace.on_record("lock_id")
+    message = run_out_of_memory(pod)
+    return after_a_kill(scene, pod, message, pod.wait_for(DECIDED, 1).log(1))
 
 
 @case
@@ -130,10 +172,8 @@ def replacement(scene):
     spec = example("tofu-controller.yaml") | {"restartPolicy": "Never"}
     old = applying(scene, spec)
     wait(lambda: "time_sleep.slow" in scene.namespace.note("tfinit/journal"), "the journal")
-    lock = scene.namespace.on_record("lock_id")
+    scene.namespace.on_record("lock_id")
     old.node.sh(f"kill -KILL {old.pid()}")
     message = old.ended()["message"]
     old.delete(0)
-    new = scene.start(spec, STEP="plan").wait_for("the engine has ended with")
-    assert "the engine has ended with 0" in new.log() and not scene.namespace.leases()
-    return after_a_kill(scene, old, message, new.log(), lock)
+    return after_a_kill(scene, old, message, scene.start(spec).wait_for(DECIDED).log())

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 # Stands in for Atlantis, tofu-controller's runner and any other controller. It handles no signal.
 CONTROLLER = """#!/bin/sh
 mkdir -p /tmp/run && cd /tmp/run
-terraform init -input=false -from-module="$MODULE" && terraform ${STEP:-apply -auto-approve}
+terraform init -input=false -from-module="$MODULE" && terraform apply -auto-approve
 echo "the engine has ended with $?"
 """
 
@@ -50,7 +50,8 @@ def build(folder):
     for name in ("controller", "tf-runner", "docker-entrypoint.sh"):
         (programs / name).write_text(CONTROLLER)
         (programs / name).chmod(0o755)
-    shutil.copytree(tool("providers"), root / "providers")
+    for name in ("providers", "gitlab-provider"):
+        shutil.copytree(tool(name), root / "providers", dirs_exist_ok=True)
     (root / "rc").write_text(
         'provider_installation {\n filesystem_mirror { path = "/providers" }\n}'
     )

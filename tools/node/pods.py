@@ -1,4 +1,4 @@
-"""A shipped example as a pod on the guest. We stand in for its controller, and for its storage."""
+"""A shipped example on the guest. We stand in for its storage, and for any controller but Jobs'."""
 
 import copy
 import re
@@ -20,16 +20,20 @@ LAB_ENV = {
     "TF_CLI_ARGS": "-no-color",
     "TF_DISABLE_PLUGIN_TLS": "1",  # it is slow under emulation
     "TFINIT_VERBOSE": "1",
-    "TFINIT_UNLOCK": "own",  # the cases of a kill are about the release
     "MODULE": "/module",
 }
 
 
-def example(name):
-    """The pod's spec in that file, with the default for ``--finish``."""
+def manifest(name):
+    """The last object in that file, with the default for ``--finish``."""
     text = (images.ROOT / "examples/kubernetes" / name).read_text()
     text = "".join(line for line in text.splitlines(True) if "TFINIT_FINISH" not in line)
-    spec = list(yaml.safe_load_all(text))[-1]["spec"]
+    return list(yaml.safe_load_all(text))[-1]
+
+
+def example(name):
+    """The pod's spec in that file."""
+    spec = manifest(name)["spec"]
     if template := spec.get("runnerPodTemplate"):  # as tofu-controller builds its pod
         return {
             "containers": [{"name": "tf-runner"} | template["spec"]],
@@ -66,7 +70,8 @@ class SlowData(Web):
 class Scene:
     """One state, and a namespace for the pods that work on it."""
 
-    def __init__(self, node, data, namespace, site):
+    def __init__(self, node, data, cloud, namespace, site):
+        self.cloud, cloud.site = cloud, site
         self.node, self.data, self.namespace, self.site = node, data, namespace, site
         source = {"backend": "http", "config": {"address": data.url}}
         site.blocks = {"data": {"terraform_remote_state": {"slow": source}}}
@@ -76,12 +81,33 @@ class Scene:
         namespace.call("POST", "api/v1", "configmaps", metadata=named, data=authority)
 
     def start(self, spec, name="runner", **env):
+        spec = self._prepared(spec, env)
+        made = self.namespace.call("POST", "api/v1", "pods", metadata={"name": name}, spec=spec)
+        self.pods.append(Pod(self, made))
+        return self.pods[-1]
+
+    def start_job(self, name, **env):
+        """Kubernetes' own controller makes its pods."""
+        job = manifest(name)
+        job["spec"]["template"]["spec"] = self._prepared(example(name), env)
+        self.namespace.call("POST", "apis/batch/v1", "jobs", **job)
+        return self.next_pod()
+
+    def next_pod(self):
+        def new():
+            listed = self.namespace.call("GET", "api/v1", "pods")["items"]
+            known = {pod.uid for pod in self.pods}
+            return [one for one in listed if one["metadata"]["uid"] not in known]
+
+        self.pods.append(Pod(self, wait(new, "the Job's next pod")[0]))
+        return self.pods[-1]
+
+    def _prepared(self, spec, env):
         self.site.write()
         module = (self.site.folder / "main.tf.json").read_text()
         self.node.write(f"{self.folder}/module/main.tf.json", module)
         self.node.sh(f"mkdir -p -m 777 {self.folder}/volume")
-        self.pods.append(Pod(self, name, self._adapted(copy.deepcopy(spec), env)))
-        return self.pods[-1]
+        return self._adapted(copy.deepcopy(spec), env)
 
     def _adapted(self, spec, env):
         spec |= {"nodeName": guest.NAME, "hostNetwork": True, "serviceAccountName": "runner"}
@@ -103,6 +129,7 @@ class Scene:
 
     def close(self):
         self.data.given.set()
+        self.namespace.call("DELETE", "apis/batch/v1", "jobs")
         for pod in self.pods:
             if pod.read():
                 pod.delete(0)
@@ -110,9 +137,9 @@ class Scene:
 
 
 class Pod:
-    def __init__(self, scene, name, spec):
+    def __init__(self, scene, made):
+        name, spec = made["metadata"]["name"], made["spec"]
         self.node, self.namespace, self.name = scene.node, scene.namespace, name
-        made = self.namespace.call("POST", "api/v1", "pods", metadata={"name": name}, spec=spec)
         self.uid, self.container = made["metadata"]["uid"], spec["containers"][0]["name"]
         self.logs = f"/var/log/pods/{self.namespace.name}_{name}_{self.uid}/{self.container}"
         self.kept = f"{scene.folder}/{self.uid}"
@@ -146,8 +173,8 @@ class Pod:
         )
         return self
 
-    def half_done(self):
-        self.wait_for(MID_APPLY)
+    def half_done(self, sign=MID_APPLY):
+        self.wait_for(sign)
         messages = f"/var/lib/kubelet/pods/{self.uid}/containers/{self.container}"
         self.node.sh(f"ln {messages}/* {self.kept}.message")
         return self

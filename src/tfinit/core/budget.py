@@ -3,6 +3,10 @@
 The engines get as much of it as can be spared. Its end is a reserve, in which an engine that has
 not stopped is forced, the locks are released, and the hook runs. A ``Budget`` has the moment at
 which each of those steps is due.
+
+The reserve would like the times for forcing, a release and a margin that ``limits`` has, and less
+for the release once a probe has shown that the backend is quick. What one step does not use, the
+next may. A drain or a hold ends in time to leave the interrupt a third of the engines' share.
 """
 
 from math import inf

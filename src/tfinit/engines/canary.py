@@ -4,6 +4,9 @@ It has two jobs. A signal does not say whether it was sent to one process or to 
 sits where the engines sit and reports what reaches it. And if tfinit is killed, the canary stops
 them. A parent-death signal could not: it would be a second interrupt to an engine already saving.
 If tfinit was copying an engine's output, the canary then goes on with that, and with the journal.
+
+A sender in our own PID namespace may be signalling one process after another. So the interrupt
+waits until such a sender would have got as far as the canary.
 """
 
 import os

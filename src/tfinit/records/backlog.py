@@ -1,7 +1,9 @@
 """Which records a start tries to settle.
 
 A record that could not be settled stays, perhaps for good. It must not cost every start its time,
-nor stand in the way of one that can be.
+nor stand in the way of one that can be. So each start that fails on it counts a refusal. After the
+first it is due again at once. Then it rests for a minute, and twice as long after each further one,
+up to a day. An apply on its own state, and ``tfinit recover``, try it regardless.
 """
 
 from collections.abc import Iterable

@@ -7,6 +7,9 @@ annotation tfinit/record    the record
 annotation tfinit/journal   the newest part of its journal
 annotation tfinit/claim     who is settling it, and until when
 annotation tfinit/refused   how many starts have failed to, and when
+
+A run costs one list, one create, a patch for each step of the evidence, and one delete. In between,
+changes gather for two seconds and count as a heartbeat. A large journal is written less often.
 """
 
 import hashlib

@@ -15,6 +15,8 @@ from tfinit.system.posix import attempt
 
 # An engine takes tens of megabytes, so only a few start at once. One that has run for a while
 # is waiting for its backend, and does not hold up the rest.
+# A job that has waited for a second no longer counts as fresh, so a slow backend delays others only
+# if nearly all of the jobs hang at once.
 FRESH_JOBS, MOST_JOBS = 4, 16
 MOST_OUTPUT = 1 << 16
 
