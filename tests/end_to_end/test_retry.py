@@ -479,6 +479,28 @@ def test_a_person_who_removes_the_lock_ends_the_block(plain, end):
     assert retry(plain)[0] == 0
 
 
+@pytest.mark.parametrize(("end", "options"), [(stop, []), (kill_engine, ["--unlock=own"])])
+def test_a_lock_that_went_while_its_record_could_not_be_written_ends_no_block(plain, end, options):
+    running = plain.supervise(*command_for(plain, "directly"), options=options).identified()
+    journalled(plain)
+    until(
+        lambda: any(
+            '"lock_id": "' in one.read_text() for one in default_dir(plain).glob("runs/*.json")
+        )
+    )
+    # As on a volume that hangs from now on, the files stay as they are.
+    freeze(running.main)
+    files = {one: one.read_bytes() for one in default_dir(plain).glob("runs/*")}
+    running.main.resume()
+    end(running)
+    shutil.rmtree(default_dir(plain) / "warnings")
+    for path, data in files.items():
+        path.write_bytes(data)
+    record = next(path for path in files if path.suffix == ".json")
+    assert plain.backend.lock() is None and json.loads(record.read_text())["run"]["ended"] is None
+    assert [retry(plain)[0] for _ in range(2)] == [125, 125]
+
+
 @pytest.mark.parametrize("last", ["-input=false", "-refresh=false", "plan"])
 def test_a_state_that_has_been_mended_ends_the_block(plain, last):
     plain.run("plan", "-out=plan")

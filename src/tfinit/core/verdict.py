@@ -108,11 +108,14 @@ class ProblemFound(NamedTuple):
     blocks: tuple[Verdict, ...] = ()
 
 
-def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False) -> Run:
+def taught_by(
+    lock: LockStatus, run: Run, watched: bool, disturbed: bool, always_releases: bool
+) -> Run:
     """The run, with what its lock shows of who unlocked.
 
     ``watched``: it ended just now, so nobody can have unlocked for it by hand.
     ``disturbed``: its journal tells of an interrupt.
+    ``always_releases``: its own tfinit had ``--unlock own``.
     """
     if lock.was_the_runs:
         return run._replace(unlocked=False)
@@ -124,10 +127,16 @@ def taught_by(lock: LockStatus, run: Run, watched: bool, disturbed: bool = False
     if run.backend.lapses or run.unlock_sent:
         return run
     may_have_unlocked = run.interrupts or disturbed or run.unsaved
-    was_struck = (run.died or run.ended is None) and not may_have_unlocked
-    if run.unlocked is False or was_struck:  # the engine cannot have unlocked, so a person did
-        return run._replace(overruled=True)
-    return run._replace(unlocked=True)
+    if run.unlocked is False or (run.died and not may_have_unlocked):
+        return run._replace(overruled=True)  # the engine cannot have unlocked, so a person did
+    if run.ended is not None or may_have_unlocked:
+        return run._replace(unlocked=True)
+    # A record with no end may just be behind, as on a volume that hung.
+    if always_releases:
+        return run._replace(unlock_sent=True)
+    known = run.untracked
+    has_not_saved = bool(known.compared and known.created) if known else bool(run.why_no_journal)
+    return run._replace(overruled=True) if has_not_saved else run
 
 
 def why_unchecked(run: Run, troubled: bool) -> Why | None:

@@ -33,6 +33,7 @@ class Case:
     def __init__(self, observed: Observed, access: Access | None, dry_run: bool = False) -> None:
         self.observed, self.access, self.dry_run = observed, access, dry_run
         self.policy: Policy = "safe"
+        self.had_own = False  # the run's own tfinit had that policy, whatever ours is
         self.retry = True  # after a first read that failed
         self.hope = limits.REQUEST  # how long to go on after a failure that is unlikely to pass
         self.may_take_lock = True  # for a moment, where that is the only way to read it
@@ -79,8 +80,10 @@ class Case:
         return Audit(self.observed, journal, read_state, files, self.has_just_ended, self.dry_run)
 
     async def learn_from(self, lock: LockStatus, audit: Audit) -> None:
-        run = taught_by(lock, self.run, self.has_just_ended, audit.was_disturbed)
-        self.observed.note(unlocked=run.unlocked, overruled=run.overruled)
+        run = taught_by(lock, self.run, self.has_just_ended, audit.was_disturbed, self.had_own)
+        self.observed.note(
+            unlocked=run.unlocked, overruled=run.overruled, unlock_sent=run.unlock_sent
+        )
         audit.had_no_writer |= lock.word == "kept"
         await audit.after_release(backend_answers=lock.word != "unknown")
 

@@ -177,6 +177,7 @@ class RecordedRun(Case):
             await self.save()
             self._dead = await self._end_children()
         self.policy = self._record.policy_with(settings.unlock)
+        self.had_own = record.policy == "own"
         journal = await off_loop(entries.of_dead_run, self._store, self._name, record, self._signs)
         audit, began = self.audit(journal, self._store), time.monotonic()
         if not (errand.on_demand or errand.admits):  # a command waits, and may not need this state
