@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from lab import wrappers
-from lab.objects import REFUSED, Objects
 from lab.running import freeze, is_alive
 from lab.sites import APPLY, FORCING, MID_APPLY, TFINIT, patched
 from lab.waiting import until
@@ -154,26 +153,6 @@ def test_the_engine_survives_its_keeper(site):
         "uncertain",
         False,
     )
-
-
-@pytest.mark.parametrize("is_journal_lost", [False, True])
-def test_a_create_that_began_after_its_keepers_death_is_not_made_again(make_site, is_journal_lost):
-    site = make_site().with_defaults()
-    with Objects(site) as cloud:
-        cloud.declare(1, 300)
-        script = "until [ -e go ]; do sleep 0.1; done; echo yes"
-        command = wrappers.shell(f"({script}) | terraform apply -no-color")
-        running = site.init().supervise(*command).wait_for("Enter a value")
-        journal = until(lambda: list(site.root.glob(".local/state/tfinit/runs/*.journal")))[0]
-        running.wait_for("read the lock's ID")
-        freeze(keeper := running.engine.parent())
-        if is_journal_lost:
-            journal.unlink()
-        (site.folder / "go").touch()
-        until(lambda: len(cloud.made) == 2)
-        keeper.kill()
-        running.wait()
-        assert cloud.retry(TFINIT, namespace=True) == [REFUSED]
 
 
 def test_the_tfinit_above_releases_the_lock_if_keeper_and_engine_die(site):

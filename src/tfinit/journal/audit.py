@@ -41,7 +41,7 @@ class Audit:
         observed.note(seen_on=run.seen_on, interrupts=run.interrupts)
         journal, earlier = journal if run.executes == "here" else None, run.untracked
         # A Lease keeps only a part of a long journal, which must not replace the whole account.
-        is_partial = earlier and earlier.complete and journal and "gap" in journal.marks
+        is_partial = earlier and earlier.complete and journal and not journal.is_whole
         self._observed, self._journal = observed, None if is_partial else journal
         self._source, self._files, self._dry_run = source, files, dry_run
         self.had_no_writer = has_just_ended  # since the run's end; its kept lock shows that too

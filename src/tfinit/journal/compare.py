@@ -104,7 +104,7 @@ def compare(
         unprovisioned=tuple(unprovisioned),
         doubled=tuple(_doubled(updates, journal, objects)),
         compared=state is not None or len(creates) + len(updates) == len(tainted),
-        complete="gap" not in journal.marks,
+        complete=journal.is_whole,
         were_absent=were_absent,
     )
 

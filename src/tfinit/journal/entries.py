@@ -32,9 +32,10 @@ HIDDEN = ""  # in place of an old ID that is not kept
 # refreshed  it printed the objects that were there before, so any other is new
 # old_taint  it replaces a tainted object, so a taint in the state may be older than the run
 # server     it said that a server executes the run, so what follows is that server's log
+# unbegun    it was interrupted before it began to apply, so a gap hides nothing
 Mark = Literal[
     "gap", "closed", "finished", "disturbed", "cancelled", "elsewhere", "refreshed", "old_taint",
-    "server",
+    "server", "unbegun",
 ]  # fmt: skip
 
 
@@ -63,6 +64,10 @@ class Journal(NamedTuple):
             else:
                 marks.add(entry)
         return cls(tuple(steps.values()), frozenset(marks))
+
+    @property
+    def is_whole(self) -> bool:
+        return "gap" not in self.marks or "unbegun" in self.marks
 
     def with_gap(self) -> "Journal":
         return self._replace(marks=self.marks | {"gap"})

@@ -80,9 +80,12 @@ def mark_of(at: str, given: str) -> str:
 
 def has_blind_spot(run: Run, journal: Journal | None) -> bool:
     """Whether it may have made objects that neither its journal nor its state has."""
-    if (journal and "gap" not in journal.marks) or (run.repair and run.repair.pushed):
+    if journal and journal.is_whole:
         return False
-    return not ending_of(run, journal or Journal()).saved
+    ending = ending_of(run, journal or Journal())
+    # No save has the object of a create that was cut off, and that create may be in the gap.
+    may_hide_create = journal is not None and ending.cut_short
+    return may_hide_create or not (ending.saved or (run.repair and run.repair.pushed))
 
 
 def may_lack_last_line(run: Run, journal: Journal | None) -> bool:

@@ -81,6 +81,10 @@ class Progress:
         since = self._clock() - limits.STILL_AT_WORK
         return [at for (at, _), mentioned in self._calls.copy().items() if mentioned > since]
 
+    def was_stopped_early(self) -> bool:
+        """Whether it heard of an interrupt while it was still planning, or at its prompt."""
+        return "disturbed" in self._marks and not (self._is_stopping or self._steps)
+
     def feed(self, data: bytes) -> list[Step | Mark]:
         """What is new. Each mark comes only once."""
         if self._in_long_line:

@@ -37,7 +37,7 @@ class JournalWriter:
         self._file: Spool | None = None
         self._saving: tasks.Task | None = None
         self._to_lease: Callable[[bytes], None] | None = None
-        self._turn = threading.Lock()
+        self._turn, self._has_skipped = threading.Lock(), False
         self._note_options(asked)
         self._streams = [Progress(1 in tap.fds, clock=time.time) for tap in taps]
         for tap, progress in zip(taps, self._streams, strict=True):
@@ -95,7 +95,8 @@ class JournalWriter:
         """Call it once the engine has ended."""
         for tap in self._taps:
             tap.catch_up()
-        self._add(["closed"])
+        is_unbegun = self._streams[0].was_stopped_early() and not self._has_skipped
+        self._add(["unbegun", "closed"] if is_unbegun and "gap" in self._entries else ["closed"])
         if self._saving:
             self._saving.cancel()
         if file := self._file:
@@ -113,6 +114,7 @@ class JournalWriter:
             news = progress.feed(data) if data else []
         except Exception:  # the output has to go on
             news = ["gap"]
+        self._has_skipped |= not data or "gap" in news
         if news or not data:  # with no data, the tap has fallen behind
             self._add(news if data else ["gap"])
 

@@ -1,0 +1,63 @@
+"""A stop of an apply whose journal has a gap. The truth is what the cloud holds."""
+
+import subprocess
+
+import pytest
+
+from lab import objects, wrappers
+from lab.printed import questions, repair_command
+from lab.running import freeze
+from lab.sites import APPLY, TFINIT
+from lab.waiting import until
+
+WRAPPERS = {
+    "concise": 'exec "$ENGINE" "$@" -concise',
+    "copied": '"$ENGINE" "$@" | (trap "" TERM; cat)',
+}
+
+
+@pytest.fixture
+def cloud(make_site):
+    with objects.Objects(make_site("tofu").with_defaults()) as cloud:
+        cloud.declare(1, 300)
+        cloud.site.init()
+        yield cloud
+
+
+def test_the_retry_is_refused_and_the_repair_asks_about_what_is_left(cloud):
+    site = cloud.site
+    running = site.supervise("tofu", *APPLY, "-concise")
+    until(lambda: len(cloud.made) == 2, running.output)
+    running.signal().wait()
+    assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
+    command = repair_command(site.started[-1].output())
+    first = site.start(*command, env={"TFINIT_LOG_FORMAT": "json"}, namespace=True)
+    assert (first.wait(), questions(first.output())) == (1, [objects.SLOW])
+    answer = f"--found={objects.SLOW}={max(cloud.made)}"
+    assert site.start(*command, answer, namespace=True).wait() == 0
+    assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_stop_before_the_apply_has_begun_blocks_nothing(cloud, wrapper):
+    site = cloud.site
+    site.put_on_path(wrappers.script(site, WRAPPERS[wrapper]))
+    running = site.supervise("tofu", "apply", "-no-color", stdin=subprocess.PIPE)
+    running.wait_for("Enter a value").wait_for("holding its lock").signal().wait()
+    assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
+
+
+@pytest.mark.parametrize("is_journal_lost", [False, True])
+def test_a_create_that_its_dead_keeper_never_saw_is_not_made_again(cloud, is_journal_lost):
+    site, script = cloud.site, "until [ -e go ]; do sleep 0.1; done; echo yes"
+    running = site.supervise(*wrappers.shell(f"({script}) | tofu apply -no-color"))
+    running.wait_for("Enter a value").wait_for("read the lock's ID")
+    (journal,) = until(lambda: list(site.root.glob(".local/state/tfinit/runs/*.journal")))
+    freeze(keeper := running.engine.parent())
+    if is_journal_lost:
+        journal.unlink()
+    (site.folder / "go").touch()
+    until(lambda: len(cloud.made) == 2)
+    keeper.kill()
+    running.wait()
+    assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
