@@ -53,6 +53,14 @@ def test_however_the_container_ends(site, end):
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
+def test_a_tfinit_that_exec_started_keeps_its_records_where_pid_1_does(site):
+    options = ["--state-dir", site.state_dir]
+    running = site.supervise("sh", "-c", "echo ready; exec sleep 600", options=options)
+    visit(site, running.wait_for("ready"), f'exec {TFINIT} "$ENGINE" {GO}')
+    until(lambda: list(site.root.glob("**/runs/*.json")))
+    assert site.records()
+
+
 def test_a_signal_that_only_asks_for_a_reload_leaves_it_alone(site):
     server = "trap 'echo reloaded' HUP; echo ready; while :; do sleep 600 & wait; done"
     running = site.supervise("sh", "-c", server).wait_for("ready")

@@ -90,7 +90,7 @@ def _write(entries: Mapping[str, str], cleanup: ExitStack) -> None:
 
 
 def _read(parent: int) -> dict[str, str]:
-    ours, unread = host.mounts_of(os.getpid()), None
+    ours, unread, pid = host.mounts_of(os.getpid()), None, os.getpid()
     for info in tree.ancestors(parent):
         pid = info.process.pid
         root = "" if host.mounts_of(pid) in ("", ours) else f"/proc/{pid}/root"
@@ -105,7 +105,18 @@ def _read(parent: int) -> dict[str, str]:
     if unread:
         line = f"the options of the tfinit above (pid {unread}) are lost, so no lock is released"
         log.warning("setting_ignored", f"{line}; give both a writable /dev/shm or /tmp")
-    return {"strictest": "never"} if unread else {}
+        return {"strictest": "never"}
+    return _where_pid_1_keeps_records() if pid != 1 else {}
+
+
+def _where_pid_1_keeps_records() -> dict[str, str]:
+    """For a tfinit that `exec` has started in a container, whose retry will look there."""
+    init = host.look(1)
+    left = _read(1) if init and init.name == "tfinit" else {}
+    if left.get("mounts") != host.mounts_of(os.getpid()):
+        return {}
+    wanted = ("TFINIT_STATE_DIR", "TFINIT_RECORDS", "mounts")
+    return {name: value for name, value in left.items() if name.endswith(wanted)}
 
 
 def _paths(process: Process, is_likely: bool = True) -> list[str]:
