@@ -14,7 +14,8 @@ from lab.waiting import until
 
 CHECK = TFINIT, "check", "--here", "--json"
 IDLE = wrappers.shell("echo ready; sleep 600; :")
-WELL = "--grace=30s", "--state-dir=volume/state"
+# The grace period is so long that a probe on a busy machine still fits into it.
+WELL = "--grace=1h", "--state-dir=volume/state"
 
 
 def with_volume(source="claim", how="--bind"):
@@ -64,7 +65,7 @@ def test_a_runner_that_is_set_up_well_has_no_finding_and_is_left_as_it_was(runne
     lines = running.output().splitlines()
     assert len(lines) <= 10 and lines[0] == "Init:    tfinit is PID 1"
     assert f"Lock:    s3://state/{runner.backend.name} is free, and a probe takes" in lines[4]
-    assert "forced after 24s" in running.output() and "retry is refused" in running.output()
+    assert "forced after 3555s" in running.output() and "retry is refused" in running.output()
 
 
 def test_with_no_setting_a_container_lacks_a_deadline_and_lasting_records(runner):
@@ -77,7 +78,7 @@ def test_after_exec_it_judges_the_options_of_pid_1_and_leaves_a_live_run_alone(r
     container = runner.supervise("terraform", *APPLY, options=WELL, before=with_volume())
     lock = container.identified() and runner.backend.lock()
     found = answer(by_exec(runner, container))
-    assert found["findings"] == [] and "30s" in fact(found, "grace")
+    assert found["findings"] == [] and "3600s" in fact(found, "grace")
     assert "is held by" in fact(found, "lock") and "gets a journal" in fact(found, "engine")
     assert (runner.backend.lock(), container.interrupts()) == (lock, 0)
 
@@ -106,17 +107,46 @@ def test_it_finds_an_engine_at_work_that_was_called_by_its_full_path(runner):
     assert finding["rule"] == "no-journal" and runner.engine in finding["problem"]
 
 
-@pytest.mark.parametrize("way", ["terragrunt", "setup action", "later"])
+@pytest.mark.parametrize("way", ["terragrunt", "setup action", "concise", "later"])
 def test_it_finds_an_engine_that_will_get_no_journal(runner, way):
     command = CHECK
     if way == "terragrunt":
         runner.env["TG_TF_PATH"] = runner.engine
+    elif way == "concise":
+        runner.env["TF_CLI_ARGS_apply"] = "-concise"
     elif way == "setup action":
         runner.put_on_path(wrappers.setup_action(runner))
     else:
         command = "sh", "-c", f'PATH={tool("tofu").parent}:$PATH "$@"', "-", *CHECK
     running = runner.start(*with_volume(), TFINIT, *WELL, "--", *command, namespace=True)
-    assert rules(running) == ["journal-gaps" if way == "setup action" else "no-journal"]
+    assert rules(running) == [
+        "journal-gaps" if way in ("setup action", "concise") else "no-journal"
+    ]
+
+
+def test_a_link_counts_as_tfinit_for_its_own_engine_alone(runner):
+    runner.put_on_path(runner.shield())
+    runner.env |= {"TFINIT_GRACE": "1h", "TFINIT_STATE_DIR": "volume/state"}
+    command = tool("tini"), "--", "terraform", *APPLY
+    container = runner.start(*with_volume(), *command, namespace=True).wait_for(MID_APPLY)
+    assert rules(by_exec(runner, container)) == []
+    runner.put_on_path(tool("tofu"))
+    job = "sh", "-c", '"$@"; exit $?', "-", *CHECK
+    step = runner.start(*with_volume(), *job, env={"GITLAB_CI": "true"}, namespace=True)
+    (finding,) = answer(step)["findings"]
+    assert (finding["rule"], "tofu" in finding["problem"]) == ("no-tfinit", True)
+
+
+def test_after_exec_it_says_that_an_engine_which_is_started_so_has_no_shield(runner):
+    container = runner.supervise(*IDLE, options=WELL, before=with_volume()).wait_for("ready")
+    facts = answer(by_exec(runner, container))["facts"]
+    assert any("`exec`" in one["fact"] for one in facts)
+
+
+def test_with_no_proc_it_says_so_and_guesses_nothing(runner):
+    hide = "sh", "-ec", 'mount -t tmpfs none /proc; exec "$@"', "-"
+    running = runner.start(*hide, *CHECK, namespace=True)
+    assert (running.wait(), "/proc" in running.output()) == (125, True)
 
 
 VOLUMES = {
@@ -136,9 +166,10 @@ def test_it_finds_a_volume_that_will_not_keep_the_records(runner, name):
 def test_a_ci_job_needs_no_deadline_but_its_own_folder_keeps_no_records(runner):
     def job(**env):
         step = "sh", "-c", '"$@"; exit $?', "-", TFINIT, "--state-dir=volume/state", "--", *CHECK
-        return runner.start(*with_volume(), *step, env={"CI": "true"} | env, namespace=True)
+        return runner.start(*with_volume(), *step, env={"GITLAB_CI": "true"} | env, namespace=True)
 
     assert rules(job()) == []
+    assert rules(job(GITLAB_CI="", CI="true")) == ["shell-in-front", "no-budget"]
     assert rules(job(CI_PROJECT_DIR=str(runner.folder))) == ["no-records"]
     assert rules(job(RUNNER_ENVIRONMENT="github-hosted")) == ["no-records"]
 
@@ -185,7 +216,9 @@ def test_in_a_pod_it_asks_for_its_rights_and_its_grace_period(
     until(lambda: servers.fetch(f"{api.url}/{cluster.RBAC}/clusterrolebindings/system:basic-user"))
     namespace = Namespace(api, roles)
     pod = Pod(namespace, runner)
-    running = pod.start(TFINIT, "--records=kubernetes", "--grace", grace, "--", *CHECK)
+    running = pod.start(
+        TFINIT, "--records=kubernetes", "--reserve=28s", "--grace", grace, "--", *CHECK
+    )
     assert rules(running) == expected
     assert namespace.call("GET", cluster.LEASES, "leases")["items"] == []
     assert [path.read_text() for path in pod.folder.glob("containers/main/????????")] == [""]

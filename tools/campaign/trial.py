@@ -24,6 +24,7 @@ GRACE = 6
 WORK = 3  # seconds that the slow calls take together
 EARLY = 0.1  # the share of faults that are aimed at the run's start, before it has its lock
 SHIELDS = {None: ["--no-shield"], "default": [], "sessions": ["--shield"]}
+DESTROYED = "destroys with no warning"
 WRAPPERS = ["none", "shell", "controller", "pipe", "nested"]
 
 
@@ -212,13 +213,14 @@ class Trial:
         outcomes = self.cloud.retry(*argv, namespace=self.pid_1 and is_in_sight)
         journals = filter(None, (run.get("untracked") for run in runs))
         announced = {one["address"] for known in journals for one in known["tainted"]}
-        if destroyed := set(self.cloud.destroyed) - announced:
-            wrong.append(f"the retry destroyed {destroyed} with no warning")
-        # --no-shield gives up the journal, and with it the refusal. The summary counts those apart.
-        given_up = () if self.shield else (objects.DUPLICATED,)
-        if outcomes[-1] not in (objects.CONVERGED, objects.REFUSED, *given_up):
+        if set(self.cloud.destroyed) - announced:
+            outcomes.append(DESTROYED)
+        # --no-shield gives up the journal, and with it the refusal and the warning. The summary
+        # counts those trials apart.
+        harm = [one for one in outcomes if one in (objects.DUPLICATED, DESTROYED)]
+        if outcomes[-1] not in (objects.CONVERGED, objects.REFUSED, *(() if self.shield else harm)):
             wrong.append(f"the retry {outcomes[-1]}")
-        return objects.DUPLICATED if objects.DUPLICATED in outcomes else outcomes[0]
+        return (harm or outcomes)[0]
 
     def kill(self, processes):
         self.graceful = False

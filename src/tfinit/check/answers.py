@@ -50,7 +50,7 @@ def if_killed(rules: set[str], settings: Settings, leaves_lock: bool) -> str:
         return unsafe
     if rules & {"lock-unreadable", "unknown-backend"} or settings.unlock == "never":
         return f"{unsafe} A person has to release its lock."
-    return f"{unsafe} Otherwise its lock is released, once it is shown to be dead."
+    return f"{unsafe} Otherwise its lock is released, if a probe works and it is shown dead."
 
 
 def render(answers: Sequence[Answer], settings: Settings, leaves_lock: bool, as_json: bool) -> str:

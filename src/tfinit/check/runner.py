@@ -1,11 +1,13 @@
 """The runner that we are in: which tfinit supervises it, and which engines get a journal there."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tfinit.check.answers import Answer
 from tfinit.check.rules import Problem
+from tfinit.core import invocation
 from tfinit.core.process import ProcessInfo
 from tfinit.core.settings import Settings
 from tfinit.engines import names
@@ -15,7 +17,8 @@ from tfinit.system import host, tree
 
 # These pass a signal on to their child, and wait for it.
 _PLAIN_INITS = ("tini", "dumb-init", "docker-init", "catatonit", "podman-init")
-_CI_VARIABLES = ("CI", "TF_BUILD", "JENKINS_URL")
+# These cancel a step, and not its container. A plain `CI` is set in many a pod too.
+_CI_VARIABLES = ("GITHUB_ACTIONS", "GITLAB_CI", "TF_BUILD", "JENKINS_URL", "BUILDKITE", "CIRCLECI")
 _TERRAGRUNT_VARIABLES = ("TG_TF_PATH", "TERRAGRUNT_TFPATH")
 _UNSEEN = "if it is stopped in a create, nothing refuses the retry that makes that object again"
 
@@ -35,10 +38,11 @@ def look(environ: Mapping[str, str]) -> Runner:
     processes = _container() if host.in_container() else []
     above = tree.look_at(one.pid for one in tree.tfinits_above()[:1])
     others = (one for one in processes if one.process.pid != os.getpid() and _is_init(one))
-    # As the container's own command, we stand where its tfinit would.
-    ourselves = (one for one in processes if one.process.pid == os.getpid())
-    tfinit = next(iter(above), None) or next(others, None)
-    tfinit = tfinit or next((one for one in ourselves if not _deaf_parent(one, processes)), None)
+    # As the container's own command, a shield or this very check stands where its tfinit would.
+    commands = (
+        one for one in processes if tree.is_tfinit(one) and not _deaf_parent(one, processes)
+    )
+    tfinit = next(itertools.chain(above, others, commands), None)
     is_ci = any(environ.get(name, "").lower() not in ("", "0", "false") for name in _CI_VARIABLES)
     return Runner(environ, processes, tfinit, is_ci)
 
@@ -96,11 +100,14 @@ def supervision(runner: Runner, settings: Settings) -> Iterator[Answer]:
         problem = f"the container starts with {runner.processes[0].name}, and no tfinit runs in it"
         fix = "make tfinit the ENTRYPOINT. A preStop hook cannot be seen from here"
         yield Answer("init", Problem("no-tfinit", problem, then, fix))
-    elif any(map(lookup.is_tfinit, _on_path(runner.environ, settings).values())):
-        yield Answer("init", "a link on PATH puts tfinit in front of the engine")
     else:
-        problem = "no tfinit is above this check, and no engine on PATH is a link to it"
-        fix = "run both the engine and this check below tfinit, like: tfinit -- tfinit check --here"
+        found = _on_path(runner.environ, settings)
+        bare = [name for name, path in found.items() if not lookup.is_tfinit(path)]
+        if found and not bare:
+            yield Answer("init", "a link on PATH puts tfinit in front of each engine")
+            return
+        problem = f"no tfinit is above this check, nor linked as {', '.join(bare) or 'an engine'}"
+        fix = "make such a link; or run the engine below tfinit, and: tfinit -- tfinit check --here"
         yield Answer("init", Problem("no-tfinit", problem, then, fix))
 
 
@@ -121,11 +128,20 @@ def engines(runner: Runner, settings: Settings) -> Iterator[Answer]:
             yield _no_journal(path, cause, f"call it as: tfinit {name}")
         elif lookup.is_program(inner := f"{path}-bin") and not lookup.is_tfinit(inner):
             fix = "switch the setup action's wrapper off, as with `terraform_wrapper: false`"
-            problem = f"{path} is a wrapper that copies the output, so the journal has gaps"
-            then = "any stop of an apply needs a repair, which has to ask about all that is left"
-            yield Answer("engine", Problem("journal-gaps", problem, then, fix))
-        else:
-            yield Answer("engine", f"{path} gets a journal, unless a script calls it by that path")
+            yield _gaps(f"{path} is a wrapper that copies the output", fix)
+        elif is_link or runner.tfinit:
+            unless = "a script calls it by that path"
+            if os.path.getsize(path) < lookup.SMALLEST_ENGINE:
+                unless += ", or that wrapper copies the output"
+            yield Answer("engine", f"{path} gets a journal, unless {unless}")
+    if runner.tfinit and not runner.is_below_tfinit and runner.tfinit.process.pid != os.getpid():
+        yield Answer("engine", "one that you start by `exec` gets a journal only after `tfinit`")
+    asked = invocation.parse(["apply"], environ)
+    if asked.concise:
+        yield _gaps("TF_CLI_ARGS gives each apply -concise", "drop that")
+    if not asked.locking:
+        problem, then = "TF_CLI_ARGS gives each apply -lock=false", "a retry can overlap a run"
+        yield Answer("engine", Problem("no-lock", problem, then, "drop that"))
     for variable in _TERRAGRUNT_VARIABLES:
         if "/" in (path := environ.get(variable, "")) and not lookup.is_tfinit(path):
             fix = f"put it on PATH, and set {variable} to {os.path.basename(path)}"
@@ -140,6 +156,11 @@ def engines(runner: Runner, settings: Settings) -> Iterator[Answer]:
 
 def _no_journal(path: str, cause: str, fix: str) -> Answer:
     return Answer("engine", Problem("no-journal", f"{path} gets no journal: {cause}", _UNSEEN, fix))
+
+
+def _gaps(cause: str, fix: str) -> Answer:
+    then = "an apply that is stopped needs a repair, which has to ask about all that is left"
+    return Answer("engine", Problem("journal-gaps", f"{cause}, so a journal has gaps", then, fix))
 
 
 def _on_path(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:

@@ -40,7 +40,7 @@ async def lock(own: Located | None, settings: Settings) -> Answer:
         problem, fix = f"the {backend.type} backend is not known", "release its locks in a --hook"
         return Answer("lock", Problem("unknown-backend", problem, _BY_HAND, fix))
     if client := backends.client_for(own.run, own.access):
-        with tasks.within(limits.OUTAGE):
+        with tasks.within(limits.REQUEST):
             return Answer("lock", await _timed_probe(client, settings))
     if not backends.named(backend.type).has_lasting_lock:
         return Answer("lock", f"that of {address} ends with its engine")
@@ -59,7 +59,7 @@ async def _timed_probe(client: Client, settings: Settings) -> str | Problem:
         failure = wording.words(why)
     took = client.slowest
     if failure:
-        fix = "give this runner the backend's credentials, and a way to reach it"
+        fix = "see that the engine is on PATH, has credentials, and can reach its backend"
         return Problem("lock-unreadable", f"{address} cannot be read: {failure}", _BY_HAND, fix)
     times = share_out(settings, runs=1, measured=release_time(took, 0))
     if settings.grace and _CALLS * took > (room := times.finish - times.kill):

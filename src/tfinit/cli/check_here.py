@@ -11,6 +11,7 @@ from tfinit.cli import no_effect
 from tfinit.cli.configure import configure
 from tfinit.cli.status import own_state
 from tfinit.core import limits
+from tfinit.core.settings import BadInput
 from tfinit.core.stop import Stop
 from tfinit.init.supervisor import Supervisor
 from tfinit.shield.inherited import Above
@@ -20,6 +21,8 @@ from tfinit.system.threads import briefly
 
 def examine(typed: Mapping[str, Any], as_json: bool) -> int:
     """``typed`` options are judged as if the runner had them."""
+    if not host.sees_processes:
+        raise BadInput("check --here needs /proc, and so does tfinit to find an engine; mount it")
     environ = host.own_environ()
     here = runner.look(environ)
     pid = here.tfinit.process.pid if here.tfinit else None
