@@ -42,7 +42,9 @@ def assert_clean(site):
     run = site.verdict()
     if "time_sleep" in site.saved() and run["untracked"] and not run["untracked"]["in_flight"]:
         # The short create finished, and the engine was stopped before it began the last.
-        assert (run["untracked"]["created"], run["blocks_retry"]) == ([], False)
+        # But where we have filled its output, a gap in the journal may hide that beginning.
+        has_gap = not run["untracked"]["complete"]
+        assert (run["untracked"]["created"], run["blocks_retry"]) == ([], has_gap)
     else:
         assert site.stopped_well()
 
