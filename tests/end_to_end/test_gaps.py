@@ -1,6 +1,7 @@
-"""A stop of an apply whose journal has a gap. The truth is what the cloud holds."""
+"""A stop of which tfinit knows only a part, as with a gap in its journal."""
 
 import subprocess
+import threading
 
 import pytest
 
@@ -61,3 +62,26 @@ def test_a_create_that_its_dead_keeper_never_saw_is_not_made_again(cloud, is_jou
     keeper.kill()
     running.wait()
     assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
+
+
+def test_a_taint_that_only_the_retry_finds_is_named_before_it_is_destroyed(proxied, proxy):
+    site, is_read = proxied.with_defaults(), threading.Event()
+
+    class SlowToRead(objects.Objects):
+        def answer(self, request):
+            if request.method == "GET" and request.path.endswith("/1002") and not is_read.is_set():
+                is_read.set()
+                proxy.hang()
+            return super().answer(request)
+
+    with SlowToRead(site) as cloud:
+        cloud.declare(1, 0)
+        running = site.init().supervise("terraform", *APPLY)
+        until(is_read.is_set, running.output)
+        proxy.fault = lambda it: it.method == "GET" and it.path.endswith(site.backend.name) and 403
+        running.signal().wait()
+        assert site.verdict()["blocks_retry"] and not site.verdict()["untracked"]["compared"]
+        proxy.fault = lambda request: None
+        assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
+    before = site.started[-1].output().partition("Destroying...")[0]
+    assert cloud.destroyed == [objects.SLOW] and f"untaint {objects.SLOW}" in before

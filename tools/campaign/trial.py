@@ -209,10 +209,12 @@ class Trial:
         if self.proxy.owner == "twin":
             self.site.run("force-unlock", "-force", self.site.backend.lock())
         is_in_sight = self.records == self.site.state_dir
-        argv = TFINIT, "--state-dir", self.records
+        argv, earlier = (TFINIT, "--state-dir", self.records), len(self.site.started)
         outcomes = self.cloud.retry(*argv, namespace=self.pid_1 and is_in_sight)
         journals = filter(None, (run.get("untracked") for run in runs))
         announced = {one["address"] for known in journals for one in known["tainted"]}
+        said = "".join(one.output() for one in self.site.started[earlier:])
+        announced |= set(re.findall(r"(?m)^tfinit: .*? untaint (?:-lock=false )?([\w.]+)", said))
         if set(self.cloud.destroyed) - announced:
             outcomes.append(DESTROYED)
         # --no-shield gives up the journal, and with it the refusal and the warning. The summary

@@ -15,6 +15,7 @@ from tfinit.journal import entries
 from tfinit.journal.compare import at_a_glance
 from tfinit.locks.case import Case
 from tfinit.locks.errand import Errand
+from tfinit.outputs import messages
 from tfinit.records.life import LifeWatch
 from tfinit.records.store import Store
 from tfinit.system import log, tasks
@@ -64,6 +65,10 @@ async def review(errand: Errand, name: str, warning: Record) -> Verdict | None:
     stored = warning.run if case.run == run else with_settings_of(warning.run, case.run)
     record, blocks = warning._replace(run=stored), risk.needs_repair(stored)
     untracked = record.run.untracked
+    if untracked and untracked.tainted and risk.needs_repair(warning.run) and not blocks:
+        # Its own tfinit could not read the state, and the next apply destroys these.
+        for line in messages.resource_lines(case.run):
+            log.warning("resource_at_risk", line, **stored.state_label)
     if not blocks and not (untracked and (untracked.tainted or not untracked.compared)):
         if not await _drop(errand, name, record):
             return as_it_is
