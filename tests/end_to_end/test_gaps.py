@@ -85,3 +85,24 @@ def test_a_taint_that_only_the_retry_finds_is_named_before_it_is_destroyed(proxi
         assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
     before = site.started[-1].output().partition("Destroying...")[0]
     assert cloud.destroyed == [objects.SLOW] and f"untaint {objects.SLOW}" in before
+
+
+class Duplicated(Exception):
+    pass
+
+
+@pytest.mark.xfail(
+    strict=True, raises=Duplicated, reason="no journal, or no record, tells of the call"
+)
+@pytest.mark.parametrize("lack", ["a journal", "its records"])
+def test_a_retry_after_a_graceful_stop_makes_nothing_twice_even_without(cloud, lack):
+    site = cloud.site
+    script = wrappers.SCRIPT if lack == "a journal" else f"tofu {' '.join(APPLY)}"
+    running = site.supervise(*wrappers.shell(f"{script}; :"))
+    until(lambda: len(cloud.made) == 2, running.output)
+    running.signal().wait()
+    home = {"XDG_STATE_HOME": str(site.root / "new")} if lack == "its records" else {}
+    outcomes = cloud.retry(TFINIT, env=home, namespace=True)
+    if outcomes == [objects.DUPLICATED]:
+        raise Duplicated
+    assert outcomes == [objects.REFUSED]
