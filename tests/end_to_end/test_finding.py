@@ -1,6 +1,7 @@
 """Engines are found whatever they are called, and get one interrupt however they are signalled."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -171,3 +172,14 @@ def test_the_first_line_of_a_verbose_log_does_not_hide_a_short_run(site):
     shim.chmod(0o755)
     assert site.supervise(shim, "plan", patch=SLOW_LOGGER).wait() == 0
     assert site.verdict()["executable"] == site.engine
+
+
+def test_the_uname_that_an_engine_runs_before_it_locks_is_no_sighting(make_site):
+    # On a busy machine the engine keeps both ends of that child's pipe for a while, as it does
+    # for a provisioner. Only a provisioner of that name shows this every time.
+    site = make_site()
+    shutil.copy("/bin/sh", uname := site.root / "uname")
+    slow = {"interpreter": [str(uname), "-c"], "command": "sleep 1; :"}
+    site.resources = {"terraform_data": {"one": {"provisioner": {"local-exec": slow}}}}
+    running = site.init().supervise()
+    assert (running.wait(), "holding its lock" in running.output()) == (0, False)

@@ -144,7 +144,9 @@ class Engine(Observed):
     def _provisioners_among(self, children: list[ProcessInfo]) -> set[Process]:
         # It has to be seen twice, since an engine briefly has both ends of any child's pipe.
         before, pid = self._provisioners, self.process.pid
-        now = {info.process for info in children if host.is_provisioner(pid, info.process.pid)}
+        # Terraform runs `uname` on such a pipe before it locks, and may be slow to close its end.
+        others = (info for info in children if info.name != "uname")
+        now = {info.process for info in others if host.is_provisioner(pid, info.process.pid)}
         self._provisioners = now
         return before & now
 
