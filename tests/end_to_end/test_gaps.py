@@ -106,3 +106,12 @@ def test_a_retry_after_a_graceful_stop_makes_nothing_twice_even_without(cloud, l
     if outcomes == [objects.DUPLICATED]:
         raise Duplicated
     assert outcomes == [objects.REFUSED]
+
+
+def test_a_providers_death_in_a_gap_is_not_taken_for_a_stop_before_the_apply(cloud):
+    site = cloud.site
+    running = site.supervise("tofu", *APPLY, "-concise")
+    until(lambda: len(cloud.made) == 2, running.output)
+    running.providers()[-1].kill()
+    running.wait()
+    assert (site.verdict()["untracked"]["complete"], site.verdict()["state"]) == (False, "unknown")

@@ -64,7 +64,7 @@ class Progress:
         self._partial = b""
         self._in_long_line = False
         self._over = False  # what follows is errors and outputs, which can hold any text
-        self._is_stopping = False
+        self._is_stopping = self._was_interrupted = False
         self._ids_count = True
         self._steps = {(step.address, step.action): step for step in earlier}
         self._old_ids: dict[str, str] = {}
@@ -83,7 +83,7 @@ class Progress:
 
     def was_stopped_early(self) -> bool:
         """Whether it heard of an interrupt while it was still planning, or at its prompt."""
-        return "disturbed" in self._marks and not (self._is_stopping or self._steps)
+        return self._was_interrupted and not (self._is_stopping or self._steps)
 
     def feed(self, data: bytes) -> list[Step | Mark]:
         """What is new. Each mark comes only once."""
@@ -108,6 +108,7 @@ class Progress:
         self._is_stopping |= _STOPPING in text
         if any(words in text for words in _TROUBLE):
             for words in _OWN_WORDS.finditer(text):
+                self._was_interrupted |= words[0].endswith(b"Interrupt received")
                 yield "cancelled" if words["cancelled"] else "disturbed"
         if self._operations and any(words in text for words in _REPLACES_TAINT):
             yield "old_taint"
