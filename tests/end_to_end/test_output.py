@@ -36,14 +36,14 @@ def fill(engine):
                 pass
 
 
-def assert_clean(site):
+def assert_clean(site, was_filled=False):
     assert site.backend.lock() is None
     assert "time_static" in site.saved()
     run = site.verdict()
     if "time_sleep" in site.saved() and run["untracked"] and not run["untracked"]["in_flight"]:
         # The short create finished, and the engine was stopped before it began the last.
         # But where we have filled its output, a gap in the journal may hide that beginning.
-        has_gap = not run["untracked"]["complete"]
+        has_gap = was_filled and not run["untracked"]["complete"]
         assert (run["untracked"]["created"], run["blocks_retry"]) == ([], has_gap)
     else:
         assert site.stopped_well()
@@ -80,7 +80,7 @@ def test_a_stuck_reader_does_not_cost_the_state(site, how):
     fill(running.engine)
     running.signal().wait()
     assert running.took < 8, "the engine needs time to save after that"
-    assert_clean(site)
+    assert_clean(site, was_filled=True)
 
 
 @pytest.mark.promise(3)
@@ -97,7 +97,7 @@ def test_output_on_a_socket_is_as_safe_as_on_a_pipe(make_site, reader):
             fill(running.engine)
             running.signal()
         running.wait()
-    assert_clean(site)
+    assert_clean(site, was_filled=reader == "is stuck")
 
 
 def test_the_death_of_a_node_parent_costs_no_state(make_site):
