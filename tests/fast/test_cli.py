@@ -182,7 +182,7 @@ def test_whatever_the_quick_parser_accepts_click_reads_alike(phrases, command):
 
 
 def test_the_quick_parser_takes_every_option_and_leaves_the_subcommands():
-    assert set(launch.SUBCOMMANDS) == set(cli.cli.commands)
+    assert set(options.SUBCOMMANDS) == set(cli.cli.commands)
     for option in options.ALL:
         values = [[value] for value in VALUES] if isinstance(option.kind, options.Value) else [[]]
         for spelling in option.spellings:

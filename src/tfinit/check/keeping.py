@@ -49,7 +49,7 @@ def records(runner: Runner, settings: Settings, why_no_leases: str | None) -> It
 
 def _in_leases() -> str | Problem:
     try:
-        missing = [verb for verb in _LEASE_VERBS if not own_pod.may(verb, own_pod.LEASES)]
+        missing = [verb for verb in _LEASE_VERBS if not own_pod.may_use_leases(verb)]
     except OSError as error:
         problem = f"the rights on Leases cannot be asked for: {error}"
         fix = "let this pod reach the API server, and create SelfSubjectAccessReviews"

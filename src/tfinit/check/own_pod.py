@@ -8,14 +8,14 @@ from tfinit.check import workloads
 from tfinit.check.container import Allowance, Container
 from tfinit.records import cluster
 
-LEASES = {"group": "coordination.k8s.io", "resource": "leases"}
+_LEASES = {"group": "coordination.k8s.io", "resource": "leases"}
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
-def may(verb: str, what: dict[str, str]) -> bool:
+def may_use_leases(verb: str) -> bool:
     """Raises OSError if the server does not say."""
     api = cluster.api()
-    asked = what | {"verb": verb, "namespace": api.namespace()}
+    asked = _LEASES | {"verb": verb, "namespace": api.namespace()}
     status, review = api.request("POST", _REVIEWS, {"spec": {"resourceAttributes": asked}})
     if not review:
         raise OSError(f"the API server answered with status {status}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tfinit.check.answers import Answer
 from tfinit.check.rules import Problem
-from tfinit.core import invocation
+from tfinit.core import invocation, options
 from tfinit.core.process import ProcessInfo
 from tfinit.core.settings import Settings
 from tfinit.engines import names
@@ -65,8 +65,8 @@ def _is_init(info: ProcessInfo) -> bool:
     """A shield looks after one run, and a subcommand after none."""
     launch = host.launch(info.process.pid)
     words = launch.argv if launch else []
-    options = words[: words.index("--")] if "--" in words else words
-    is_subcommand = {"check", "status", "recover", "prestop"} & {*options}
+    its_own = words[: words.index("--")] if "--" in words else words
+    is_subcommand = {*options.SUBCOMMANDS} & {*its_own}
     is_one_run = names.is_shield(info, ()) and "--" not in words and info.parent
     return tree.is_tfinit(info) and not is_subcommand and not is_one_run
 
@@ -136,6 +136,17 @@ def engines(runner: Runner, settings: Settings) -> Iterator[Answer]:
             yield Answer("engine", f"{path} gets a journal, unless {unless}")
     if runner.tfinit and not runner.is_below_tfinit and runner.tfinit.process.pid != os.getpid():
         yield Answer("engine", "one that you start by `exec` gets a journal only after `tfinit`")
+    yield from _variables(environ)
+    for one in runner.processes if runner.tfinit else ():
+        if names.runs_engine(one, settings.engines) and not _has_tfinit_as_caller(one, settings):
+            cause = f"pid {one.process.pid} runs it without the shield"
+            yield _no_journal(one.executable, cause, "call it by its name, or after `tfinit`")
+    if not found:
+        yield Answer("engine", "none is on PATH. Any other gets a journal only after `tfinit`")
+
+
+def _variables(environ: Mapping[str, str]) -> Iterator[Answer]:
+    """Those that change how every apply is called."""
     asked = invocation.parse(["apply"], environ)
     if asked.concise:
         yield _gaps("TF_CLI_ARGS gives each apply -concise", "drop that")
@@ -146,12 +157,6 @@ def engines(runner: Runner, settings: Settings) -> Iterator[Answer]:
         if "/" in (path := environ.get(variable, "")) and not lookup.is_tfinit(path):
             fix = f"put it on PATH, and set {variable} to {os.path.basename(path)}"
             yield _no_journal(path, f"{variable} calls it by its full path", fix)
-    for one in runner.processes if runner.tfinit else ():
-        if names.runs_engine(one, settings.engines) and not _has_tfinit_as_caller(one, settings):
-            cause = f"pid {one.process.pid} runs it without the shield"
-            yield _no_journal(one.executable, cause, "call it by its name, or after `tfinit`")
-    if not found:
-        yield Answer("engine", "none is on PATH. Any other gets a journal only after `tfinit`")
 
 
 def _no_journal(path: str, cause: str, fix: str) -> Answer:

@@ -13,8 +13,6 @@ from tfinit.init.command import Command
 from tfinit.shield import inherited, links, lookup
 from tfinit.system import host
 
-SUBCOMMANDS = ("prestop", "recover", "status", "check")
-
 
 def supervise(typed: Mapping[str, Any], argv: tuple[str, ...], blocked: frozenset[int]) -> int:
     environ, asked = host.own_environ(), None
@@ -76,6 +74,6 @@ def parse_quickly(words: list[str]) -> tuple[dict[str, Any], tuple[str, ...]] | 
         typed[option.name] = (*typed.get(option.name, ()), value) if option.kind.multiple else value
     if rest[:1] == ["--"]:
         del rest[0]
-    elif rest and rest[0] in SUBCOMMANDS:
+    elif rest and rest[0] in options.SUBCOMMANDS:
         return None
     return (typed, tuple(rest)) if rest else None

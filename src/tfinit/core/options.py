@@ -111,6 +111,7 @@ INIT = _section(
     ("-e successes", _CODES, "Turn this exit code into 0; repeatable."),
     ("--rewrite -r", _REWRITES, "Pass one signal on as another; 0 drops it."),
 )
+SUBCOMMANDS = ("prestop", "recover", "status", "check")
 ALL = [*STOPPING, *RESULTS, *COMMAND, *INIT]
 VARIABLES = {option.variable for option in ALL if option.variable} | {"TFINIT_INSTALL"}
 _ENDINGS = tuple(variable.removeprefix("TFINIT") for variable in VARIABLES)
