@@ -1,5 +1,6 @@
 """A stop of which tfinit knows only a part, as with a gap in its journal."""
 
+import signal
 import subprocess
 import threading
 
@@ -108,10 +109,34 @@ def test_a_retry_after_a_graceful_stop_makes_nothing_twice_even_without(cloud, l
     assert outcomes == [objects.REFUSED]
 
 
-def test_a_providers_death_in_a_gap_is_not_taken_for_a_stop_before_the_apply(cloud):
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("victim", ["provider", "engine"])
+def test_a_create_in_a_gap_is_not_made_again_if_only_the_output_tells_of_its_end(
+    cloud, wrapper, victim
+):
     site = cloud.site
-    running = site.supervise("tofu", *APPLY, "-concise")
+    site.put_on_path(wrappers.script(site, WRAPPERS[wrapper]))
+    running = site.supervise("tofu", *APPLY)
     until(lambda: len(cloud.made) == 2, running.output)
-    running.providers()[-1].kill()
+    if victim == "provider":
+        running.providers()[-1].kill()
+    else:
+        running.engine.send_signal(signal.SIGINT)
     running.wait()
-    assert (site.verdict()["untracked"]["complete"], site.verdict()["state"]) == (False, "unknown")
+    assert (site.verdict()["untracked"]["complete"], site.verdict()["state"]) == (
+        False,
+        "uncertain",
+    )
+    assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
+
+
+def test_an_apply_that_only_fails_in_a_gap_blocks_nothing(cloud):
+    site = cloud.site
+    site.resources[objects.KIND]["slow"]["lifecycle"] = {
+        "precondition": {"condition": f'${{{objects.DONE}.id == ""}}', "error_message": "no"}
+    }
+    site.write()
+    assert site.supervise("tofu", *APPLY, "-concise").wait() == 1
+    assert list(cloud.made.values()) == ["done"]
+    cloud.declare(1, 0)
+    assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]

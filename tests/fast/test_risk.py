@@ -8,7 +8,7 @@ from tfinit import backends
 from tfinit.core.address import split
 from tfinit.core.risk import risk_of
 from tfinit.core.run import Run
-from tfinit.journal.compare import placed, untracked_of
+from tfinit.journal.compare import as_told_by, untracked_of
 from tfinit.journal.entries import Journal, Step
 from tfinit.journal.statefile import Saved
 
@@ -87,6 +87,6 @@ def test_the_word_and_the_block(end, entries, state, word, blocks):
     run = RUN._replace(**end)
     if entries is not NO_JOURNAL:
         objects = state and {split(at): saved for at, saved in state.items()}
-        run = placed(run, journal := Journal.of([*entries, "closed"]))
+        run = as_told_by(run, journal := Journal.of([*entries, "closed"]))
         run = run._replace(untracked=untracked_of(run, journal, objects))
     assert (risk_of(run).state, risk_of(run).blocks_retry) == (word, blocks)

@@ -192,7 +192,7 @@ def _has_servers_run(settings: Settings, address: str | None) -> bool:
             runs = [record.run for record in store.warnings().values()]
             for name in store.names():
                 with suppress(FileNotFoundError, ValueError):
-                    runs.append(compare.placed(store.load(name).run, entries.load(store, name)))
+                    runs.append(compare.as_told_by(store.load(name).run, entries.load(store, name)))
             return any(run.state_address == address and run.executes != "here" for run in runs)
     return False
 

@@ -69,7 +69,7 @@ class Run(NamedTuple):
     interrupts: int = 0  # those that we know of
     interrupted: float | None = None
     forced: float | None = None
-    lost_providers: bool = False  # they were signalled while it worked
+    lost_providers: bool = False  # they were signalled while it worked, or its journal says so
 
     ended: float | None = None  # only if somebody saw it end
     status: int | None = None  # as from wait(); None if it was not to be had

@@ -11,7 +11,7 @@ from tfinit.core.run import Observed, Run
 from tfinit.core.untracked import SHORT_LIST, Untracked
 from tfinit.journal import reading
 from tfinit.journal.advice import Advice
-from tfinit.journal.compare import placed, untracked_of
+from tfinit.journal.compare import as_told_by, untracked_of
 from tfinit.journal.entries import Journal
 from tfinit.journal.reading import Source, StateReading
 from tfinit.journal.statefile import Snapshot
@@ -37,8 +37,8 @@ class Audit:
     ) -> None:
         self.was_disturbed = journal is not None and "disturbed" in journal.marks
         self.patience = limits.OUTAGE  # with a backend that is silent
-        run = placed(observed.run, journal)
-        observed.note(seen_on=run.seen_on, interrupts=run.interrupts)
+        run = as_told_by(observed.run, journal)
+        observed.note(**run._asdict())
         journal, earlier = journal if run.executes == "here" else None, run.untracked
         # A Lease keeps only a part of a long journal, which must not replace the whole account.
         is_partial = earlier and earlier.complete and journal and not journal.is_whole

@@ -40,8 +40,11 @@ def ending_of(run: Run, journal: Journal) -> Ending:
     return Ending(cut_short, (has_uploaded or was_pushed) and not is_abrupt)
 
 
-def placed(run: Run, journal: Journal | None) -> Run:
-    """The run, with what its journal shows of where it executes."""
+def as_told_by(run: Run, journal: Journal | None) -> Run:
+    """The run, with what only its journal shows: where it executes, and that a provider died."""
+    # A whole journal names each call that was cut off, so only one with a gap needs this.
+    if journal and "disturbed" in journal.marks and not (journal.is_whole or run.interrupts):
+        run = run._replace(lost_providers=True)
     if not journal or run.executes == "here":
         return run
     if "server" in journal.marks:
@@ -52,7 +55,7 @@ def placed(run: Run, journal: Journal | None) -> Run:
 
 def at_a_glance(run: Run, journal: Journal | None) -> Run:
     """The run, with what can be said without reading the state."""
-    run = placed(run, journal)
+    run = as_told_by(run, journal)
     if run.untracked or not journal or run.executes != "here":
         return run
     return run._replace(untracked=untracked_of(run, journal, None).bounded())
