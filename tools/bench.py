@@ -373,7 +373,7 @@ def scale(minio):
     samples = {5: [], 50: [], 200: []}
     for count in [5, 50] * 3 + [200]:
         with sites(lambda: backends.S3(minio), count) as made:
-            running = crowd(made, ["--grace=60s"])
+            running = crowd(made, ["--grace=60s"], made[0].with_defaults().name)
             main, peaks = running.main, []
             running.signal()
             while running.popen.poll() is None:

@@ -1,4 +1,5 @@
 # The ENTRYPOINT stays as it is; tfinit only has to be in the image.
+# The engine saves and unlocks, but with no tfinit around the next apply, nothing refuses an unsafe retry.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -25,7 +25,7 @@ def warnings(pod):
     return {event["reason"] for event in pod.events() if event["type"] == "Warning"}
 
 
-def after_a_stop(scene, pod, message, expected=(), cut_short=False):
+def after_a_stop(scene, pod, message, expected=(), cut_short=False, retried="job.yaml"):
     """``cut_short``: the kubelet's SIGKILL may come before an emulated probe has even started."""
     site = scene.site
     assert (site.backend.lock(), site.saved()) == (None, {"time_static", "terraform_remote_state"})
@@ -34,7 +34,14 @@ def after_a_stop(scene, pod, message, expected=(), cut_short=False):
     assert pod.log().count("Interrupt received") == 1 and "Two interrupts" not in pod.log()
     assert "Killing" in {event["reason"] for event in pod.events()}
     assert warnings(pod) == set(expected), warnings(pod)
-    return "free", "saved", "", pod, message
+    return "free", "saved", retry(scene, retried) if retried else "not tried", pod, message
+
+
+def retry(scene, name):
+    log = scene.start(example(name), "retry").wait_for(DECIDED).log()
+    assert "apply refused" in log and "Plan: " not in log, log
+    assert re.search("tfinit: .*in flight.*time_sleep.slow", log), log
+    return "refused"
 
 
 def after_a_kill(scene, pod, message, successor_log):
@@ -122,7 +129,7 @@ def prestop(scene):
     """Deletion, with only preStop | `prestop-only.yaml`"""
     pod = scene.start(example("prestop-only.yaml")).half_done()
     pod.delete()
-    return after_a_stop(scene, pod, pod.ended().get("message", ""))
+    return after_a_stop(scene, pod, pod.ended().get("message", ""), retried=None)
 
 
 @case

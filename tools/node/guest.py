@@ -92,6 +92,12 @@ class Guest(servers.Server):
         self.sh("until ctr version; do sleep 1; done; ctr -n k8s.io images import - < /dev/vdb")
         self.daemon("kubelet", "--config /etc/kubelet.json --kubeconfig /etc/kubeconfig")
 
+    def __exit__(self, kind=None, *_):
+        if kind and issubclass(kind, ConnectionError):
+            console = self.log.read_text(errors="replace")[-4000:]
+            print(f"qemu's exit code is {self.processes[0].poll()}. Its console:\n{console}")
+        super().__exit__()
+
     def daemon(self, program, arguments):
         self.sh(f"setsid {program} {arguments} </dev/null >>/var/log/{program} 2>&1 &")
 
