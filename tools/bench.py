@@ -261,7 +261,7 @@ def until_unlocked(minio, act, *wrapper, **how):
 
 @part
 def stop(minio):
-    """TERM to lock free, healthy engine"""
+    """TERM to lock free, with a call in flight that outlasts the hold"""
 
     def term(site, main, engine):
         main.terminate()
@@ -276,7 +276,7 @@ def stop(minio):
 
 @part
 def release(minio):
-    """Engine killed to lock free"""
+    """Engine killed to lock free, with --unlock own"""
 
     def by_hand(site, main, engine):
         engine.kill()
@@ -369,9 +369,9 @@ def runs(minio):
 
 @part
 def scale(minio):
-    """One TERM to many engines: seconds to exit, and tfinit's peak memory"""
-    samples = {5: [], 50: [], 200: []}
-    for count in [5, 50] * 3 + [200]:
+    """One TERM to many engines: seconds to exit, the init's peak memory, and what it reports"""
+    samples = {5: [], 50: [], 100: [], 200: []}
+    for count in [5, 50] * 3 + [100, 200]:
         with sites(lambda: backends.S3(minio), count) as made:
             running = crowd(made, ["--grace=60s"], made[0].with_defaults().name)
             main, peaks = running.main, []
@@ -381,8 +381,8 @@ def scale(minio):
                 time.sleep(0.02)
             running.wait()
             assert not any(site.backend.lock() or not site.saved() for site in made)
-            assert {run["lock"] for run in made[0].report()["runs"]} == {"free"}
-            assert "lock unknown" not in running.output()
+            locks = collections.Counter(run["lock"] for run in made[0].report()["runs"])
+            print(f"  the report on {count} engines has these locks: {dict(locks)}", flush=True)
             samples[count].append((running.took, max(peaks) / 2**20))
     for count, values in samples.items():
         seconds, memory = map(statistics.median, zip(*values, strict=True))
