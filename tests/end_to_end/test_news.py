@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab import recovering, standins
+from lab.running import freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT, patched
 
 WEBHOOK = Path(__file__).parents[2] / "examples/webhook.sh"
@@ -37,6 +38,21 @@ def test_a_crash_under_a_server_is_posted_at_once_and_once(site, minio, system_t
     ((run,),) = [post["runs"] for post in posts]
     assert (run["lock"], run["lock_id"], posts[0]["reason"]) == ("released", lock, "crashed")
     assert run["state_address"] == f"s3://state/{site.config['key']}"
+
+
+def test_a_release_is_posted_though_the_run_that_made_it_was_too_brief_to_be_seen(site):
+    site.put_on_path()
+    site.state_dir = site.root / ".local/state/tfinit"
+    options = ["--on-run=echo posted $TFINIT_LOCK"]
+    script = "echo ready; read go; terraform plan; echo planned"
+    running = site.supervise("sh", "-c", script, options=options, stdin=subprocess.PIPE)
+    freeze(running.wait_for("ready").main)
+    recovering.evict(site)
+    running.popen.stdin.close()
+    running.wait_for("planned").main.resume()
+    assert (running.wait(), site.backend.lock()) == (0, None)
+    assert running.output().count("posted released") == 1
+    assert [run["lock"] for run in site.report()["runs"]] == ["released"]
 
 
 def test_a_command_that_hangs_delays_no_release_and_is_waited_for_only_so_long(site):

@@ -5,14 +5,14 @@ there is something to look into, and interrupted if it has to be refused.
 """
 
 import os
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from tfinit.backends.access import Located
 from tfinit.core import limits, risk
 from tfinit.core.run import Run
 from tfinit.core.stop import Action, Do, Stop
-from tfinit.core.verdict import GONE_EARLIER, ProblemFound, Verdict
+from tfinit.core.verdict import GONE_EARLIER, ProblemFound, Verdict, VerdictReached
 from tfinit.engines.directory import locate_here
 from tfinit.engines.tracker import Tracker
 from tfinit.init.command import Command
@@ -57,6 +57,17 @@ class Admission:
         def note(line: str, *blocks: Any) -> None:
             tasks.post(ProblemFound(line, tuple(map(verdict_from_json, blocks))))
 
+        return self._listen(fd, note)
+
+    def hear_last(self, fd: int) -> Coroutine[Any, Any, None]:
+        """So does one that has recovered a run, and ends before we have seen its engine."""
+
+        def note(key: str, verdict: Any, speak: bool) -> None:
+            tasks.post(VerdictReached(key, verdict_from_json(verdict), speak))
+
+        return self._listen(fd, note)
+
+    def _listen(self, fd: int, note: Callable[..., None]) -> Coroutine[Any, Any, None]:
         self._callers = [*(one for one in self._callers if one.open), Channel(fd)]
         return self._callers[-1].listen(note)
 

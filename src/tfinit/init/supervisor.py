@@ -93,6 +93,7 @@ class Supervisor:
             sockets.listen(sockets.STOPPING, self._serve_caller)
             sockets.listen(sockets.NESTING, self._serve_tfinit_above)
             sockets.listen(sockets.REFUSING, lambda fd: self._load_admission(command).hear_of(fd))
+            sockets.listen(sockets.PARTING, lambda fd: self._load_admission(command).hear_last(fd))
         if keeper:
             keeper.listen(self._stop)
         if command.taps:
@@ -304,6 +305,9 @@ class Supervisor:
                 await self._admission.wind_up()
         if self._results:
             await self._results.finish()
+        if self._runs:
+            with log.contained("tell the tfinits above"):
+                self._runs.above.part()
         with tasks.within(self._stop.times.exit - time.monotonic()):
             self.tracker.close()
             runs = self._runs

@@ -26,6 +26,7 @@ class TfinitsAbove:
         self._tracker, self._stop = tracker, stop
         self._settled: dict[str, Verdict] = {}
         self._untold: list[str] = []  # runs that we recovered before anybody had called
+        self._was_called = False
         tracker.steps.on_hold = self._tell_held
 
     def tell(self, run: Run, policy: Policy, store: Store | None) -> list[int]:
@@ -61,9 +62,18 @@ class TfinitsAbove:
         if not self.pids:
             self._untold = [*self._untold[-REMEMBERED:], key]
 
+    def part(self) -> None:
+        """They call only if they see our engine, which can live between two of their looks."""
+        untold = [] if self._was_called else list(filter(self._settled.__contains__, self._untold))
+        for outer in tree.tfinits_above() if untold else ():
+            for key in untold:
+                verdict = self._settled[key]
+                speak = verdict.is_news and not tree.shares_our_log(outer.pid)
+                sockets.tell(outer.pid, sockets.PARTING, key, verdict_to_json(verdict), speak)
+
     async def serve(self, fd: int) -> bool:
         """Until it hangs up. True if it has died; one that has only had a fault hangs up too."""
-        outer = Channel(fd)
+        outer, self._was_called = Channel(fd), True
         self.pids[outer] = sockets.peer(outer.end)[0]
         info = host.look(self.pids[outer])
         for key in filter(self._settled.__contains__, self._untold):

@@ -21,7 +21,7 @@ from tfinit.core.stop import Do, Phase, Stop
 from tfinit.core.verdict import LockStatus, Verdict, VerdictReached
 from tfinit.engines.engine import Engine, Inherited
 from tfinit.records.format import run_from_json, verdict_from_json
-from tfinit.system import attempt, host, sockets, tasks, tree
+from tfinit.system import host, sockets, tasks, tree
 from tfinit.system.channel import Channel
 
 
@@ -45,8 +45,7 @@ class Inner:
         self.deadline = inf  # as we last told it
         # Another user must not choose where we write.
         self.same_user = channel is not None and sockets.peer(channel.end)[1] == os.getuid()
-        theirs, ours = (attempt(os.readlink, f"/proc/{pid}/fd/2") for pid in (process.pid, "self"))
-        self.shares_our_log = theirs is not None and theirs == ours
+        self.shares_our_log = tree.shares_our_log(process.pid)
 
     def check_alive(self) -> bool:
         """If it is gone, its last messages are taken in."""

@@ -12,6 +12,7 @@ from tfinit.system import host, tasks
 # A tfinit listens for `prestop`, for the tfinits above it, and for news of refusals from below.
 # The number is that of the messages' form, so that two releases do not misread each other.
 STOPPING, NESTING, REFUSING, KEEPER = "stop", "nest2", "refuse2", "keep2"
+PARTING = "part2"  # for the verdicts of a tfinit below that ends before it was called
 BARRING = "bar"  # it listens there only once its stop bars applies
 Serve = Callable[[int], Coroutine[Any, Any, None]]
 
