@@ -118,12 +118,12 @@ def is_tfinit(info: ProcessInfo) -> bool:
     return "tfinit" in (info.name, *words[:1])
 
 
-@cache
 def shares_our_log(pid: int) -> bool:
     theirs, ours = (attempt(os.readlink, f"/proc/{one}/fd/2") for one in (pid, "self"))
     return theirs is not None and theirs == ours
 
 
+@cache
 def tfinits_above() -> list[Process]:
     """The nearest comes first."""
     return [info.process for info in ancestors(os.getppid()) if is_tfinit(info)]
