@@ -383,6 +383,9 @@ def scale(minio):
             assert not any(site.backend.lock() or not site.saved() for site in made)
             locks = collections.Counter(run["lock"] for run in made[0].report()["runs"])
             print(f"  the report on {count} engines has these locks: {dict(locks)}", flush=True)
+            if count < 200:  # so many are a known limit on two cores
+                assert set(locks) == {"free"}
+                assert "lock unknown" not in running.output()
             samples[count].append((running.took, max(peaks) / 2**20))
     for count, values in samples.items():
         seconds, memory = map(statistics.median, zip(*values, strict=True))
