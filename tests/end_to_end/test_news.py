@@ -55,6 +55,30 @@ def test_a_release_is_posted_though_the_run_that_made_it_was_too_brief_to_be_see
     assert [run["lock"] for run in site.report()["runs"]] == ["released"]
 
 
+def test_a_crash_is_posted_though_the_run_was_too_brief_to_be_seen(site):
+    site.put_on_path()
+    options = ["--on-run=echo posted $TFINIT_LOCK", "--hook=echo ended as $TFINIT_REASON"]
+    script = f"echo ready; read go; terraform {' '.join(APPLY)}; echo applied"
+    running = site.supervise("sh", "-c", script, options=options, stdin=subprocess.PIPE)
+    freeze(running.wait_for("ready").main)
+    running.popen.stdin.close()
+    running.identified().engine.kill()
+    running.wait_for("applied").main.resume()
+    assert (running.wait(), site.backend.lock()) == (0, None)
+    assert running.output().count("posted released") == 1
+    assert "ended as crashed" in running.output()
+    assert [run["lock"] for run in site.report()["runs"]] == ["released"]
+
+
+def test_a_run_that_a_hook_makes_is_none_of_the_commands(site):
+    site.put_on_path()
+    hook = f"{TFINIT} -v -- terraform {' '.join(APPLY)}; echo applied"
+    running = site.supervise("true", options=["--hook-timeout=1m", f"--hook={hook}"])
+    running.identified().engine.kill()
+    assert (running.wait_for("applied").wait(), site.backend.lock()) == (0, None)
+    assert site.report()["runs"] == []
+
+
 def test_a_command_that_hangs_delays_no_release_and_is_waited_for_only_so_long(site):
     running = site.supervise(options=["--on-run=echo told; sleep 600", "--hook-timeout=2s"])
     running.identified().engine.kill()

@@ -5,7 +5,7 @@ there is something to look into, and interrupted if it has to be refused.
 """
 
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from tfinit.backends.access import Located
@@ -52,22 +52,14 @@ class Admission:
             await tasks.until(seconds=0)  # so that the loop takes in what they said
 
     def hear_of(self, fd: int) -> Coroutine[Any, Any, None]:
-        """An apply that was refused below us had no engine, so its tfinit has to call us."""
+        """A tfinit below calls us if it has refused an apply, or we have missed its engine."""
 
-        def note(line: str, *blocks: Any) -> None:
-            tasks.post(ProblemFound(line, tuple(map(verdict_from_json, blocks))))
+        def note(kind: str, *details: Any) -> None:
+            if kind == "refused":
+                tasks.post(ProblemFound(details[0], tuple(map(verdict_from_json, details[1:]))))
+            elif kind == "verdict":
+                tasks.post(VerdictReached(details[0], verdict_from_json(details[1]), details[2]))
 
-        return self._listen(fd, note)
-
-    def hear_last(self, fd: int) -> Coroutine[Any, Any, None]:
-        """So does one that has recovered a run, and ends before we have seen its engine."""
-
-        def note(key: str, verdict: Any, speak: bool) -> None:
-            tasks.post(VerdictReached(key, verdict_from_json(verdict), speak))
-
-        return self._listen(fd, note)
-
-    def _listen(self, fd: int, note: Callable[..., None]) -> Coroutine[Any, Any, None]:
         self._callers = [*(one for one in self._callers if one.open), Channel(fd)]
         return self._callers[-1].listen(note)
 
@@ -209,7 +201,7 @@ class Admission:
         tasks.post(ProblemFound(line, tuple(blocks)))
         self._spoken_of.clear()
         for above in tree.tfinits_above():
-            sockets.tell(above.pid, sockets.REFUSING, line, *map(verdict_to_json, blocks))
+            sockets.tell(above.pid, sockets.UNASKED, "refused", line, *map(verdict_to_json, blocks))
 
 
 async def _go_ahead(why: str, stop: Stop) -> bool:

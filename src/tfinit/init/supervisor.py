@@ -92,8 +92,7 @@ class Supervisor:
         with log.contained("listen for other tfinits"):
             sockets.listen(sockets.STOPPING, self._serve_caller)
             sockets.listen(sockets.NESTING, self._serve_tfinit_above)
-            sockets.listen(sockets.REFUSING, lambda fd: self._load_admission(command).hear_of(fd))
-            sockets.listen(sockets.PARTING, lambda fd: self._load_admission(command).hear_last(fd))
+            sockets.listen(sockets.UNASKED, lambda fd: self._load_admission(command).hear_of(fd))
         if keeper:
             keeper.listen(self._stop)
         if command.taps:
@@ -307,7 +306,7 @@ class Supervisor:
             await self._results.finish()
         if self._runs:
             with log.contained("tell the tfinits above"):
-                self._runs.above.part()
+                self._runs.above.part(self._environ)
         with tasks.within(self._stop.times.exit - time.monotonic()):
             self.tracker.close()
             runs = self._runs

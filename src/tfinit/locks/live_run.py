@@ -78,7 +78,7 @@ class OwnRuns:
             case EngineEnded(engine):
                 self.unsettled[engine.run.key].end(event)
             case VerdictReached(key, verdict) if verdict and key == verdict.run.id:
-                self.above.tell_recovered(key, verdict)
+                self.above.tell_verdict(key, verdict)
 
     async def open_store(self) -> Store | None:
         async def open_it() -> None:

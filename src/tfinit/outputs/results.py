@@ -35,6 +35,8 @@ class Results:
     def take(self, event: object) -> None:
         match event:
             case VerdictReached(key, verdict, speak, ended_at):
+                if verdict and key == verdict.run.key and key not in self.verdicts:
+                    ended_at = ended_at or time.monotonic()  # it may have been too brief to watch
                 if verdict and ended_at is not None:
                     crashed_at = ended_at if verdict.crashed else -inf
                     self._stop.on_verdict(bool(verdict.run.forced), crashed_at)

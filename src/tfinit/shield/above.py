@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from tfinit.core import limits
@@ -25,8 +26,7 @@ class TfinitsAbove:
         self.pids: dict[Channel, int] = {}
         self._tracker, self._stop = tracker, stop
         self._settled: dict[str, Verdict] = {}
-        self._untold: list[str] = []  # runs that we recovered before anybody had called
-        self._was_called = False
+        self._have_called: set[int] = set()
         tracker.steps.on_hold = self._tell_held
 
     def tell(self, run: Run, policy: Policy, store: Store | None) -> list[int]:
@@ -57,27 +57,28 @@ class TfinitsAbove:
         for outer in self.pids:
             outer.send("verdict", key, verdict_to_json(verdict))
 
-    def tell_recovered(self, key: str, verdict: Verdict) -> None:
-        self.tell_verdict(key, verdict)
-        if not self.pids:
-            self._untold = [*self._untold[-REMEMBERED:], key]
+    def _worth_telling(self) -> dict[str, Verdict]:
+        """What one that has not called so far has missed. A recovered run goes by its ID."""
+        return {key: it for key, it in self._settled.items() if it.is_news or key == it.run.id}
 
-    def part(self) -> None:
+    def part(self, environ: Mapping[str, str]) -> None:
         """They call only if they see our engine, which can live between two of their looks."""
-        untold = [] if self._was_called else list(filter(self._settled.__contains__, self._untold))
-        for outer in tree.tfinits_above() if untold else ():
-            for key in untold:
-                verdict = self._settled[key]
-                speak = verdict.is_news and not tree.shares_our_log(outer.pid)
-                sockets.tell(outer.pid, sockets.PARTING, key, verdict_to_json(verdict), speak)
+        is_hook = "TFINIT_VERDICT" in environ  # they pass over a hook's runs on purpose
+        missed = {} if is_hook else self._worth_telling()
+        above = tree.tfinits_above() if missed else ()
+        for pid in {outer.pid for outer in above} - self._have_called:
+            for key, verdict in missed.items():
+                speak = verdict.is_news and not tree.shares_our_log(pid)
+                sockets.tell(pid, sockets.UNASKED, "verdict", key, verdict_to_json(verdict), speak)
 
     async def serve(self, fd: int) -> bool:
         """Until it hangs up. True if it has died; one that has only had a fault hangs up too."""
-        outer, self._was_called = Channel(fd), True
+        outer = Channel(fd)
         self.pids[outer] = sockets.peer(outer.end)[0]
+        self._have_called.add(self.pids[outer])
         info = host.look(self.pids[outer])
-        for key in filter(self._settled.__contains__, self._untold):
-            outer.send("verdict", key, verdict_to_json(self._settled[key]))
+        for key, verdict in self._worth_telling().items():
+            outer.send("verdict", key, verdict_to_json(verdict))
         await outer.listen(lambda *message: self._on_message(outer, *message))
         del self.pids[outer]
         await tasks.pause(limits.ANSWER)

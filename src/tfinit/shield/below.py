@@ -104,7 +104,8 @@ class TfinitsBelow:
             engine.owned, self._owners[engine] = False, found
 
     def forget(self, engine: Engine) -> None:
-        self._owners.pop(engine, None)
+        for inner in self._owners.pop(engine, ()):
+            inner.verdicts.pop(engine.run.key, None)  # or ``tend`` would take it for news
 
     def _owner(self, engine: Engine) -> Inner | None:
         return None if engine.owned else self._owners[engine][0]

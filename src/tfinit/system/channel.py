@@ -80,10 +80,12 @@ class Channel:
     async def listen(self, handle: Callable[..., object]) -> None:
         """Until the other side is gone."""
         try:
-            while self.open:
-                await tasks.until(lambda: not self.open, fd=self.fd)
+            while True:
                 for message in self.receive():
                     handle(*message)
+                if not self.open:
+                    break
+                await tasks.until(lambda: not self.open, fd=self.fd)
         finally:
             self.open = False
             self.end.close()

@@ -9,10 +9,9 @@ from contextlib import suppress
 from tfinit.core.hints import Any
 from tfinit.system import host, tasks
 
-# A tfinit listens for `prestop`, for the tfinits above it, and for news of refusals from below.
-# The number is that of the messages' form, so that two releases do not misread each other.
-STOPPING, NESTING, REFUSING, KEEPER = "stop", "nest2", "refuse2", "keep2"
-PARTING = "part2"  # for the verdicts of a tfinit below that ends before it was called
+# A tfinit listens for `prestop`, for the tfinits above it, and for news from one below that it has
+# not called. The number is that of the messages' form, so that two releases do not misread them.
+STOPPING, NESTING, UNASKED, KEEPER = "stop", "nest2", "news3", "keep2"
 BARRING = "bar"  # it listens there only once its stop bars applies
 Serve = Callable[[int], Coroutine[Any, Any, None]]
 
@@ -27,11 +26,14 @@ def listen_at(address: str, serve: Serve) -> None:
         while True:
             await tasks.until(fd=listener.fileno())
             with suppress(BlockingIOError, ConnectionError):
-                caller = _socket.socket(fileno=listener._accept()[0])  # type: ignore[attr-defined]
-                pid, uid = peer(caller)
-                if pid and uid in (0, os.getuid()):  # they could as well have sent us a signal
-                    tasks.start(serve(caller.detach()), "service")
-                caller.close()
+                while True:  # all that was said before the command ended is heard in the same turn
+                    admit(_socket.socket(fileno=listener._accept()[0]))  # type: ignore[attr-defined]
+
+    def admit(caller: _socket.socket) -> None:
+        pid, uid = peer(caller)
+        if pid and uid in (0, os.getuid()):  # they could as well have sent us a signal
+            tasks.start(serve(caller.detach()), "service")
+        caller.close()
 
     listener = _socket.socket(_socket.AF_UNIX)
     listener.setblocking(False)
