@@ -74,6 +74,11 @@ class Caller:
         job = job._replace(timeout=timeout, admit=admit, dies_with_us=not takes_lock)
         result = await jobs.run(self._adjust(job))
         self.slowest = max(self.slowest, time.monotonic() - began)
+        if result.code is None and self._has_started and not takes_lock:
+            # If CPU is short or the backend slow, another try of the same length would fail too.
+            # It may be only this connection that hangs, so time is left for one more try.
+            longer = min(2 * timeout, 4 * limits.REQUEST, tasks.time_left() - limits.REQUEST)
+            self.to_answer = max(limits.REQUEST, longer)
         return result
 
     async def _engine(
