@@ -130,13 +130,58 @@ def test_a_create_in_a_gap_is_not_made_again_if_only_the_output_tells_of_its_end
     assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
 
 
-def test_an_apply_that_only_fails_in_a_gap_blocks_nothing(cloud):
+HIDING_ERRORS = {
+    "only the errors": 'exec "$ENGINE" "$@" 2>>errors.log',
+    "and copying": '"$ENGINE" "$@" 2>>errors.log | cat',
+    "all the output": 'exec "$ENGINE" "$@" >all.log 2>&1',
+}
+
+
+@pytest.mark.parametrize("wrapper", HIDING_ERRORS)
+def test_a_create_is_not_made_again_if_a_wrapper_hides_that_its_provider_died(cloud, wrapper):
     site = cloud.site
+    site.put_on_path(wrappers.script(site, HIDING_ERRORS[wrapper]))
+    running = site.supervise("tofu", *APPLY)
+    until(lambda: len(cloud.made) == 2, running.output)
+    running.providers()[-1].kill()
+    running.wait()
+    assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
+
+
+@pytest.mark.parametrize("wrapper", HIDING_ERRORS)
+def test_an_apply_that_succeeds_out_of_sight_blocks_nothing(cloud, wrapper):
+    site = cloud.site
+    cloud.declare(1, 0)
+    site.put_on_path(wrappers.script(site, HIDING_ERRORS[wrapper]))
+    assert site.supervise("tofu", *APPLY).wait() == 0
+    assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
+
+
+def test_an_apply_that_is_declined_in_a_gap_blocks_nothing(cloud):
+    site = cloud.site
+    site.supervise(*wrappers.shell("echo no | tofu apply -concise")).wait()
+    assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]
+
+
+def test_a_provisioners_error_in_a_gap_is_not_taken_for_a_dead_provider(cloud):
+    site, command = cloud.site, "echo Error: Request cancelled by the server; test -e again"
+    cloud.declare(1, 0)
+    site.resources[objects.KIND]["slow"]["provisioner"] = {"local-exec": {"command": command}}
+    site.write()
+    assert site.supervise("tofu", *APPLY, "-concise").wait() == 1
+    assert not site.verdict()["blocks_retry"]
+
+
+@pytest.mark.parametrize("form", ["-no-color", "-json", "-input=false"])
+@pytest.mark.parametrize("copier", ["", '2>&1 | cat; exit "${PIPESTATUS[0]}"'])
+def test_an_apply_that_only_fails_in_a_gap_blocks_nothing(cloud, copier, form):
+    site = cloud.site
+    site.put_on_path(wrappers.script(site, f'"$ENGINE" "$@" {copier}'))
     site.resources[objects.KIND]["slow"]["lifecycle"] = {
         "precondition": {"condition": f'${{{objects.DONE}.id == ""}}', "error_message": "no"}
     }
     site.write()
-    assert site.supervise("tofu", *APPLY, "-concise").wait() == 1
+    assert site.supervise("tofu", "apply", "-auto-approve", "-concise", form).wait() == 1
     assert list(cloud.made.values()) == ["done"]
     cloud.declare(1, 0)
     assert cloud.retry(TFINIT, namespace=True) == [objects.CONVERGED]

@@ -26,7 +26,7 @@ HIDDEN = ""  # in place of an old ID that is not kept
 # gap        a line may have been missed
 # closed     the output was read to its end
 # finished   the engine said that it was done
-# disturbed  it spoke of an interrupt, or of a provider that died
+# disturbed  it spoke of an interrupt, or of a provider that died; or it failed and we saw no error
 # cancelled  it spoke of a second interrupt, after which it may save nothing
 # elsewhere  it was given a file for its state
 # refreshed  it printed the objects that were there before, so any other is new

@@ -32,7 +32,13 @@ _TROUBLE = (b"Interrupt received", b"Plugin did not respond", b"Request cancelle
 _OWN_WORDS = re.compile(
     rb'(?m)(?:^|"@message":"(?:\\n)?)(?:\x1b\[[0-9;]*m)*'
     rb"(?:(?P<cancelled>Two interrupts received)|Interrupt received)"
-    rb"|Error: (?:\x1b\[[0-9;]*m)*(?:Plugin did not respond|Request cancelled)"
+    rb"|Error: (?:\x1b\[[0-9;]*m)*(?:Plugin did not respond|Request cancelled)(?! \w)"
+)
+# How an engine says why it fails. A wrapper may have put something before the box of an error.
+_EXCUSES = (b"Error: ", b" cancelled.")
+_OWN_EXCUSE = re.compile(
+    rb'(?m)(?:^|"@message":"|\xe2\x94\x82\x1b\[0m )(?:\x1b\[[0-9;]*m)*'
+    rb"(?:Error: |(?:Apply|Destroy) cancelled\.)"
 )
 
 _COLOUR = re.compile(r"^(?:\x1b\[[0-9;]*m)+|(?:\x1b\[0m){1,4}$")
@@ -65,6 +71,7 @@ class Progress:
         self._in_long_line = False
         self._over = False  # what follows is errors and outputs, which can hold any text
         self._is_stopping = self._was_interrupted = False
+        self.has_said_why = False  # it has printed an error, or that its plan was declined
         self._ids_count = True
         self._steps = {(step.address, step.action): step for step in earlier}
         self._old_ids: dict[str, str] = {}
@@ -106,6 +113,8 @@ class Progress:
 
     def _read(self, text: bytes) -> Iterator[Step | Mark]:
         self._is_stopping |= _STOPPING in text
+        if not self.has_said_why and any(words in text for words in _EXCUSES):
+            self.has_said_why = bool(_OWN_EXCUSE.search(text))
         if any(words in text for words in _TROUBLE):
             for words in _OWN_WORDS.finditer(text):
                 self._was_interrupted |= words[0].endswith(b"Interrupt received")

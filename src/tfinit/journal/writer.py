@@ -91,10 +91,17 @@ class JournalWriter:
         with suppress(OSError), tasks.within(min(limits.DISK_WRITE, tasks.time_left() / 2)):
             await self._save_to_lease()
 
-    async def close(self) -> Journal:
+    async def close(self, run: Run) -> Journal:
         """Call it once the engine has ended."""
+        # A wrapper that copies the output may still have the engine's errors in hand.
+        has_failed = not (run.succeeded or run.died or run.interrupts)
+        with tasks.within(limits.ANSWER):
+            while has_failed and not all(tap.is_at_end for tap in self._taps):
+                if not await tasks.pause(limits.POLL):
+                    break
         for tap in self._taps:
             tap.catch_up()
+        self._add(["disturbed"] if has_failed and self._hides_why(run) else [])
         is_unbegun = self._streams[0].was_stopped_early() and not self._has_skipped
         self._add(["unbegun", "closed"] if is_unbegun and "gap" in self._entries else ["closed"])
         if self._saving:
@@ -104,6 +111,14 @@ class JournalWriter:
             await tasks.until(lambda: not file.size, limits.ANSWER)
         with self._turn:
             return Journal.of(self._entries)
+
+    def _hides_why(self, run: Run) -> bool:
+        """Its errors went elsewhere, so one of them may have told of a provider that died."""
+        with self._turn:
+            journal = Journal.of(self._entries)
+        if journal.marks & {"finished", "server"} or not (run.status or journal.steps):
+            return False
+        return not any(stream.has_said_why for stream in self._streams)
 
     def _note_options(self, asked: Invocation) -> None:
         self._add(["gap"] if asked.concise else [])

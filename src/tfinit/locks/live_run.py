@@ -288,7 +288,7 @@ class WatchedRun(Case):
 
     async def _read_journal(self) -> entries.Journal | None:
         if self._journal:
-            return await self._journal.close()
+            return await self._journal.close(self.run)
         if not (self.writer and self.engine.inherited):
             return None
         journal, run = None, self.run
