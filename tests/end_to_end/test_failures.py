@@ -98,7 +98,7 @@ def test_a_backend_that_fails_for_a_moment_is_retried(proxied, proxy, method):
 
 @pytest.mark.only_from("pairs")
 def test_a_lock_is_read_though_that_takes_longer_than_a_first_try_may(proxied, proxy):
-    running = proxied.supervise(options=["--grace=50s"]).identified()
+    running = proxied.supervise(options=["--grace=30s"]).identified()
     engine = running.engine
     proxy.fault = lambda it: ".tflock" in it.target and not is_alive(engine) and time.sleep(11)
     running.signal().wait(60)

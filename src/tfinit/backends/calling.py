@@ -76,8 +76,8 @@ class Caller:
         self.slowest = max(self.slowest, time.monotonic() - began)
         if result.code is None and self._has_started and not takes_lock:
             # If CPU is short or the backend slow, another try of the same length would fail too.
-            # It may be only this connection that hangs, so time is left for one more try.
-            longer = min(2 * timeout, 4 * limits.REQUEST, tasks.time_left() - limits.REQUEST)
+            # It may be only this connection that hangs, so time is left for one quick try.
+            longer = min(2 * timeout, 4 * limits.REQUEST, tasks.time_left() - limits.RELEASE)
             self.to_answer = max(limits.REQUEST, longer)
         return result
 
