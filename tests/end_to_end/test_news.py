@@ -1,8 +1,10 @@
 """News of each run as it happens, and who holds a lock."""
 
 import json
+import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from lab import recovering, standins
 from lab.running import freeze
 from lab.sites import APPLY, MID_APPLY, TFINIT, patched
+from lab.waiting import until
 
 WEBHOOK = Path(__file__).parents[2] / "examples/webhook.sh"
 SERVER = f"terraform {' '.join(APPLY)}; terraform plan; echo serving; sleep 600"
@@ -68,6 +71,30 @@ def test_a_crash_is_posted_though_the_run_was_too_brief_to_be_seen(site):
     assert running.output().count("posted released") == 1
     assert "ended as crashed" in running.output()
     assert [run["lock"] for run in site.report()["runs"]] == ["released"]
+
+
+def test_a_crash_that_is_heard_of_late_is_no_part_of_a_stop_that_came_after_it(site):
+    site.put_on_path()
+    script = f"echo ready; read go; terraform {' '.join(APPLY)}; echo applied"
+    script = f"{script}; trap 'exit 0' TERM; echo serving; sleep 600 & wait"
+    running = site.supervise("sh", "-c", script, stdin=subprocess.PIPE)
+    freeze(running.wait_for("ready").main)
+    running.popen.stdin.close()
+    running.identified().engine.kill()
+    killed = time.monotonic()
+    running.wait_for("serving")
+    until(lambda: time.monotonic() > killed + 2)  # a crash just before a stop counts as its cause
+    running.signal().main.resume()
+    assert (running.wait(), site.report()["reason"]) == (0, "stopped")
+
+
+def test_a_run_that_an_apply_behind_the_shield_is_refused_for_is_posted_once(site):
+    site.with_defaults().state_dir = site.root / ".local/state/tfinit"
+    recovering.evict(site)
+    script = f"terraform {' '.join(APPLY)}; :"
+    running = site.supervise("sh", "-c", script, options=["--on-run=echo posted $TFINIT_LOCK"])
+    assert running.wait() == 0
+    assert re.findall(r"posted (\w+)", running.output()) == ["kept"]
 
 
 def test_a_run_that_a_hook_makes_is_none_of_the_commands(site):

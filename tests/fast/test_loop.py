@@ -35,7 +35,7 @@ def test_a_claim_that_is_granted_too_late_is_given_back(tmp_path):
     async def claim_late():
         go_on, given_back = threading.Event(), threading.Event()
         store.claim = lambda _: go_on.wait() and given_back.set
-        case = RecordedRun(Errand(store, {}, Stop(Settings()), set()), name, record)
+        case = RecordedRun(Errand(store, {}, Stop(Settings()), {}), name, record)
         with tasks.within(0):
             claim = await case._claim()
         go_on.set()

@@ -208,7 +208,7 @@ def test_a_record_with_any_value_anywhere_is_refused_or_usable(data, value):
     verdict = pending(opened.run, Why.FAULT)
     assert json.dumps(report.as_json(verdict)) and messages.lock_line(verdict)
     signs = liveness.Signs(opened.place, 1.0, 0.0, "gone", "gone", None)
-    errand = Errand(Directory("."), {}, Stop(Settings()), set())
+    errand = Errand(Directory("."), {}, Stop(Settings()), {})
     assert status._plan(errand, opened, signs, liveness.judge(opened, signs))
 
 

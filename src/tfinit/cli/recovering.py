@@ -20,7 +20,7 @@ def settle(settings: Settings, accept: Sequence[str], dry_run: bool) -> int:
         for stray in sorted(accepted - known - {"all"}):
             problem = f"--accept: no run {stray!r} is recorded in {store.path}"
             raise BadInput(f"{problem}; write it like an ID that tfinit status shows, or all")
-    errand = Errand(store, host.own_environ(), Stop(settings), set(), own, on_demand=True)
+    errand = Errand(store, host.own_environ(), Stop(settings), {}, own, on_demand=True)
     errand = errand._replace(dry_run=dry_run, accept=accepted)
     return Supervisor(errand.environ, errand.stop).perform(recover(errand))
 
@@ -37,9 +37,7 @@ def repair(
 
     asked = request.read(_runs_in(runs), found, absent, words)
     store = status.store_for(settings, "recover", None)
-    errand = Errand(
-        store, host.own_environ(), Stop(settings), set(), on_demand=True, dry_run=dry_run
-    )
+    errand = Errand(store, host.own_environ(), Stop(settings), {}, on_demand=True, dry_run=dry_run)
     # A step that takes the lock is a run like any other, so it needs a tfinit to watch over it.
     supervisor = Supervisor(errand.environ, errand.stop, None if tree.tfinits_above() else _steps)
     return supervisor.perform(command.repair(errand, asked))

@@ -71,7 +71,7 @@ def show_runs(settings: Settings, as_json: bool) -> int:
 
 
 def rows(store: Store, settings: Settings, own: Located | None = None) -> list[dict[str, Any]]:
-    found, errand = [], Errand(store, host.own_environ(), Stop(settings), set(), own)
+    found, errand = [], Errand(store, host.own_environ(), Stop(settings), {}, own)
     for path in store.names():
         row: dict[str, Any] = dict.fromkeys((*_COLUMNS, *_DETAILS))
         row |= {"record": path, "advice": [], "blocks_retry": False}

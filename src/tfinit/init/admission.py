@@ -37,7 +37,7 @@ class Admission:
         self._environ, self._stop, self._tracker, self._command = environ, stop, tracker, command
         self._settings = stop.settings
         self._under_way: list[Recovery] = []
-        self._spoken_of: set[str] = set()
+        self._spoken_of: dict[str, Verdict] = {}
         self._callers: list[Channel] = []
         self._admitted: Run | None = None  # it has the state that the command was let onto
         self._has_rival = False  # another run on that state was alive at the time
@@ -199,6 +199,8 @@ class Admission:
         line = messages.refusal(store.path, blocks)
         log.error("apply_refused", line, state_address=run.state_address)
         tasks.post(ProblemFound(line, tuple(blocks)))
+        # Our recovery has read the lock, and the tfinits above are to hear one account of it.
+        blocks = [one._replace(lock=self._spoken_of.get(one.run.id, one).lock) for one in blocks]
         self._spoken_of.clear()
         for above in tree.tfinits_above():
             sockets.tell(above.pid, sockets.UNASKED, "refused", line, *map(verdict_to_json, blocks))

@@ -195,7 +195,7 @@ class RecordedRun(Case):
         if (life.assumed and lock.was_the_runs) or (life.condition == "unsure" and lock.remains):
             lock = lock._replace(life=life.why)
         verdict = Verdict(self.run, lock, time.time(), state_dir=self._store.path)
-        errand.spoken_of.add(run.id)
+        errand.spoken_of[run.id] = verdict
         errand.tell(verdict)
         if lock.remains:
             await self.save()

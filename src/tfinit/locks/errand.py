@@ -22,7 +22,7 @@ class Errand(NamedTuple):
     store: Store
     environ: Mapping[str, str]
     stop: Stop
-    spoken_of: set[str]  # the IDs of the runs that the log has had
+    spoken_of: dict[str, Verdict]  # what the log has had, by the IDs of the runs
     own: Located | None = None  # the state that we have settings for
     on_demand: bool = False  # for `tfinit recover`, which has no command to hold up
     dry_run: bool = False

@@ -36,7 +36,8 @@ class Results:
         match event:
             case VerdictReached(key, verdict, speak, ended_at):
                 if verdict and key == verdict.run.key and key not in self.verdicts:
-                    ended_at = ended_at or time.monotonic()  # it may have been too brief to watch
+                    ago = max(0, time.time() - (verdict.run.ended or inf))
+                    ended_at = ended_at or time.monotonic() - ago  # it was too brief to watch
                 if verdict and ended_at is not None:
                     crashed_at = ended_at if verdict.crashed else -inf
                     self._stop.on_verdict(bool(verdict.run.forced), crashed_at)

@@ -87,7 +87,7 @@ class StateRepair:
         return is_clear and not self._failure
 
     async def _recover(self) -> None:
-        await Recovery(self._errand._replace(spoken_of=set(), unspoken=self._verdicts)).run()
+        await Recovery(self._errand._replace(spoken_of={}, unspoken=self._verdicts)).run()
         await _claims_are_back()
 
     async def _see_through(self, work: tasks.Task) -> None:
