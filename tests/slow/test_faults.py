@@ -19,10 +19,10 @@ DEEP = pytest.mark.only_from("all")
 # The plain init that is left after a fault is made of these, and so is the copying of output.
 LAST_RESORT = """__main__ main system.spawn system.log init.fallback core.hints Command.start
     Command.state restore_limit post unhandled Tracker.close _work Tap._copy Tap._take Spool.put
-    Spool._write Spool._write_all JournalWriter._observe is_ready"""
+    Spool._write Spool._write_all JournalWriter._observe is_ready Command.has_terminal"""
 # These find out what is to be run, and how. After a fault there, nothing is started in its place.
 BEFORE_THE_START = """cli.main cli.launch cli.configure cli.shield core.options
-    cli.local_paths core.paths _around_command _options effect_of
+    cli.local_paths core.paths _around_command options_in effect_of
     core.settings shield.inherited shield.lookup family is_engine is_link_name in_front_of parse
     _split supervise Command.__init__ Stop.__init__ Deadlines.__init__ CommandSignals.__init__
     Linux.own_environ Linux.mounts_of _environ _link _read attempt terminal_group briefly _start
