@@ -15,6 +15,8 @@ import pytest
 
 from lab.sites import TFINIT, base_env
 from lab.waiting import until
+from tfinit.engines import names
+from tfinit.system import host
 
 
 @pytest.fixture
@@ -233,3 +235,12 @@ def test_the_settings_for_tfinits_below_have_no_secret_and_go_at_the_exit(start,
     assert (running.wait(), list((tmp_path / "shm").iterdir())) == (0, [])
     assert "TFINIT_GRACE=60" in running.output()
     assert "SECRET" not in running.output()
+
+
+def test_our_own_program_is_no_engine_while_it_still_has_the_name_of_its_link(start, tmp_path):
+    """The single file has that name for an instant. Here this test's Python is that program."""
+    (link := tmp_path / "tofu").symlink_to(host.program(os.getpid()))
+    running = start(link, "-c", "print('ready', flush=True); input()", stdin=subprocess.PIPE)
+    info = host.look(running.wait_for("ready").main.pid)
+    assert (info.name, names.is_shield(info, ())) == ("tofu", True)
+    assert not names.runs_engine(info, ())

@@ -49,7 +49,9 @@ def family_of(info: ProcessInfo) -> str | None:
         return found
     # A script has that name too, but its first word is its interpreter.
     called = info.executable and info.name.startswith(PREFIXES)
-    launch = host.launch(info.process.pid) if called else None
+    # So has the single file, in the instant after it is started through the shield's link.
+    is_other = called and info.executable != host.program(os.getpid())
+    launch = host.launch(info.process.pid) if is_other else None
     return family(launch.argv[0]) if launch else None
 
 
