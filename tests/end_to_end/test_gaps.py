@@ -134,6 +134,7 @@ HIDING_ERRORS = {
     "only the errors": 'exec "$ENGINE" "$@" 2>>errors.log',
     "and copying": '"$ENGINE" "$@" 2>>errors.log | cat',
     "all the output": 'exec "$ENGINE" "$@" >all.log 2>&1',
+    "with an error of its own": '"$ENGINE" "$@" 2>>errors.log || { echo Error: failed; exit 1; }',
 }
 
 
@@ -146,6 +147,23 @@ def test_a_create_is_not_made_again_if_a_wrapper_hides_that_its_provider_died(cl
     running.providers()[-1].kill()
     running.wait()
     assert cloud.retry(TFINIT, namespace=True) == [objects.REFUSED]
+
+
+@pytest.mark.xfail(
+    strict=True, raises=Duplicated, reason="the wrapper's error is taken for the engine's"
+)
+def test_nor_if_it_hides_that_in_a_pipe_and_prints_an_error_of_its_own(cloud):
+    site = cloud.site
+    wrapper = '"$ENGINE" "$@" 2> >(cat >errors.log) || { echo Error: failed; exit 1; }'
+    site.put_on_path(wrappers.script(site, wrapper))
+    running = site.supervise("tofu", *APPLY)
+    until(lambda: len(cloud.made) == 2, running.output)
+    running.providers()[-1].kill()
+    running.wait()
+    outcomes = cloud.retry(TFINIT, namespace=True)
+    if outcomes == [objects.DUPLICATED]:
+        raise Duplicated
+    assert outcomes == [objects.REFUSED]
 
 
 @pytest.mark.parametrize("wrapper", HIDING_ERRORS)

@@ -38,6 +38,7 @@ class JournalWriter:
         self._saving: tasks.Task | None = None
         self._to_lease: Callable[[bytes], None] | None = None
         self._turn, self._has_skipped = threading.Lock(), False
+        self._errors_go_to_file = False
         self._note_options(asked)
         self._streams = [Progress(1 in tap.fds, clock=time.time) for tap in taps]
         for tap, progress in zip(taps, self._streams, strict=True):
@@ -58,6 +59,8 @@ class JournalWriter:
             # A wrapper that copies the output may change it, or be killed with some in hand.
             if output != self._output if output else run.pid != command_pid:
                 self._add(["gap"])
+            errors = attempt(os.readlink, host.descriptor_path(run.pid, 2) or "") or ""
+            self._errors_go_to_file = errors.startswith("/") and not errors.startswith("/dev/pts/")
         return self._run_key == run.key
 
     @property
@@ -118,7 +121,8 @@ class JournalWriter:
             journal = Journal.of(self._entries)
         if journal.marks & {"finished", "server"} or not (run.status or journal.steps):
             return False
-        return not any(stream.has_said_why for stream in self._streams)
+        # If they went to a file, an error that we saw may be the wrapper's own.
+        return self._errors_go_to_file or not any(one.has_said_why for one in self._streams)
 
     def _note_options(self, asked: Invocation) -> None:
         self._add(["gap"] if asked.concise else [])
