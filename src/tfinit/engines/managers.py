@@ -11,7 +11,7 @@ tunnel, a server with callers on this host, or whatever a bash EXIT trap cleans 
 """
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from tfinit.core import limits
@@ -40,7 +40,7 @@ class Managers:
             # While it is paused, a signal from its script stays pending, where we can see it.
             for engine in exposed:
                 engine.hold(None)
-            if await _soon(lambda: all(host.is_stopped(one.run.pid) for one in exposed)):
+            if await tasks.soon(lambda: all(host.is_stopped(one.run.pid) for one in exposed)):
                 await self._tell(managers, exposed, walk)
         finally:
             for engine in exposed:
@@ -68,14 +68,14 @@ class Managers:
             pauses.wake_signalled()
             return all(engine.has_signal_pending for engine in exposed)
 
-        if await _soon(are_signalled):
+        if await tasks.soon(are_signalled):
             return
         known = {info.process for info in walk}
         if any(one.process not in known for one in tree.below(command.process.pid)):
-            await _soon(are_signalled, limits.LONGEST_SIGNAL_SPREAD)  # its trap is at work
+            await tasks.soon(are_signalled, limits.LONGEST_SIGNAL_SPREAD)  # its trap is at work
         else:  # its trap is waiting for the engine to end, and must not run before the release
             pauses.pause_again(woken)
-            await _soon(lambda: all(host.is_stopped(one.info.process.pid) for one in woken))
+            await tasks.soon(lambda: all(host.is_stopped(one.info.process.pid) for one in woken))
 
     def _managers_of(self, engine: Engine, chain: list[ProcessInfo]) -> list[ProcessInfo]:
         found, is_shielded = list[ProcessInfo](), self._following.owners.has_keeper(engine)
@@ -123,10 +123,3 @@ def _has_tunnel(
     known |= {process for one in engines for process in (one.process, *one.run.members)}
     others = (info for info in walk if info.process not in known and not tree.is_tfinit(info))
     return any(scripts.uses_of(info.process.pid) for info in others)
-
-
-async def _soon(condition: Callable[[], bool], seconds: float = limits.ANSWER) -> bool:
-    with tasks.within(seconds):
-        while not condition() and await tasks.pause(limits.EAGER_POLL):
-            pass
-    return condition()

@@ -96,12 +96,9 @@ class JournalWriter:
 
     async def close(self, run: Run) -> Journal:
         """Call it once the engine has ended."""
-        # A wrapper that copies the output may still have the engine's errors in hand.
         has_failed = not (run.succeeded or run.died or run.interrupts)
-        with tasks.within(limits.ANSWER):
-            while has_failed and not all(tap.is_at_end for tap in self._taps):
-                if not await tasks.pause(limits.POLL):
-                    break
+        if has_failed:  # a wrapper that copies the output may still have the errors in hand
+            await tasks.soon(lambda: all(tap.is_at_end for tap in self._taps))
         for tap in self._taps:
             tap.catch_up()
         self._add(["disturbed"] if has_failed and self._hides_why(run) else [])

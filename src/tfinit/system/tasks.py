@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 
+from tfinit.core import limits
 from tfinit.core.events import Failed
 from tfinit.core.hints import Any, Literal
 from tfinit.system import log
@@ -175,6 +176,14 @@ async def pause(seconds: float) -> bool:
         return False
     await until(seconds=seconds)
     return True
+
+
+async def soon(condition: Callable[[], bool], seconds: float = limits.ANSWER) -> bool:
+    """As ``until``, for a condition whose change does not wake the loop."""
+    with within(seconds):
+        while not condition() and await pause(limits.EAGER_POLL):
+            pass
+    return condition()
 
 
 async def discard(fd: int) -> None:
