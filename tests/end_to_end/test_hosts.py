@@ -10,6 +10,7 @@ import pytest
 
 from lab import wrappers
 from lab.pod import exec_in
+from lab.running import STARTED, stat_field
 from lab.sites import APPLY, TFINIT
 from lab.waiting import until
 
@@ -92,13 +93,23 @@ def test_a_state_directory_that_hangs_from_the_start_is_named_and_done_without(s
     assert (site.backend.lock(), site.saved()) == (None, {"time_static"})
 
 
+def has_nothing_left_to_record(site, running):
+    below = [stat_field(one, STARTED) for one in running.engine.children(recursive=True)]
+    for path in site.root.glob(".local/state/tfinit/runs/[!.]*.json"):
+        record = json.loads(path.read_text())
+        run, members = record["run"], [born for _, born in record["members"]]
+        known = run["lock_id"], run["id_proof"], members
+        return run["version"] and known == (site.backend.lock(), "firm", below)
+    return False
+
+
 @pytest.mark.parametrize("command", [(), wrappers.shell()], ids=["engine", "script"])
 @pytest.mark.parametrize("for_good", [False, True])
 def test_with_no_descriptor_left_the_engine_is_still_interrupted(site, command, for_good):
     running = site.start(TFINIT, *command or (site.engine, *APPLY), namespace=True)
     running.wait_for("slow: Creating...")
-    lock, records = site.backend.lock(), site.root / ".local/state/tfinit/runs"
-    until(lambda: any(lock in path.read_text() for path in records.glob("[!.]*.json")))
+    # A write that is under way when the limit falls would fail, through no fault of the stop.
+    until(lambda: has_nothing_left_to_record(site, running))
     hard = running.main.rlimit(resource.RLIMIT_NOFILE)[1]
     running.main.rlimit(resource.RLIMIT_NOFILE, (8, 8 if for_good else hard))
     running.signal().wait()
