@@ -87,6 +87,8 @@ CONTAINERS = {
     "tini alone": (["TINI", "--"], ["no-tfinit", "no-budget", "no-records"]),
     "tini first": (["TINI", "--", TFINIT, *WELL, "--"], []),
     "a shell first": (["sh", "-c", '"$@"; :', "-", TFINIT, *WELL, "--"], ["shell-in-front"]),
+    "SIGTERM dropped": ([TFINIT, *WELL, "-r", "15:0", "--"], ["stop-dropped"]),
+    "SIGTERM rewritten": ([TFINIT, *WELL, "-r", "15:3", "-r", "HUP:0", "--"], []),
     "no shield": ([TFINIT, *WELL, "--no-shield", "--"], ["no-journal"]),
     "unlock own": ([TFINIT, *WELL, "--unlock=own", "--"], ["unsafe-retry"]),
 }
@@ -99,6 +101,14 @@ def test_it_finds_what_the_containers_command_line_has_wrong(runner, name):
     runner.env["HOME"] = "/nonexistent"
     container = runner.start(*with_volume(), *words, *IDLE, namespace=True).wait_for("ready")
     assert rules(by_exec(runner, container)) == expected
+
+
+@pytest.mark.parametrize("between", [(), ("--", TFINIT)], ids=["its own", "from above"])
+def test_it_promises_no_interrupt_if_sigterm_is_dropped(runner, between):
+    words = TFINIT, *WELL, "--rewrite=TERM:0", *between, *CHECK[1:]
+    found = answer(runner.start(*with_volume(), *words, namespace=True))
+    assert [one["rule"] for one in found["findings"]] == ["stop-dropped"]
+    assert "may not hear of it" in found["if_stopped"]
 
 
 def test_it_finds_an_engine_at_work_that_was_called_by_its_full_path(runner):

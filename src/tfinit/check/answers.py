@@ -9,7 +9,7 @@ from tfinit.core.budget import share_out
 from tfinit.core.settings import Settings
 from tfinit.system import log
 
-_UNHEARD = {"no-tfinit", "shell-in-front"}
+_UNHEARD = {"no-tfinit", "shell-in-front", "stop-dropped"}
 _KILLED_EARLY = {"budget-too-long", "prestop-sleep"}
 _FORGETS = {"no-records", "state-dir", "no-lease-rights", "no-tfinit"}
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
+from signal import SIGTERM
 from typing import NamedTuple
 
 from tfinit.check.answers import Answer
@@ -90,6 +91,9 @@ def supervision(runner: Runner, settings: Settings) -> Iterator[Answer]:
             problem = f"a stop goes to {parent.name} (pid {parent.process.pid}), and not to tfinit"
             fix = "make tfinit the ENTRYPOINT, or start it with `exec`"
             yield Answer("init", Problem("shell-in-front", problem, then, fix))
+        elif settings.rewrites.get(SIGTERM) == 0:
+            problem, fix = "tfinit's --rewrite drops SIGTERM", "take that option out"
+            yield Answer("init", Problem("stop-dropped", problem, then, fix))
         else:
             yield Answer("init", "tfinit is PID 1" if pid == 1 else f"tfinit runs as pid {pid}")
         if (launch := host.launch(pid)) and launch.uid != os.getuid():

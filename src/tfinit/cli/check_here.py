@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from signal import SIGTERM
 from typing import Any
 
 import click
@@ -31,6 +32,8 @@ def examine(typed: Mapping[str, Any], as_json: bool) -> int:
     settings = configure(typed, environ, "shield", above)
     if above.only_watches and not settings.shield:
         settings = settings._replace(shield=False)
+    if above.drops_sigterm:
+        settings = settings._replace(rewrites={SIGTERM: 0})
     why_no_leases = no_effect.why_no_leases(settings._replace(records="kubernetes"), environ)
     found = [
         *runner.supervision(here, settings),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import inf
+from signal import SIGTERM
 
 from tfinit.core import options
 from tfinit.core.hints import Any
@@ -63,18 +64,20 @@ def configure(
     )
     strictest = stricter(settings.unlock, above.strictest)
     shield = False if given.get("no_shield") else settings.shield
-    watches = {"watches": ""} if shield is False else {}
+    rewrites = dict(given.get("rewrite") or ())
+    marks = {"watches": ""} if shield is False else {}
+    marks |= {"deaf": ""} if rewrites.get(SIGTERM) == 0 else {}
     return settings._replace(
         shield=shield,
         engines=given["engine"],
-        rewrites=dict(given.get("rewrite") or ()),
+        rewrites=rewrites,
         group=group and not given.get("single_child"),
         recovers_all="state_dir" in typed or "state_dir" not in taken,
         is_first_with_cache="plugin_cache" in sources,
         grace_is_from_above=above.is_known and is_same and role != "subcommand",
         unlock_above=above.strictest,
         home=above.home,
-        passed_down=watches | above.extended(above.options | is_set, suspects, strictest),
+        passed_down=marks | above.extended(above.options | is_set, suspects, strictest),
     )
 
 

@@ -9,6 +9,7 @@ its nearest ancestor that has one, before it starts anything. The file holds no 
     saw NAME         a variable that is no option's, of which it has warned if there was cause
     strictest        the strictest --unlock of that tfinit and those above it
     watches          it has no shield, and keeps no journal
+    deaf             it drops SIGTERM
     user, mounts     where it runs, since its paths may mean nothing elsewhere
     HOME and others  the variables that say where the default state directory is
 """
@@ -40,6 +41,7 @@ class Above:
             self._left = _read(pid or os.getppid())
         has_our_mounts = self._left.get("mounts") == host.mounts_of(os.getpid())
         self.is_known, self.only_watches = "user" in self._left, "watches" in self._left
+        self.drops_sigterm = "deaf" in self._left
         self.strictest: Policy = options.POLICY.parse(self._left.get("strictest", "own"))
         # A script may give each run a new HOME, and they must still find each other's records.
         is_at_home = has_our_mounts and self._left.get("user") == str(os.getuid())
