@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tfinit.check import own_pod
 from tfinit.check.answers import Answer
@@ -13,7 +12,8 @@ from tfinit.core import limits
 from tfinit.core.settings import Settings
 from tfinit.records import places
 from tfinit.records.cluster import our_pod
-from tfinit.system import attempt, files
+from tfinit.system import mounts
+from tfinit.system.mounts import Mount
 from tfinit.system.threads import briefly
 
 _FORGOTTEN = "a retry is not refused, and no later run can release a killed one's lock"
@@ -22,12 +22,6 @@ _LEASE_VERBS = ("get", "list", "create", "patch", "delete")
 _JOB_FOLDERS = """RUNNER_TEMP GITHUB_WORKSPACE CI_PROJECT_DIR AGENT_TEMPDIRECTORY
     BUILDKITE_BUILD_CHECKOUT_PATH"""
 _ANONYMOUS_VOLUME = r"/volumes/[0-9a-f]{64}/_data"  # as Docker and podman name one
-
-
-class Mount(NamedTuple):
-    point: str
-    source: str  # the folder that it shows, within its own file system
-    kind: str
 
 
 def records(runner: Runner, settings: Settings, why_no_leases: str | None) -> Iterator[Answer]:
@@ -94,14 +88,9 @@ def _ends_with(path: str, mount: Mount | None, runner: Runner) -> str | None:
 
 def _mount_of(path: str) -> Mount | None:
     found = None
-    for line in (attempt(files.read_small, "/proc/self/mountinfo") or b"").splitlines():
-        # The kernel writes a blank in a name as an octal number.
-        source, point = (
-            os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda it: bytes([int(it[1], 8)]), field))
-            for field in line.split(b" ")[3:5]
-        )
-        if _is_in(path, point) and (not found or _is_in(point, found.point)):
-            found = Mount(point, source, os.fsdecode(line.partition(b" - ")[2].split()[0]))
+    for mount in mounts.listed():
+        if _is_in(path, mount.point) and (not found or _is_in(mount.point, found.point)):
+            found = mount
     return found
 
 

@@ -6,6 +6,8 @@ from tfinit.core import settings
 from tfinit.core.hints import Any, Literal, NamedTuple
 from tfinit.core.settings import BadInput, bare, split_list
 
+HOOK_MARK = "TFINIT_VERDICT"  # a hook has this variable, and so has all that it starts
+
 
 class Value(NamedTuple):
     name: str

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tfinit.backends.calling import HELPER
+from tfinit.core.options import HOOK_MARK
 from tfinit.core.process import Process, ProcessInfo
 from tfinit.core.run import Run
 from tfinit.engines import directory, names
@@ -10,7 +11,7 @@ from tfinit.engines.engine import Engine
 from tfinit.system import host, tree
 
 # An engine that has one of these, other than from us, is some tfinit's probe or its hook's.
-_HELPER_VARIABLES = (HELPER, "TFINIT_VERDICT")
+_HELPER_VARIABLES = (HELPER, HOOK_MARK)
 
 
 class Finder:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 
 from tfinit.core.events import Signal
+from tfinit.core.options import HOOK_MARK
 from tfinit.core.stop import TERM, Stop, World
 from tfinit.system import attempt, log, sockets, tasks, tree
 
@@ -35,7 +36,7 @@ def give_way(operation: str, stop: Stop, environ: Mapping[str, str]) -> bool:
             stop.begin(Signal(number), World(command="waiting"), time.monotonic())
         os.close(fd)
 
-    is_hook = "TFINIT_VERDICT" in environ  # what a hook does is no step of the command's
+    is_hook = HOOK_MARK in environ  # what a hook does is no step of the command's
     lines = [] if is_hook else call_above()
     for fd in lines[1:]:
         os.close(fd)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from tfinit.core.options import HOOK_MARK
 from tfinit.core.verdict import Verdict
 from tfinit.outputs.report import write
 from tfinit.system import jobs, log
@@ -25,7 +26,7 @@ def variables(
 ) -> dict[str, str]:
     names = [f"TFINIT_{name}" for name in _PER_RUN.split()]
     env = {name: value for name, value in environ.items() if name not in names}
-    env |= {"TFINIT_REASON": reason, "TFINIT_VERDICT": ""}
+    env |= {"TFINIT_REASON": reason, HOOK_MARK: ""}
     env["TFINIT_EXIT_CODE"] = "" if exit_code is None else str(exit_code)
     for verdict in ([one for one in verdicts if one.lock.remains] or verdicts)[-1:]:
         run, lock = verdict.run, verdict.lock
@@ -43,7 +44,7 @@ async def run(name: str, line: str, env: dict[str, str], timeout: float, report:
         with log.contained(f"write {name}'s copy of the report"):
             path = os.path.join(cleanup.enter_context(await scratch_off_loop({})), "verdict.json")
             await off_loop(write, path, report)
-            env["TFINIT_VERDICT"] = path
+            env[HOOK_MARK] = path
         # Its output goes to stderr, since stdout is the command's.
         code = (await jobs.run(jobs.Job(["/bin/sh", "-c", line], env, ".", timeout, 2))).code
     seconds = round(time.monotonic() - began, 3)

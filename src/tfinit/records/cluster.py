@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tfinit.core import limits, pod
 from tfinit.core.pod import Pod, PodSigns
 from tfinit.core.reasons import Why
-from tfinit.system import attempt, files, host, tree
+from tfinit.system import attempt, files, host, mounts, tree
 
 if TYPE_CHECKING:
     from tfinit.system.http import Client, Reply
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 LARGEST = 64 << 20
 # The kubelet makes a new termination log for each start of a container, and mounts it.
-_TERMINATION_LOG = r"(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([a-z0-9-]+)/([0-9a-f]{8}) "
+_TERMINATION_LOG = r"/([0-9a-f-]{32,36})/containers/([a-z0-9-]+)/([0-9a-f]{8})$"
 
 
 @cache
 def our_pod() -> Pod | None:
-    mounts = os.fsdecode(attempt(files.read_small, "/proc/self/mountinfo") or b"")
-    logs = set(re.findall(_TERMINATION_LOG, mounts) if "/containers/" in mounts else ())
+    sources = (one.source for one in mounts.listed() if "/containers/" in one.source)
+    logs = {log for source in sources for log in re.findall(_TERMINATION_LOG, source)}
     uid, container, start = logs.pop() if len(logs) == 1 else ("", "", "")
     with suppress(OSError, ValueError, LookupError, TypeError):
         claims = json.loads(base64.urlsafe_b64decode(_read("token").split(".")[1] + "=="))

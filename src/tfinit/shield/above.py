@@ -7,6 +7,7 @@ from typing import Any
 
 from tfinit.core import limits
 from tfinit.core.events import Signal
+from tfinit.core.options import HOOK_MARK
 from tfinit.core.run import Run
 from tfinit.core.settings import Policy
 from tfinit.core.stop import Action, Do, Stop
@@ -63,7 +64,7 @@ class TfinitsAbove:
 
     def part(self, environ: Mapping[str, str]) -> None:
         """They call only if they see our engine, which can live between two of their looks."""
-        is_hook = "TFINIT_VERDICT" in environ  # they pass over a hook's runs on purpose
+        is_hook = HOOK_MARK in environ  # they pass over a hook's runs on purpose
         missed = {} if is_hook else self._worth_telling()
         above = tree.tfinits_above() if missed else ()
         for pid in {outer.pid for outer in above} - self._have_called:

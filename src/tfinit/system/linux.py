@@ -36,7 +36,7 @@ PIDFD_GET_INFO, PIDFD_INFO_EXIT = 0xC040FF0B, 8
 RLIMIT_LOCKS = 10
 TCP_OPEN, TCP_LISTEN, UNIX_LISTEN = b"01", b"0A", b"00010000"
 CROWD = 256
-LOCAL_FILESYSTEMS = b"ext2 ext3 ext4 xfs btrfs zfs f2fs tmpfs overlay".split()
+LOCAL_FILESYSTEMS = ["ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"]
 # By the controllers of a line in /proc/self/cgroup: the root, limit, use, and prefix in `stat`.
 MEMORY_FILES = {
     "": ("/sys/fs/cgroup", "max", "current", b""),
@@ -205,11 +205,10 @@ class Linux(Host):
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), private * resource.getpagesize()
 
     def shares_locks(self, fd: int) -> bool:
-        mount = _read(f"/proc/self/fdinfo/{fd}").partition(b"mnt_id:")[2].split()[:1]
-        for line in _read("/proc/self/mountinfo").splitlines():
-            if line.split()[:1] == mount:
-                return line.partition(b" - ")[2].split()[0] in LOCAL_FILESYSTEMS
-        return False
+        from tfinit.system import mounts
+
+        number = _read(f"/proc/self/fdinfo/{fd}").decode().partition("mnt_id:")[2].split()[:1]
+        return any(one.kind in LOCAL_FILESYSTEMS for one in mounts.listed() if [one.id] == number)
 
     def _zombie(self, pid: int) -> Process | None:
         fields = _stat(pid)[1]
