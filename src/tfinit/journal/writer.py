@@ -55,11 +55,11 @@ class JournalWriter:
             if launch := host.launch(run.pid):  # a wrapper may have added some
                 self._note_options(asked := invocation.parse(launch.argv[1:], launch.environ or {}))
                 self._add(["refreshed"] if asked.refreshes else [])
-            output = attempt(os.readlink, host.descriptor_path(run.pid, 1) or "")
+            opened = host.descriptors(run.pid)
+            output, errors = opened.get(1, ""), opened.get(2, "")
             # A wrapper that copies the output may change it, or be killed with some in hand.
             if output != self._output if output else run.pid != command_pid:
                 self._add(["gap"])
-            errors = attempt(os.readlink, host.descriptor_path(run.pid, 2) or "") or ""
             self._errors_go_to_file = errors.startswith("/") and not errors.startswith("/dev/pts/")
         return self._run_key == run.key
 

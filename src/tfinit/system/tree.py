@@ -90,11 +90,9 @@ async def end_all(processes: Collection[Process]) -> bool:
     """Kill them. True once all are seen gone."""
     for process in processes:
         attempt(send, process, signal.SIGKILL)
-    with tasks.within(limits.WIND_UP):
-        while any(host.presence(process) != "gone" for process in processes):
-            if not await tasks.pause(limits.EAGER_POLL):
-                return False
-    return True
+    return await tasks.soon(
+        lambda: all(host.presence(process) == "gone" for process in processes), limits.WIND_UP
+    )
 
 
 def group_of(pid: int) -> int | None:
