@@ -18,25 +18,27 @@ from lab.waiting import until
 pytestmark = pytest.mark.promise(2)
 
 GO = " ".join(APPLY)
-# Each interrupts its engine, gives up on it once the state is saved, and uploads that.
+# Each interrupts its engine, gives up on it once the state is saved, and uploads that. The upload
+# appears only when it is whole, since the tests then let the engine go on and rewrite its state.
 PLAN = """on_term() {
     echo heard; kill -INT $job
     until grep -qs time_static terraform.tfstate; do sleep 0.05; done
-    kill -9 $job; cp terraform.tfstate uploaded; exit 4
+    kill -9 $job; cp terraform.tfstate copy; mv copy uploaded; exit 4
 }
 trap on_term TERM"""
 SHELL = f"{PLAN}\n$CALLED {GO} & job=$!; wait $job"
 PYTHON = """import shutil, signal, socket, subprocess, sys
 health = socket.create_server(("127.0.0.1", 0))
 def on_term(*_):
-    print("heard", flush=True); job.kill(); shutil.copy("terraform.tfstate", "uploaded")
-    sys.exit(4)
+    print("heard", flush=True); job.kill(); shutil.copy("terraform.tfstate", "copy")
+    shutil.move("copy", "uploaded"); sys.exit(4)
 signal.signal(signal.SIGTERM, on_term)
 job = subprocess.Popen(sys.argv[1:]); signal.pause()"""
 NODE = """const job = require("child_process").spawn("terraform", process.argv.slice(1));
 job.stdout.pipe(process.stdout);
 process.on("SIGTERM", () => { console.log("heard"); job.kill("SIGKILL");
-    require("fs").copyFileSync("terraform.tfstate", "uploaded"); process.exit(4) })"""
+    const fs = require("fs"); fs.copyFileSync("terraform.tfstate", "copy");
+    fs.renameSync("copy", "uploaded"); process.exit(4) })"""
 PASSES_ON = 'trap "sleep 1.5; kill \\$job; wait \\$job; exit \\$?" TERM; sh -c "$0" & job=$!; wait'
 MANAGERS = {
     "sh": ["sh", "-c", SHELL],

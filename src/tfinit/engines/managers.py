@@ -4,7 +4,7 @@ Such a script has a plan for its signal, such as a watchdog and then an upload, 
 has the whole grace period for that. It is known only by what the kernel shows: it catches the
 signal, and so does everything above it.
 
-Behind the shield it hears once the engine's first save is done, and can then do no harm. Without
+Behind the shield it can do the engine no harm, and hears after a moment for the first save. Without
 the shield only a shell hears, and its engine is paused meanwhile, so that the script's interrupt
 and ours count as one. Nobody hears early if that could end something which the engine needs: a
 tunnel, a server with callers on this host, or whatever a bash EXIT trap cleans up.
