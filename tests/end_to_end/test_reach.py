@@ -139,6 +139,30 @@ def test_a_provisioners_child_is_asked_to_end_and_given_time(make_site, end):
     assert (site.folder / "rolled-back").exists()
 
 
+SLOW_WALKS = """import os, types
+from tfinit.engines import provisioners
+from tfinit.system import tree
+def below(root, *skip):
+    found = tree.below(root, *skip)
+    if root == os.getpid() and not os.path.exists("walked"):
+        open("walked", "w").close()
+        while any(info.name == "sh" and tree.alive(info.process) for info in found):
+            time.sleep(0.01)
+    return found
+provisioners.tree = types.SimpleNamespace(**vars(tree) | {"below": below})"""
+
+
+def test_so_is_one_whose_parent_forks_it_and_exits_while_tfinit_looks(make_site):
+    site = make_site().with_defaults()
+    helm = HELM.replace("echo rolling back;", "until [ -e walked ]; do sleep 0.02; done;")
+    (site.folder / "helm").write_text(helm.replace("sleep 1;", "sleep 4;"))
+    provisioner = {"local-exec": {"command": "sh helm; true"}}
+    site.resources = {"terraform_data": {"release": {"provisioner": provisioner}}}
+    running = site.init().supervise(options=["--grace=60s"], patch=SLOW_WALKS)
+    running.wait_for("(local-exec): begun").wait_for("read the lock's ID").signal().wait()
+    assert (site.folder / "walked").exists() and (site.folder / "rolled-back").exists()
+
+
 def test_one_that_ignores_that_is_killed_in_time_for_the_release(make_site):
     site = make_site()
     provisioner = {"local-exec": {"command": "trap '' TERM; echo begun; sleep 600; true"}}

@@ -46,14 +46,18 @@ class Provisioners:
                 await tasks.pause(limits.POLL)
 
     def _look_for_more(self, left: set[Process]) -> bool:
-        """True if any is still at work. An orphan is known by the pipe that it has inherited."""
-        found = [below for info in living(left) for below in tree.below(info.process.pid)]
+        """True if any may still be at work. An orphan is known by the pipe that it has kept."""
+        known = living(left)
+        # This comes before the search, since one that ends during it may leave a new child behind.
+        was_at_work = not all(host.is_stopped(info.process.pid) for info in known)
+        found = [below for info in known for below in tree.below(info.process.pid)]
         if not all(is_ready(fd, select.POLLHUP) for fd in self._pipes.values()):
             for info in tree.below(os.getpid(), tasks.helpers()):
                 outputs = map(host.descriptors(info.process.pid).get, (1, 2))
                 found += [info] * any(name in self._pipes for name in outputs)
-        left.update(info.process for info in found)
-        return not all(host.is_stopped(info.process.pid) for info in living(left))
+        new = {info.process for info in found} - left
+        left |= new
+        return was_at_work or bool(new)
 
 
 def living(processes: Collection[Process]) -> list[ProcessInfo]:
